@@ -1,0 +1,57 @@
+"""Element types."""
+
+from __future__ import annotations
+
+import enum
+import importlib
+from typing import Any
+
+import numpy as np
+
+
+class DType(enum.Enum):
+    """The value is NumPy's name for the type."""
+
+    BOOL = "bool"
+    I8 = "int8"
+    I16 = "int16"
+    I32 = "int32"
+    I64 = "int64"
+    U8 = "uint8"
+    U16 = "uint16"
+    U32 = "uint32"
+    U64 = "uint64"
+    F16 = "float16"
+    BF16 = "bfloat16"
+    F32 = "float32"
+    F64 = "float64"
+
+    def __init__(self, name: str) -> None:
+        self.bits = 8 if name == "bool" else int(name.lstrip("bfloatuin"))
+        self.bytes = self.bits // 8
+        self.is_float = "float" in name
+        self.is_integer = "int" in name
+        self.is_signed = name.startswith("int")
+        least = -(1 << self.bits - 1) if self.is_signed else 0
+        self.limits = (0, 1) if name == "bool" else (least, least + (1 << self.bits) - 1)  # inclusive; not for floats
+
+    def __str__(self) -> str:
+        """As TC spells it."""
+        return {"float16": "half", "float32": "float", "float64": "double"}.get(self.value, self.value)
+
+    @property
+    def numpy(self) -> np.dtype[Any]:
+        # ml_dtypes can take seconds to import, so only bfloat16 pays for it.
+        kind = importlib.import_module("ml_dtypes").bfloat16 if self is DType.BF16 else self.value
+        dtype: np.dtype[Any] = np.dtype(kind)
+        return dtype
+
+    @property
+    def wide(self) -> DType:
+        """The type that arithmetic on this one is done in."""
+        if self.bits >= 32 or self is DType.BOOL:
+            return self
+        return DType.F32 if self.is_float else DType.I32
+
+
+BOOL, I8, I16, I32, I64, U8, U16, U32, U64, F16, BF16, F32, F64 = DType

@@ -1,0 +1,251 @@
+"""Scalar expressions, as shared graphs.
+
+Symbols (`Var`, `Tensor`, `Site`) have identity, so renaming cannot capture. Every other node is interned: equal
+expressions are one object, and `is`, `==` and hashing cost the same however deep they are. Make nodes with
+`tc.ir.build`, which folds and normalises, and traverse them with `tc.ir.walk`, which does not recurse.
+
+Types are explicit. The operands of an `Op` have one type of 32 bits or more, or `bool`; narrower types appear only
+in a `Const`, `Var`, `Load`, `Cast` or `Select`. Indices and subscripts are `int64`, and the printers use 32 bits
+wherever `bounds` shows that to be enough.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+from tc.diagnostics import Origin
+from tc.ir import intervals
+from tc.ir.dtypes import BOOL, I64, DType
+
+COMPARISONS = frozenset({"lt", "le", "eq", "ne"})
+PREDICATES = COMPARISONS | {"not", "isnan", "isinf"}
+
+# The built-ins that take floats and have CUDA's meaning, with the number of arguments of each.
+MATH: dict[str, int] = {
+    name: arity
+    for arity, names in {
+        1: """acos acosh asin asinh atan atanh cbrt ceil cos cosh cospi cyl_bessel_i0 cyl_bessel_i1 erf erfc erfcinv
+              erfcx erfinv exp exp10 exp2 expm1 fabs floor j0 j1 lgamma log log10 log1p log2 logb normcdf normcdfinv
+              rcbrt round rsqrt sin sinh sinpi sqrt tan tanh tgamma trunc y0 y1""",
+        2: "atan2 copysign fdim fdivide fmax fmin fmod hypot nextafter pow remainder rhypot",
+        3: "fma norm3d rnorm3d",
+        4: "norm4d rnorm4d",
+    }.items()
+    for name in names.split()
+}
+
+_serials = itertools.count()
+_interned: weakref.WeakValueDictionary[tuple[Any, ...], Any] = weakref.WeakValueDictionary()
+
+
+def _key(part: Any) -> Any:
+    if isinstance(part, Expr):
+        return part.serial  # not the node: freeing a long chain must not recurse through the table's callbacks
+    if isinstance(part, tuple):
+        return tuple(map(_key, part))
+    return part.hex() if isinstance(part, float) else part  # keeps -0.0 apart from 0.0, and NaN equal to itself
+
+
+class _Interning(type):
+    def __call__(cls, *args: Any, **named: Any) -> Any:
+        if not cls.interned:  # type: ignore[attr-defined]
+            return super().__call__(*args, **named)
+        key = (cls, *map(_key, args))
+        assert not named, "interned nodes take positional arguments"
+        node = _interned.get(key)
+        return node or _interned.setdefault(key, super().__call__(*args))
+
+
+class Expr(metaclass=_Interning):
+    interned: ClassVar[bool] = True
+    dtype: DType
+    serial: int  # order of creation
+    bounds: tuple[int, int]  # inclusive; means nothing for a float
+    wraps: bool  # this node's own integer arithmetic may overflow its type
+
+    @property
+    def children(self) -> tuple[Expr, ...]:
+        return ()
+
+    def rebuilt(self, children: Sequence[Expr]) -> Expr:
+        """The same node over other children, unfolded; `build.remake` folds."""
+        return self
+
+    def _settle(self, dtype: DType, bounds: tuple[int, int] | None = None) -> None:
+        least, most = dtype.limits
+        wraps = bounds is not None and not dtype.is_float and (bounds[0] < least or bounds[1] > most)
+        bounds = dtype.limits if bounds is None or wraps else bounds
+        vars(self).update(dtype=dtype, serial=next(_serials), bounds=bounds, wraps=wraps)
+
+
+@dataclass(frozen=True, eq=False)
+class Tensor:
+    """One value, written once. Every axis starts at 0."""
+
+    name: str
+    dtype: DType
+    shape: tuple[int, ...]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.bytes
+
+
+@dataclass(frozen=True, eq=False)
+class Var(Expr):
+    """An index, a loop variable or a scalar parameter. `within` promises `lo <= value < hi`, and folding trusts it."""
+
+    interned: ClassVar[bool] = False
+    name: str
+    dtype: DType = field(default=I64)
+    within: tuple[int, int] | None = None
+
+    def __post_init__(self) -> None:
+        lo, hi = self.within or (0, 0)
+        self._settle(self.dtype, self.within and (lo, max(lo, hi - 1)))
+
+    @property
+    def extent(self) -> int:
+        """Of an axis, which runs over exactly `0:extent`."""
+        assert self.within is not None
+        return self.within[1]
+
+
+def axis(name: str, extent: int) -> Var:
+    return Var(name, I64, (0, extent))
+
+
+@dataclass(frozen=True, eq=False)
+class Const(Expr):
+    value: int | float  # already rounded or wrapped to its type
+    dtype: DType
+
+    def __post_init__(self) -> None:
+        self._settle(self.dtype, None if self.dtype.is_float else (int(self.value), int(self.value)))
+
+
+@dataclass(frozen=True, eq=False)
+class Op(Expr):
+    """An operator or built-in with the language's meaning. None can trap, so any may be evaluated speculatively.
+
+    `name` is one of `MATH`, or: add sub mul div mod neg min max abs (any number; integer `div` rounds down);
+    and or xor (integers or bools, both sides evaluated); invert shl shr popcount (integers; a shift's count has
+    its own type, and `popcount` gives the operand's type); lt le eq ne not isnan isinf (give `bool`); detach.
+    """
+
+    name: str
+    args: tuple[Expr, ...]
+
+    def __post_init__(self) -> None:
+        dtype = BOOL if self.name in PREDICATES else self.args[0].dtype
+        floating = self.args[0].dtype.is_float
+        self._settle(dtype, None if floating else intervals.of(self.name, [a.bounds for a in self.args]))
+
+    @property
+    def children(self) -> tuple[Expr, ...]:
+        return self.args
+
+    def rebuilt(self, children: Sequence[Expr]) -> Expr:
+        return Op(self.name, tuple(children))
+
+
+@dataclass(frozen=True, eq=False)
+class Cast(Expr):
+    """Rounds to nearest, wraps between integers, truncates and saturates from float to integer; `!= 0` to `bool`."""
+
+    value: Expr
+    dtype: DType
+
+    def __post_init__(self) -> None:
+        self._settle(self.dtype, None if self.value.dtype.is_float else self.value.bounds)
+
+    @property
+    def children(self) -> tuple[Expr, ...]:
+        return (self.value,)
+
+    def rebuilt(self, children: Sequence[Expr]) -> Expr:
+        return Cast(children[0], self.dtype)
+
+
+@dataclass(frozen=True, eq=False)
+class Select(Expr):
+    """Evaluates only the side that it takes. `a && b` is `a ? b : false`, and `a || b` is `a ? true : b`."""
+
+    condition: Expr
+    then: Expr
+    otherwise: Expr
+
+    def __post_init__(self) -> None:
+        ends = (*self.then.bounds, *self.otherwise.bounds)
+        self._settle(self.then.dtype, (min(ends), max(ends)))
+
+    @property
+    def children(self) -> tuple[Expr, ...]:
+        return self.condition, self.then, self.otherwise
+
+    def rebuilt(self, children: Sequence[Expr]) -> Expr:
+        return Select(*children)
+
+
+@dataclass(frozen=True, eq=False)
+class Load(Expr):
+    """In bounds wherever it is evaluated: that was proved, or it lies under a `Check`."""
+
+    tensor: Tensor
+    subscripts: tuple[Expr, ...]
+
+    def __post_init__(self) -> None:
+        self._settle(self.tensor.dtype)
+
+    @property
+    def children(self) -> tuple[Expr, ...]:
+        return self.subscripts
+
+    def rebuilt(self, children: Sequence[Expr]) -> Expr:
+        return Load(self.tensor, tuple(children))
+
+
+@dataclass(frozen=True, eq=False)
+class Site:
+    """A subscript that is checked at run time."""
+
+    origin: Origin  # its span is the subscript
+    tensor: str
+    axis: int
+    start: int = 0  # the author's coordinate of element 0
+
+    def message(self, extent: int) -> str:
+        """Has `{value}` where the offending coordinate goes."""
+        covered = f"{self.start}:{self.start + extent}"
+        return self.origin.describe(f"subscript is {{value}}, but axis {self.axis} of {self.tensor} covers {covered}")
+
+
+@dataclass(frozen=True, eq=False)
+class Check(Expr):
+    """Whether `0 <= value < extent`. Where it is evaluated and false, the call ends in `BoundsError`.
+
+    A checked read is `Select(Check(...), Load(...), 0)`; a checked write has the check in its predicate.
+    """
+
+    value: Expr
+    extent: int
+    site: Site
+
+    def __post_init__(self) -> None:
+        self._settle(BOOL)
+
+    @property
+    def children(self) -> tuple[Expr, ...]:
+        return (self.value,)
+
+    def rebuilt(self, children: Sequence[Expr]) -> Expr:
+        return Check(children[0], self.extent, self.site)

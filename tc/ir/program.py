@@ -1,0 +1,244 @@
+"""Programs: trees of statements, each of which makes a new value.
+
+Sema makes one `Program` for each def and set of argument types. Inlining leaves one, with no `Call`.
+A statement's indices are local to it, and two statements may use the same `Var`.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal, Self
+
+from tc.diagnostics import CallSite, Origin
+from tc.ir import build, walk
+from tc.ir.dtypes import I64, DType
+from tc.ir.expr import Const, Expr, Tensor, Var
+
+Combiner = Literal["add", "mul", "min", "max"]  # each is also the name of its `Op`
+Reducer = Literal["add", "mul", "min", "max", "argmin", "argmax"]
+Rewriter = Callable[[Sequence[Expr]], Sequence[Expr]]
+
+
+def identity(op: Reducer, dtype: DType) -> Const:
+    least, most = (-math.inf, math.inf) if dtype.is_float else dtype.limits
+    return build.const({"add": 0, "mul": 1, "min": most, "max": least}[op.removeprefix("arg")], dtype)
+
+
+@dataclass(frozen=True)
+class Range:
+    """`lo <= index < hi`. A range with constant bounds starts at 0, and its index is an axis.
+
+    Other bounds are `int64` expressions of earlier indices, scalars and data; `index.within` then holds what is known.
+    """
+
+    index: Var
+    lo: Expr
+    hi: Expr
+
+    @classmethod
+    def of(cls, index: Var) -> Range:
+        return cls(index, build.const(0), build.const(index.extent))
+
+    @classmethod
+    def between(cls, name: str, lo: Expr, hi: Expr) -> Range:
+        """A range with a new index."""
+        return cls(Var(name, I64, (lo.bounds[0], hi.bounds[1])), lo, hi)
+
+    @property
+    def constant(self) -> bool:
+        return build.known(self.lo) == 0 and self.index.within == (0, build.known(self.hi))
+
+
+def _ends(ranges: Iterable[Range]) -> list[Expr]:
+    return [end for r in ranges for end in (r.lo, r.hi)]
+
+
+def _with_ends(ranges: Iterable[Range], ends: Sequence[Expr]) -> tuple[Range, ...]:
+    return tuple(Range(r.index, lo, hi) for r, lo, hi in zip(ranges, ends[::2], ends[1::2]))
+
+
+@dataclass(frozen=True, eq=False)
+class Map:
+    """`target(axes) = value`, for the whole of `target`. `value` has its type."""
+
+    target: Tensor
+    axes: tuple[Var, ...]
+    value: Expr
+    origin: Origin
+
+    @property
+    def expressions(self) -> list[Expr]:
+        return [self.value]
+
+    def rewritten(self, rewriter: Rewriter) -> Self:
+        return replace(self, value=rewriter(self.expressions)[0])
+
+
+@dataclass(frozen=True, eq=False)
+class Reduce:
+    """`target(axes)` is `value` reduced over `ranges` from the identity, for the whole of `target`.
+
+    `value` and `target` have the accumulator's type: 32 bits or more, or `bool` for `min` and `max`. Rounding the
+    result, or continuing from earlier contents, is a later statement. `argmin` and `argmax` have one range, and an
+    `int64` target that gets its index, or -1.
+    """
+
+    target: Tensor
+    axes: tuple[Var, ...]
+    op: Reducer
+    ranges: tuple[Range, ...]
+    value: Expr
+    origin: Origin
+
+    @property
+    def expressions(self) -> list[Expr]:
+        return [self.value, *_ends(self.ranges)]
+
+    def rewritten(self, rewriter: Rewriter) -> Self:
+        value, *ends = rewriter(self.expressions)
+        return replace(self, value=value, ranges=_with_ends(self.ranges, ends))
+
+
+@dataclass(frozen=True, eq=False)
+class Update:
+    """`target` is `base`, with `value` put at `subscripts` for each point of `ranges` where `predicate` holds.
+
+    With no `op`, no two points write one element. With one it is a scatter that combines, in an accumulator's type
+    other than `bool`. `predicate` is evaluated first, and holds the checks on `subscripts`.
+    """
+
+    target: Tensor
+    base: Tensor
+    ranges: tuple[Range, ...]
+    subscripts: tuple[Expr, ...]
+    value: Expr
+    origin: Origin
+    predicate: Expr = build.TRUE
+    op: Combiner | None = None
+
+    @property
+    def axes(self) -> tuple[Var, ...]:
+        return tuple(r.index for r in self.ranges if r.constant)
+
+    @property
+    def expressions(self) -> list[Expr]:
+        return [self.value, self.predicate, *self.subscripts, *_ends(self.ranges)]
+
+    def rewritten(self, rewriter: Rewriter) -> Self:
+        value, predicate, *rest = rewriter(self.expressions)
+        rank = len(self.subscripts)
+        ranges = _with_ends(self.ranges, rest[rank:])
+        return replace(self, value=value, predicate=predicate, subscripts=tuple(rest[:rank]), ranges=ranges)
+
+
+@dataclass(frozen=True)
+class Carry:
+    """`current` is `initial` in the first iteration and then the last one's `next`; `final` is what the loop leaves."""
+
+    initial: Tensor
+    current: Tensor
+    next: Tensor
+    final: Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Loop:
+    """Runs `body` for each value of `range`, in order. What the body makes is seen outside only through `carries`.
+
+    `range` may start anywhere. After inlining, its bounds are constants plus multiples of launch scalars and outer
+    loop variables, which is what a host can evaluate to repeat launches.
+    """
+
+    range: Range
+    carries: tuple[Carry, ...]
+    body: tuple[Node, ...]
+    origin: Origin
+
+
+@dataclass(frozen=True)
+class View:
+    """An argument whose element `axes` is `tensor(subscripts)`. The subscripts may also use the call's own axes."""
+
+    tensor: Tensor
+    axes: tuple[Var, ...]
+    subscripts: tuple[Expr, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    """Calls `callee` for each point of `axes` where `predicate` holds; it also holds the checks on the views.
+
+    There is a `View` for each `Tensor` parameter and an expression for each `Var`. A result has the lengths of `axes`
+    and then the callee's shape, and is 0 where `predicate` is false. `updates` has, for each of the callee's, the new
+    value of the whole tensor that was viewed.
+    """
+
+    callee: Program
+    axes: tuple[Var, ...]
+    predicate: Expr
+    arguments: tuple[View | Expr, ...]
+    results: tuple[Tensor, ...]
+    updates: tuple[Tensor, ...]
+    site: CallSite
+
+
+Statement = Map | Reduce | Update
+Node = Statement | Loop | Call
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    """A parameter is a `Tensor`, or a `Var` for a scalar passed at launch. Constants and defs are not among them.
+
+    A result may be any tensor in scope, a parameter or another result too: fusion adds the copies that are needed.
+    """
+
+    name: str
+    parameters: tuple[Tensor | Var, ...]
+    body: tuple[Node, ...]
+    results: tuple[tuple[str, Tensor], ...]
+    updates: tuple[tuple[Tensor, Tensor], ...]  # each `inout` parameter, and its last value
+    origin: Origin
+
+
+def statements(body: Iterable[Node]) -> Iterator[Statement]:
+    """In order, those inside loops too. For inlined programs."""
+    for node in body:
+        assert not isinstance(node, Call)
+        yield from statements(node.body) if isinstance(node, Loop) else (node,)
+
+
+def reads(node: Node) -> list[Tensor]:
+    """The tensors from outside `node` that it needs."""
+    if isinstance(node, Call):
+        views = [a for a in node.arguments if isinstance(a, View)]
+        scalars = [e for a in node.arguments for e in (a.subscripts if isinstance(a, View) else (a,))]
+        found = [view.tensor for view in views] + walk.tensors(node.predicate, *scalars)
+    elif isinstance(node, Loop):
+        own = {c.current for c in node.carries} | {t for inner in node.body for t in writes(inner)}
+        used = [t for inner in node.body for t in reads(inner)] + [c.next for c in node.carries]
+        found = [c.initial for c in node.carries] + walk.tensors(*_ends([node.range]))
+        found += [t for t in used if t not in own]
+    else:
+        found = walk.tensors(*node.expressions) + ([node.base] if isinstance(node, Update) else [])
+    return list(dict.fromkeys(found))
+
+
+def writes(node: Node) -> list[Tensor]:
+    if isinstance(node, Call):
+        return [*node.results, *node.updates]
+    return [c.final for c in node.carries] if isinstance(node, Loop) else [node.target]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How an argument lies in memory, if it is not dense, row-major and aligned."""
+
+    strides: tuple[int, ...]  # in elements, of any sign
+    misalignment: int = 0  # the first element's address, modulo 16
+
+
+def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[n + 1 :]) for n in range(len(shape)))

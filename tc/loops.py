@@ -1,0 +1,234 @@
+"""Loop nests over flat arrays: what a mapping lowers a kernel to, and what the CUDA and C printers print.
+
+Expressions are those of `tc.ir.expr`, with `Element` and `Intrinsic` in place of `Load`. They are evaluated where
+they stand, as trees, so what is shared has been given a `Let`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from tc.diagnostics import Origin
+from tc.ir.dtypes import I64, DType
+from tc.ir.expr import Expr, Var
+from tc.ir.program import Combiner, Range
+
+Space = Literal["global", "shared", "register"]
+
+
+@dataclass(frozen=True, eq=False)
+class Array:
+    """A register array of size 1 is a mutable scalar. On the CPU, `shared` is memory that belongs to one task."""
+
+    name: str
+    dtype: DType
+    size: int
+    space: Space
+    alignment: int = 16  # element 0 lies `misalignment` bytes past a multiple of this
+    misalignment: int = 0
+    buffer: str | None = None  # the plan's buffer that a global array is; without one it lies in scratch
+
+
+@dataclass(frozen=True, eq=False)
+class Element(Expr):
+    array: Array
+    offset: Expr
+
+    def __post_init__(self) -> None:
+        self._settle(self.array.dtype)
+
+    @property
+    def children(self) -> tuple[Expr, ...]:
+        return (self.offset,)
+
+    def rebuilt(self, children: Sequence[Expr]) -> Expr:
+        return Element(self.array, children[0])
+
+
+@dataclass(frozen=True, eq=False)
+class Address(Expr):
+    """A pointer to an element, as the argument of a primitive."""
+
+    array: Array
+    offset: Expr
+    written: bool
+
+    def __post_init__(self) -> None:
+        self._settle(I64)
+
+    @property
+    def children(self) -> tuple[Expr, ...]:
+        return (self.offset,)
+
+    def rebuilt(self, children: Sequence[Expr]) -> Expr:
+        return Address(self.array, children[0], self.written)
+
+
+@dataclass(frozen=True, eq=False)
+class Descriptor(Expr):
+    """A pointer to a tensor map over a global array, which the host encodes. See `tc.plan.TensorMap`."""
+
+    array: Array
+    offset: int  # in elements
+    dims: tuple[int, ...]
+    strides: tuple[int, ...]
+    box: tuple[int, ...]
+    swizzle: int
+    written: bool
+
+    def __post_init__(self) -> None:
+        self._settle(I64)
+
+
+@dataclass(frozen=True)
+class Primitive:
+    """A function that `header`, a path under `kernels/`, defines. The name may carry template arguments."""
+
+    name: str
+    header: str
+
+
+@dataclass(frozen=True, eq=False)
+class Intrinsic(Expr):
+    """A primitive that gives a value."""
+
+    primitive: Primitive
+    args: tuple[Expr, ...]
+    dtype: DType
+
+    def __post_init__(self) -> None:
+        self._settle(self.dtype)
+
+    @property
+    def children(self) -> tuple[Expr, ...]:
+        return self.args
+
+    def rebuilt(self, children: Sequence[Expr]) -> Expr:
+        return Intrinsic(self.primitive, tuple(children), self.dtype)
+
+
+@dataclass(frozen=True)
+class Let:
+    var: Var
+    value: Expr
+
+
+@dataclass(frozen=True)
+class Declare:
+    """A register or shared array, not initialised. Shared arrays last as long as the kernel."""
+
+    array: Array
+
+
+@dataclass(frozen=True)
+class Store:
+    """With an `op`, combines with what is there, atomically if other threads can see it."""
+
+    array: Array
+    offset: Expr
+    value: Expr
+    op: Combiner | None = None
+
+
+@dataclass(frozen=True)
+class Copy:
+    """`count` elements in one access of 4, 8 or 16 bytes, aligned to that on both sides."""
+
+    target: Array
+    target_offset: Expr
+    source: Array
+    source_offset: Expr
+    count: int
+
+
+@dataclass(frozen=True)
+class Invoke:
+    """A primitive called for its effect."""
+
+    primitive: Primitive
+    args: tuple[Expr, ...] = ()
+
+
+@dataclass(frozen=True)
+class For:
+    var: Var
+    lo: Expr
+    hi: Expr
+    step: int
+    body: tuple[Instruction, ...]
+    unroll: int | None = None  # 0 for wholly, 1 for not at all; None leaves it to the compiler
+
+
+@dataclass(frozen=True)
+class If:
+    condition: Expr
+    then: tuple[Instruction, ...]
+    otherwise: tuple[Instruction, ...] = ()
+
+
+@dataclass(frozen=True)
+class Barrier:
+    """For all the threads of a block."""
+
+
+@dataclass(frozen=True)
+class Comment:
+    text: str
+
+
+Instruction = Let | Declare | Store | Copy | Invoke | For | If | Barrier | Comment
+
+
+@dataclass(frozen=True, eq=False)
+class Nest:
+    """One launch: `body` runs for each value of the axes `block` and `thread`. On the CPU a block is a task.
+
+    Its parameters are the global arrays, descriptors and unbound variables that `body` mentions.
+    """
+
+    name: str
+    block: Var
+    thread: Var
+    body: tuple[Instruction, ...]
+    mapping: str  # the mapping and its sizes, for a person
+    resident_blocks: int = 1  # that should fit on a multiprocessor; limits the registers
+    needs_arch_features: bool = False  # must be built for sm_90a rather than sm_90
+    origins: tuple[Origin, ...] = field(default=(), repr=False)
+    bytes_moved: int = 0
+    boundary: str = ""
+
+
+@dataclass(frozen=True, eq=False)
+class HostLoop:
+    range: Range
+    body: tuple[Nest | HostLoop, ...]
+
+
+def instructions(body: Iterable[Instruction]) -> Iterator[Instruction]:
+    """In order, nested ones too."""
+    pending = list(body)[::-1]
+    while pending:
+        instruction = pending.pop()
+        yield instruction
+        if isinstance(instruction, For):
+            pending += instruction.body[::-1]
+        elif isinstance(instruction, If):
+            pending += (*instruction.then, *instruction.otherwise)[::-1]
+
+
+def operands(instruction: Instruction) -> tuple[Expr, ...]:
+    """The instruction's own expressions, with an `Address` for each array that it names."""
+    match instruction:
+        case Let(_, value) | If(value):
+            return (value,)
+        case Store(array, offset, value):
+            return Address(array, offset, True), value
+        case Copy(target, target_offset, source, source_offset):
+            return Address(target, target_offset, True), Address(source, source_offset, False)
+        case Invoke(_, args):
+            return args
+        case For(_, lo, hi):
+            return lo, hi
+    return ()

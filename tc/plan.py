@@ -1,0 +1,160 @@
+"""A launch plan: everything a host needs to run a compiled program. Every executor reads this and nothing else."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
+
+FORMAT = 1
+STATUS = "__status"
+SCRATCH = "__scratch"
+
+Role = Literal["input", "inout", "output", "scratch"]
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """Types are NumPy's names. Only inputs and inouts can have `strides` (in elements) or a `misalignment`."""
+
+    name: str
+    role: Role
+    dtype: str
+    shape: tuple[int, ...]
+    zeroed: bool = False
+    strides: tuple[int, ...] | None = None
+    misalignment: int = 0
+
+
+@dataclass(frozen=True)
+class Pointer:
+    """`offset` bytes past the buffer's first element."""
+
+    buffer: str
+    offset: int = 0
+
+
+@dataclass(frozen=True)
+class Scalar:
+    """A scalar parameter, or the variable of an enclosing `Repeat`."""
+
+    scalar: str
+    dtype: str
+
+
+@dataclass(frozen=True)
+class TensorMap:
+    """A tiled `CUtensorMap` with zero fill, passed by value. Axes are innermost first, and `strides` in bytes."""
+
+    buffer: str
+    offset: int
+    dtype: str
+    dims: tuple[int, ...]
+    strides: tuple[int, ...]
+    box: tuple[int, ...]
+    swizzle: int
+
+
+Argument = Pointer | Scalar | TensorMap
+Bound = int | dict[str, int]  # a sum over scalars and outer variables, with the constant under "1"
+
+
+@dataclass(frozen=True)
+class Launch:
+    """No dimension is 0. On the CPU, `grid[0]` counts tasks that may run in any order."""
+
+    kernel: str
+    grid: tuple[int, int, int]
+    block: tuple[int, int, int]
+    shared_bytes: int  # dynamic
+    args: tuple[Argument, ...]
+
+
+@dataclass(frozen=True)
+class Repeat:
+    variable: str
+    start: Bound
+    stop: Bound
+    launches: tuple[Launch | Repeat, ...]
+
+
+@dataclass(frozen=True)
+class BoundsCheck:
+    message: str  # its first `{value}` stands for the offending coordinate
+    start: int  # what to add to the reported value to get that coordinate
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """What a person is told about one launch."""
+
+    kernel: str
+    mapping: str
+    statements: tuple[str, ...]
+    bytes_moved: int  # the least: each tensor that it reads or writes, once
+    boundary: str  # why the next statement was not fused
+
+
+@dataclass(frozen=True)
+class Plan:
+    """`buffers` has the tensor parameters in order, then the results, then `SCRATCH` and `STATUS` if they are needed.
+
+    `STATUS` is one zeroed `uint64`. A failed check raises it to `(1 + its number) << 32 | value`, where the value is
+    the subscript clamped to an `int32`.
+    """
+
+    arch: str  # "sm_90" and the like, or "cpu"
+    prelude: str
+    kernels: tuple[tuple[str, str], ...]  # name and source; each compiles alone after the prelude
+    options: tuple[str, ...]  # for the compiler
+    buffers: tuple[Buffer, ...]
+    scalars: tuple[Scalar, ...]  # the parameters passed at launch, in order
+    launches: tuple[Launch | Repeat, ...]
+    checks: tuple[BoundsCheck, ...] = ()
+    explanations: tuple[Explanation, ...] = ()  # one for each of `launches_of(launches)`
+    temporaries: tuple[tuple[str, int], ...] = ()  # name and bytes of what lies in `SCRATCH`
+
+    @property
+    def source(self) -> str:
+        return "\n".join([self.prelude, *(text for _, text in self.kernels)])
+
+    def failure(self, status: int) -> str:
+        """The message for a `STATUS` that is not 0."""
+        check = self.checks[(status >> 32) - 1]
+        value = (status + (1 << 31)) % (1 << 32) - (1 << 31)
+        clamped = " or beyond" if value in (-(1 << 31), (1 << 31) - 1) else ""
+        return check.message.replace("{value}", f"{value + check.start}{clamped}", 1)
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "format": FORMAT,
+            "arch": self.arch,
+            "source": self.source,
+            "options": list(self.options),
+            "buffers": [_buffer_json(buffer) for buffer in self.buffers],
+            "scalars": [_json(scalar) for scalar in self.scalars],
+            "launches": [_launch_json(entry) for entry in self.launches],
+            "checks": [_json(check) for check in self.checks],
+        }
+
+
+def launches_of(entries: Sequence[Launch | Repeat]) -> Iterator[Launch]:
+    """Each launch once, however often it is repeated."""
+    for entry in entries:
+        yield from launches_of(entry.launches) if isinstance(entry, Repeat) else (entry,)
+
+
+def _json(record: Any) -> dict[str, Any]:
+    return {key: list(value) if isinstance(value, tuple) else value for key, value in asdict(record).items()}
+
+
+def _buffer_json(buffer: Buffer) -> dict[str, Any]:
+    return {key: value for key, value in _json(buffer).items() if key not in ("strides", "misalignment") or value}
+
+
+def _launch_json(entry: Launch | Repeat) -> dict[str, Any]:
+    if isinstance(entry, Repeat):
+        inner = [_launch_json(launch) for launch in entry.launches]
+        return {"repeat": entry.variable, "from": entry.start, "to": entry.stop, "launches": inner}
+    args = [{"tensor_map": _json(arg)} if isinstance(arg, TensorMap) else _json(arg) for arg in entry.args]
+    return {**_json(entry), "args": args}

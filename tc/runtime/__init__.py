@@ -1,0 +1,1 @@
+"""Arrays, caches and the executors that run a plan."""

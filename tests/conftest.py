@@ -1,0 +1,30 @@
+"""Every run starts from an empty cache and verifies the IR after each pass. Tests marked `gpu` need a device."""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+
+import pytest
+
+
+def pytest_configure(config):
+    os.environ["TC_VERIFY"] = "1"
+    if not hasattr(config, "workerinput"):  # parallel workers share their parent's cache
+        folder = tempfile.mkdtemp(prefix="tc-tests-")
+        os.environ["TC_CACHE_DIR"] = folder
+        config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+
+
+def has_gpu():
+    # Asked in another process, because CUDA, once initialised, does not survive the tests that fork.
+    probe = "import ctypes; assert ctypes.CDLL('libcuda.so.1').cuInit(0) == 0; import cupy; cupy.zeros(1)"
+    return subprocess.run([sys.executable, "-c", probe], capture_output=True).returncode == 0
+
+
+def pytest_collection_modifyitems(items):
+    needing = [item for item in items if item.get_closest_marker("gpu")]
+    if needing and not has_gpu():
+        for item in needing:
+            item.add_marker(pytest.mark.skip(reason="no NVIDIA GPU with CuPy"))

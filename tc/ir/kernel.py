@@ -74,10 +74,10 @@ class Kernel:
             elif isinstance(phase, Reduce):
                 reductions.append(phase)
             if phase.target in self.stored:
-                outputs.append(self._output(phase))
+                outputs.append(self.output(phase))
         return reductions, outputs
 
-    def _output(self, phase: Statement) -> Output:
+    def output(self, phase: Statement) -> Output:
         ranges = tuple(map(Range.of, self.inner(phase)))
         if isinstance(phase, Update):
             ranges += tuple(r for r in phase.ranges if not r.constant)

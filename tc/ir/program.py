@@ -51,6 +51,11 @@ class Range:
         return build.known(self.lo) == 0 and self.index.within == (0, build.known(self.hi))
 
 
+def volume(over: Iterable[Range]) -> int:
+    """At most how many points there are."""
+    return math.prod(max(0, build.sub(r.hi, r.lo).bounds[1]) for r in over)
+
+
 def _ends(ranges: Iterable[Range]) -> list[Expr]:
     return [end for r in ranges for end in (r.lo, r.hi)]
 

@@ -1,0 +1,127 @@
+"""Questions about statements, and small edits to them, that the fusion passes share."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from tc.diagnostics import Origin
+from tc.ir import build, walk
+from tc.ir.expr import Expr, Load, Select, Tensor, Var, axis
+from tc.ir.program import Call, Carry, Loop, Map, Node, Program, Range, Statement, Update, reads, statements
+
+Step = Statement | Loop
+
+
+def steps(body: Iterable[Node]) -> Iterator[Step]:
+    for node in body:
+        assert not isinstance(node, Call), "calls are inlined before fusion"
+        yield node
+
+
+def ranges(statement: Statement) -> tuple[Range, ...]:
+    """All that its value is evaluated over."""
+    if isinstance(statement, Update):
+        return statement.ranges
+    return (*map(Range.of, statement.axes), *(() if isinstance(statement, Map) else statement.ranges))
+
+
+def consumed(step: Step) -> list[Tensor]:
+    """The values whose memory the step takes over."""
+    if isinstance(step, Loop):
+        return [carry.initial for carry in step.carries]
+    return [step.base] if isinstance(step, Update) else []
+
+
+def loaded(step: Step) -> list[Tensor]:
+    """The values that the step looks at, which does not include those that it only takes over."""
+    if isinstance(step, Loop):
+        return [t for inner in step.body for t in reads(inner)] + [carry.next for carry in step.carries]
+    return walk.tensors(*step.expressions)
+
+
+def is_checked(step: Step) -> bool:
+    return any(walk.has_checks(*s.expressions) for s in statements([step]))
+
+
+def visits_once(statement: Statement, load: Load) -> bool:
+    """Whether the subscripts are distinct indices of the statement that run over the whole tensor."""
+    indices = {r.index for r in ranges(statement) if r.constant}
+    long = [(s, n) for s, n in zip(load.subscripts, load.tensor.shape) if n != 1]
+    return len(dict(long)) == len(long) and all(isinstance(s, Var) and s in indices and s.extent == n for s, n in long)
+
+
+def reads_all(statement: Statement, load: Load) -> bool:
+    """Whether the statement is sure to evaluate the load at every element."""
+    if not all(r.constant for r in ranges(statement)):
+        return False
+    if isinstance(statement, Update) and statement.predicate is not build.TRUE:
+        return False
+    certain = walk.nodes(statement.value, children=lambda e: e.children[:1] if isinstance(e, Select) else e.children)
+    return load in certain and visits_once(statement, load)
+
+
+def copy_of(tensor: Tensor, origin: Origin) -> Map:
+    axes = tuple(axis(f"i{n}", extent) for n, extent in enumerate(tensor.shape))
+    return Map(replace(tensor), axes, build.load(tensor, axes), origin)
+
+
+def reading(step: Step, renamed: Mapping[Tensor, Tensor]) -> Step:
+    """The step, with other tensors in the place of some that it reads."""
+    if not renamed or not any(t in renamed for t in reads(step)):
+        return step
+    if isinstance(step, Loop):
+        carries = tuple(
+            Carry(renamed.get(c.initial, c.initial), c.current, renamed.get(c.next, c.next), c.final)
+            for c in step.carries
+        )
+        return replace(step, carries=carries, body=tuple(reading(inner, renamed) for inner in steps(step.body)))
+    step = loading(step, renamed)
+    return replace(step, base=renamed.get(step.base, step.base)) if isinstance(step, Update) else step
+
+
+def loading(statement: Statement, renamed: Mapping[Tensor, Tensor]) -> Statement:
+    def rename(e: Expr) -> Expr | None:
+        return Load(renamed[e.tensor], e.subscripts) if isinstance(e, Load) and e.tensor in renamed else None
+
+    return statement.rewritten(lambda roots: walk.rewrite_all(roots, rename))
+
+
+def outputs(program: Program) -> list[Tensor]:
+    return [tensor for _, tensor in (*program.results, *program.updates)]
+
+
+def with_body(program: Program, body: Sequence[Step], renamed: Mapping[Tensor, Tensor]) -> Program:
+    return replace(
+        program,
+        body=tuple(body),
+        results=tuple((name, renamed.get(t, t)) for name, t in program.results),
+        updates=tuple((parameter, renamed.get(t, t)) for parameter, t in program.updates),
+    )
+
+
+def without_dead(body: Iterable[Node], needed: Iterable[Tensor]) -> list[Step]:
+    """Drops what nothing needs. A statement with a bounds check stays, since it may fail."""
+    live, kept = set(needed), []
+    for step in reversed(list(steps(body))):
+        if isinstance(step, Loop):
+            step = _pruned(step, live)
+            if not step.carries and not step.body:
+                continue
+        elif step.target not in live and not is_checked(step):
+            continue
+        live.update(reads(step))
+        kept.append(step)
+    return kept[::-1]
+
+
+def _pruned(loop: Loop, live: set[Tensor]) -> Loop:
+    carries = [c for c in loop.carries if c.final in live]
+    body = without_dead(loop.body, [c.next for c in carries])
+    used = {t for step in body for t in reads(step)} | {c.next for c in carries}
+    if any(c.current in used and c not in carries for c in loop.carries):
+        # One more round settles it, where a fixed point would be exponential in the nesting of loops.
+        every = {t for step in loop.body for t in reads(step)} | {c.next for c in loop.carries}
+        carries = [c for c in loop.carries if c.final in live or c.current in every]
+        body = without_dead(loop.body, [c.next for c in carries])
+    return replace(loop, carries=tuple(carries), body=tuple(body))

@@ -1,0 +1,178 @@
+"""Groups statements into kernels, in near-linear time.
+
+Each statement tries the latest kernel that it depends on, and then a few recent ones that read what it reads. A second
+sweep offers runs of those kernels to the device as one.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+from tc.fuse import graph, in_place, rules
+from tc.fuse.axes import kernel_of
+from tc.fuse.graph import Step
+from tc.ir import walk
+from tc.ir.expr import Tensor
+from tc.ir.kernel import Fused, Kernel, Repeated
+from tc.ir.program import Loop, Map, Node, Program, Statement, Update, reads, statements, writes
+
+Accepts = Callable[[Kernel], bool]
+
+_RECENT = 8  # kernels searched for a sibling
+_LONGEST_RUN = 6
+
+
+@dataclass(eq=False)
+class _Group:
+    steps: list[Step]
+    siblings: list[tuple[Statement, Statement]] = field(default_factory=list)
+    boundary: str = ""
+    repeated: bool = False  # a loop that repeats its launches
+
+    @property
+    def is_open(self) -> bool:
+        return not isinstance(self.steps[-1], Loop)
+
+
+def group(program: Program, accepts: Accepts, enabled: bool = True) -> Fused:
+    body = _Grouping(accepts, enabled).region(program.body, graph.outputs(program))
+    return Fused(program, tuple(body), in_place.storage(program))
+
+
+def _with_work(body: Sequence[Node]) -> Iterator[Step]:
+    """Leaves out the definitions of empty tensors, and of those that a loop overwrites unread."""
+    readers = defaultdict(list)
+    for step in graph.steps(body):
+        for tensor in reads(step):
+            readers[tensor].append(step)
+    for step in graph.steps(body):
+        if isinstance(step, Loop):
+            yield replace(step, body=tuple(_with_work(step.body)))
+        elif isinstance(step, Update) or (step.target.size and not _is_overwritten(step, readers[step.target])):
+            yield step
+
+
+def _is_overwritten(statement: Statement, readers: Sequence[Step]) -> bool:
+    if len(readers) != 1 or not isinstance(loop := readers[0], Loop) or reads(statement):
+        return False
+    return statement.target in graph.consumed(loop) and in_place.is_overwritten_unread(statement.target, loop)
+
+
+@dataclass(frozen=True)
+class _Grouping:
+    accepts: Accepts
+    enabled: bool
+
+    def region(self, body: Sequence[Node], needed: Iterable[Tensor]) -> Iterator[Kernel | Repeated]:
+        groups = self._groups(_with_work(body))
+        readers: dict[Tensor, set[Step | None]] = defaultdict(set, {tensor: {None} for tensor in needed})
+        for step in (step for g in groups for step in g.steps):
+            for tensor in reads(step):
+                readers[tensor].add(step)
+        position = 0
+        while position < len(groups):
+            first = groups[position]
+            if first.repeated:
+                (loop,) = first.steps
+                assert isinstance(loop, Loop)
+                yield Repeated(loop.range, tuple(self.region(loop.body, [carry.next for carry in loop.carries])))
+                position += 1
+                continue
+            kernel, count = self._longest_run(groups[position : position + _LONGEST_RUN], readers)
+            yield kernel
+            position += count
+
+    def _groups(self, body: Iterable[Step]) -> list[_Group]:
+        groups: list[_Group] = []
+        made: dict[Tensor, int] = {}
+        last_read: dict[Tensor, int] = {}
+        for step in body:
+            inputs = reads(step)
+            after = [made.get(t, -1) for t in inputs] + [last_read.get(t, -1) for t in graph.consumed(step)]
+            earliest = max(after, default=-1)
+            position = None if isinstance(step, Loop) else self._join(groups, earliest, step)
+            if position is None:
+                own = self._loop_group(groups, step) if isinstance(step, Loop) else _Group([step])
+                groups.append(own)
+                position = len(groups) - 1
+            for member in groups[position].steps if isinstance(step, Loop) else [step]:
+                made.update(dict.fromkeys(writes(member), position))
+                last_read.update({t: max(position, last_read.get(t, -1)) for t in reads(member)})
+        return groups
+
+    def _join(self, groups: list[_Group], earliest: int, statement: Statement) -> int | None:
+        """Adds the statement to a group no earlier than `earliest`, and returns that group's position."""
+        inputs = set(reads(statement))
+        for position in sorted({earliest, *range(max(earliest, len(groups) - _RECENT), len(groups))} - {-1}):
+            candidate = groups[position]
+            members = list(statements(candidate.steps))
+            siblings = [(s, statement) for s in members[-_RECENT:] if rules.are_siblings(s, statement)][:1]
+            if not self.enabled:
+                reason: str | None = "fusion is switched off"
+            elif not candidate.is_open:
+                reason = "it comes after a loop"
+            elif siblings or any(s.target in inputs for s in members):
+                siblings = [] if any(s.target in inputs for s in members) else siblings
+                reason = rules.refusal(kernel_of([*candidate.steps, statement], candidate.siblings + siblings))
+            else:
+                reason = "it reads nothing that this kernel makes"
+            if reason is None:
+                candidate.steps.append(statement)
+                candidate.siblings += siblings
+                candidate.boundary = ""
+                return position
+            candidate.boundary = candidate.boundary or f"{statement.target.name} was not fused: {reason}"
+        return None
+
+    def _loop_group(self, groups: list[_Group], loop: Loop) -> _Group:
+        """A loop that runs inside a kernel also takes in the maps just before it that make its starting values."""
+        if groups:
+            groups[-1].boundary = groups[-1].boundary or "a loop comes next"
+        if not self.enabled or not any(statements([loop])) or not rules.runs_inside(kernel := kernel_of([loop])):
+            return _Group([loop], repeated=True)
+        members: list[Step] = [loop]
+        while groups and all(isinstance(s, Map) and s.target in graph.consumed(loop) for s in groups[-1].steps):
+            if kernel_of([*groups[-1].steps, *members]).points < kernel.points:
+                break
+            members = [*groups.pop().steps, *members]
+        return _Group(members)
+
+    def _longest_run(self, groups: Sequence[_Group], readers: dict[Tensor, set[Step | None]]) -> tuple[Kernel, int]:
+        count = 1
+        while self.enabled and count < len(groups) and _feeds(groups[:count], groups[count]):
+            count += 1
+        for length in range(count, 1, -1):
+            kernel = _finished(groups[:length], readers)
+            if not rules.in_place_refusal(kernel) and self.accepts(kernel):
+                return kernel, length
+        return _finished(groups[:1], readers), 1
+
+
+def _feeds(run: Sequence[_Group], following: _Group) -> bool:
+    if not (run[-1].is_open and following.is_open):
+        return False
+    made = {tensor for g in run for step in g.steps for tensor in writes(step)}
+    return any(tensor in made for step in following.steps for tensor in reads(step))
+
+
+def _finished(run: Sequence[_Group], readers: dict[Tensor, set[Step | None]]) -> Kernel:
+    members = [step for g in run for step in g.steps]
+    stored = {t for step in members for t in writes(step) if not readers[t] or not readers[t].issubset(members)}
+    stored.update(s.target for s in members if isinstance(s, Update) or _checks_unread(s, readers))
+    kernel = kernel_of(members, [pair for g in run for pair in g.siblings])
+    return replace(kernel, stored=frozenset(stored), boundary=run[-1].boundary)
+
+
+def _checks_unread(step: Step, readers: dict[Tensor, set[Step | None]]) -> bool:
+    """Whether only storing the value makes sure that each of its elements is checked."""
+    if not isinstance(step, Map) or not graph.is_checked(step):
+        return False
+    return not any(
+        graph.reads_all(reader, load)
+        for reader in readers[step.target]
+        if reader is not None and not isinstance(reader, Loop)
+        for load in walk.loads(reader.value)
+        if load.tensor is step.target
+    )

@@ -1,0 +1,122 @@
+"""When statements may share a kernel, and when that pays. A refusal is a reason that `explain` shows."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from tc.fuse import graph
+from tc.ir import walk
+from tc.ir.expr import Expr, Load, Var
+from tc.ir.kernel import Kernel
+from tc.ir.program import Map, Reduce, Statement, Update, reads, volume
+
+_MOST_STATEMENTS = 48
+_MOST_NODES = 2000
+_MOST_SIBLING_CONTRACTIONS = 3
+_ENOUGH_ROWS = 64  # to keep a device busy with each row done in one place
+_LONGEST_ROW = 1 << 17  # that is done in one place sooner than another launch would start
+_COLUMNS_TOGETHER = 32  # neighbouring columns are read as one, so they count as one row
+_LIGHT_ITERATION = 256  # operations in one iteration of a loop that cost less than a launch
+
+
+def _streamed(statement: Statement, over: Sequence[Var]) -> list[Load]:
+    return [load for load in walk.loads(statement.value) if not set(over).isdisjoint(walk.variables(load))]
+
+
+def is_contraction(statement: Statement) -> bool:
+    """Whether two operands are each used again along an axis of the result that the other varies with."""
+    if not isinstance(statement, Reduce):
+        return False
+    operands = _streamed(statement, [r.index for r in statement.ranges])
+    axes = {frozenset(walk.variables(load)).intersection(statement.axes) for load in operands}
+    return any(a - b and b - a for a in axes for b in axes) and frozenset().union(*axes) not in axes
+
+
+def are_siblings(a: Statement, b: Statement) -> bool:
+    """Whether the two run over the same points and read the same element of some tensor at each."""
+    if type(a) is not type(b) or isinstance(a, Update) or a.target.shape != b.target.shape:
+        return False
+    mine, theirs = graph.ranges(a), graph.ranges(b)
+    renamed: dict[Expr, Expr] = {other.index: own.index for own, other in zip(mine, theirs)}
+    ends = walk.rewrite_all([end for r in theirs for end in (r.lo, r.hi)], given=renamed)
+    if ends != [end for r in mine for end in (r.lo, r.hi)] or is_contraction(a) != is_contraction(b):
+        return False
+    common = set(walk.loads(a.value)).intersection(walk.loads(walk.substitute(b.value, renamed)))
+    if is_contraction(a):
+        return not common.isdisjoint(_streamed(a, [r.index for r in mine[len(a.axes) :]]))
+    return any(2 * load.tensor.size >= volume(mine) for load in common)
+
+
+def in_place_refusal(kernel: Kernel) -> str | None:
+    """What `Kernel` promises about updates."""
+    members = kernel.statements
+    flat = not any(map(kernel.inner, members))
+    for update in (s for s in members if isinstance(s, Update)):
+        name, others = update.target.name, [s for s in members if s is not update]
+        if any(update.target in reads(s) or s.target is update.base for s in others):
+            return f"{name} is updated in place, and must be whole before and after"
+        if not all(r.constant for r in update.ranges) or (update.op and not flat):
+            return f"the update of {name} has a domain of its own"
+        if not flat and update.base in graph.loaded(update):
+            return f"{name} is read where it is updated"
+        for other in others:
+            loads = [load for load in walk.loads(*other.expressions) if load.tensor is update.base]
+            in_step = flat and not update.op and all(load.subscripts == update.subscripts for load in loads)
+            if loads and not (in_step and not kernel.reductions):
+                return f"{name} is read here, and so cannot be overwritten yet"
+    return None
+
+
+def refusal(kernel: Kernel) -> str | None:
+    """Why the kernel is not a map, a reduction with its epilogue, or work on one row at a time."""
+    members, reductions = kernel.statements, kernel.reductions
+    nodes = sum(1 for _ in walk.nodes(*(e for s in members for e in s.expressions)))
+    if len(members) > _MOST_STATEMENTS or nodes > _MOST_NODES:
+        return "the kernel is large enough"
+    if reason := in_place_refusal(kernel):
+        return reason
+    wide = [s for s in members if kernel.inner(s)]
+    if any(isinstance(s, Reduce) for s in wide) or (wide and not reductions):
+        return "it needs elements that other threads compute"
+    made = {s.target for s in members}
+    if any(map(is_contraction, reductions)):
+        alone = all(is_contraction(r) and made.isdisjoint(reads(r)) for r in reductions)
+        fits = alone and not wide and len(reductions) <= _MOST_SIBLING_CONTRACTIONS
+        return None if fits else "a contraction shares its kernel only with siblings and an epilogue"
+    if wide or any(not made.isdisjoint(reads(r)) for r in reductions):
+        return _row_refusal(kernel, wide)
+    return None
+
+
+def _row_refusal(kernel: Kernel, wide: Sequence[Statement]) -> str | None:
+    rows = [[r.index for r in reduction.ranges] for reduction in kernel.reductions]
+    length = max(volume(reduction.ranges) for reduction in kernel.reductions)
+    if any(math.prod(a.extent for a in kernel.inner(s)) > 2 * length for s in wide):
+        return "it is much larger than the reduction, and wants more threads"
+    directions = set()
+    for reduction, indices in zip(kernel.reductions, rows):
+        if operands := _streamed(reduction, indices):
+            largest = max(operands, key=lambda load: load.tensor.size)
+            directions.add(_runs_along(largest.subscripts, indices))
+    directions.update(_runs_along(s.axes, kernel.inner(s)) for s in wide if isinstance(s, Map))
+    if len(directions) > 1:
+        return "it runs along the other axis of memory"
+    together = 1 if True in directions else min(_COLUMNS_TOGETHER, kernel.points)
+    if kernel.points < _ENOUGH_ROWS * together and length * together > _LONGEST_ROW:
+        return "there are too few rows to keep the device busy, so the reduction is split"
+    return None
+
+
+def _runs_along(subscripts: Sequence[Expr], indices: Sequence[Var]) -> bool:
+    """Whether neighbours in memory differ in one of `indices`."""
+    moving = [s for s in subscripts if s.bounds[0] != s.bounds[1]]
+    return not moving or not set(indices).isdisjoint(walk.variables(moving[-1]))
+
+
+def runs_inside(kernel: Kernel) -> bool:
+    """Whether a loop is better run by each point on its own than by launching each iteration."""
+    work = sum(volume(graph.ranges(s)) for s in kernel.statements) // kernel.points
+    if any(map(is_contraction, kernel.reductions)) or kernel.points < _ENOUGH_ROWS**2:
+        return work <= _LIGHT_ITERATION
+    return work <= 16 * _LIGHT_ITERATION

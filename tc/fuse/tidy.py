@@ -1,0 +1,157 @@
+"""Puts statements in their simplest form, so that later passes meet fewer cases.
+
+Afterwards no index has just one value, no statement has an empty constant range, nothing is a plain copy of
+something else, and no value is computed twice or for nothing.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections import Counter
+from collections.abc import Hashable, Iterable, Iterator
+from dataclasses import replace
+
+from tc.fuse import graph
+from tc.fuse.graph import Step
+from tc.ir import build, walk
+from tc.ir.expr import Const, Expr, Load, Op, Tensor, Var, axis
+from tc.ir.program import Loop, Map, Node, Program, Reduce, Statement, Update, identity, reads, volume
+
+
+def tidy(program: Program) -> Program:
+    state = _Tidying(program)
+    body = list(state.region(graph.without_dead(program.body, graph.outputs(program)), {}))
+    program = graph.with_body(program, body, state.same)
+    return replace(program, body=tuple(graph.without_dead(body, graph.outputs(program))))
+
+
+def _all_reads(body: Iterable[Node]) -> Iterator[Tensor]:
+    for step in graph.steps(body):
+        yield from reads(step)
+        if isinstance(step, Loop):
+            yield from (carry.next for carry in step.carries)
+            yield from _all_reads(step.body)
+
+
+class _Tidying:
+    def __init__(self, program: Program) -> None:
+        self.same: dict[Tensor, Tensor] = {}
+        self.readers = Counter([*_all_reads(program.body), *graph.outputs(program)])
+        inout = {parameter for parameter, _ in program.updates}
+        self.constant = {p for p in program.parameters if isinstance(p, Tensor) and p not in inout}
+        self.standard_axis = functools.cache(lambda position, extent: axis("i", extent))
+
+    def region(self, body: Iterable[Node], computed: dict[Hashable, Tensor]) -> Iterator[Step]:
+        maps: set[Tensor] = set()
+        for step in graph.steps(body):
+            step = graph.reading(step, self.same)
+            if isinstance(step, Loop):
+                yield from self._loop(step, computed)
+                continue
+            step = _simplest(step)
+            if isinstance(step, Update):
+                # The base has to be written or copied anyway, so one pass can write all of the target.
+                fresh = step.base in self.constant or (step.base in maps and self.readers[step.base] == 1)
+                step = _as_map(step, partial=fresh) or step
+            if original := _copied(step) or self._earlier(step, computed):
+                self.same[step.target] = original
+                self.readers[original] += self.readers[step.target] - (original in reads(step))
+                continue
+            if isinstance(step, Map):
+                maps.add(step.target)
+            yield step
+
+    def _loop(self, loop: Loop, computed: dict[Hashable, Tensor]) -> Iterator[Step]:
+        if volume([loop.range]) == 0:
+            self.same.update({carry.final: carry.initial for carry in loop.carries})
+            return
+        body = tuple(self.region(loop.body, dict(computed)))
+        carries = tuple(replace(carry, next=self.same.get(carry.next, carry.next)) for carry in loop.carries)
+        yield replace(loop, carries=carries, body=body)
+
+    def _earlier(self, statement: Statement, computed: dict[Hashable, Tensor]) -> Tensor | None:
+        """An earlier tensor with the same definition. Filling a tensor twice is cheaper than copying it."""
+        if isinstance(statement, Update) or not reads(statement):
+            return None
+        indices = [r.index for r in graph.ranges(statement) if r.constant]
+        standard: dict[Expr, Expr] = {index: self.standard_axis(n, index.extent) for n, index in enumerate(indices)}
+        op = statement.op if isinstance(statement, Reduce) else None
+        key = (op, statement.target.shape, *standard.values(), *walk.rewrite_all(statement.expressions, None, standard))
+        found = computed.setdefault(key, statement.target)
+        return None if found is statement.target else found
+
+
+def _copied(statement: Statement) -> Tensor | None:
+    """The tensor that the statement only gives another name."""
+    if isinstance(statement, Update):
+        return statement.base if statement.predicate is build.FALSE else None
+    value, target = statement.value, statement.target
+    if isinstance(statement, Map) and isinstance(value, Load) and value.tensor.shape == target.shape:
+        return value.tensor if value.subscripts == tuple(map(build.subscript, statement.axes)) else None
+    return None
+
+
+def _simplest(statement: Statement) -> Statement:
+    target, over = statement.target, graph.ranges(statement)
+    if volume(over) == 0:
+        if isinstance(statement, Update):
+            return replace(statement, predicate=build.FALSE)
+        value = build.const(0, target.dtype)
+        if isinstance(statement, Reduce):
+            value = build.const(-1) if statement.op.startswith("arg") else identity(statement.op, target.dtype)
+        return Map(target, statement.axes, value, statement.origin)
+
+    single: dict[Expr, Expr] = {r.index: build.const(0) for r in over if r.constant and r.index.extent == 1}
+    if single or any(tensor.size == 0 for tensor in reads(statement)):
+        statement = statement.rewritten(lambda roots: walk.rewrite_all(roots, _never_read, single))
+    if isinstance(statement, Map) or (isinstance(statement, Reduce) and statement.op.startswith("arg")):
+        return statement
+    statement = replace(statement, ranges=tuple(r for r in statement.ranges if r.index not in single))
+    if isinstance(statement, Reduce):
+        if not statement.ranges:
+            return Map(target, statement.axes, statement.value, statement.origin)
+        return replace(statement, value=_scaled(statement.value)) if statement.op == "add" else statement
+    return statement
+
+
+def _never_read(e: Expr) -> Expr | None:
+    return build.const(0, e.dtype) if isinstance(e, Load) and e.tensor.size == 0 else None
+
+
+def _scaled(term: Expr) -> Expr:
+    """A mean's `x / N` as `x * (1 / N)`, which the language allows in a sum and which costs no division."""
+    match term:
+        case Op("div", (value, Const(divisor))) if term.dtype.is_float and 1 <= abs(divisor) < math.ldexp(1, 64):
+            return build.mul(value, 1 / divisor)
+    return term
+
+
+def _as_map(update: Update, partial: bool) -> Map | None:
+    """The update as a definition of all of its target, if it is one or, with `partial`, if it can be inverted."""
+    if update.op or not all(r.constant for r in update.ranges) or walk.has_checks(update.predicate):
+        return None
+    indices = {r.index for r in update.ranges}
+    names = [s.name if isinstance(s, Var) else f"i{n}" for n, s in enumerate(update.subscripts)]
+    axes = tuple(map(axis, names, update.target.shape))
+    solved: dict[Expr, Expr] = {}
+    conditions, equations = [], []
+    for subscript, position in zip(update.subscripts, map(build.subscript, axes)):
+        form = build.linear(subscript)
+        moving = [term for term in form.terms if indices.intersection(walk.variables(term))]
+        if len(moving) != 1 or moving[0] not in indices or moving[0] in solved:
+            equations.append(build.eq(subscript, position))
+            continue
+        index, factor = moving[0], form.terms[moving[0]]
+        assert isinstance(index, Var)
+        distance = build.mul(build.sub(position, build.sub(subscript, build.mul(index, factor))), factor // abs(factor))
+        solved[index] = build.div(distance, abs(factor))
+        conditions += [build.eq(build.mod(distance, abs(factor)), 0), build.le(0, distance)]
+        conditions.append(build.lt(distance, index.extent * abs(factor)))
+    if len(solved) < len(indices):
+        return None
+    value, *rest = walk.rewrite_all([update.value, update.predicate, *equations], given=solved)
+    written = build.both(*conditions, *rest)
+    if written is not build.TRUE and (not partial or walk.has_checks(*conditions, *rest)):
+        return None
+    return Map(update.target, axes, build.select(written, value, build.load(update.base, axes)), update.origin)

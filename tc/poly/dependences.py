@@ -1,0 +1,42 @@
+"""Which elements an update writes: whether it can run in place, and whether it leaves any alone."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+import islpy as isl
+
+from tc.ir import build, walk
+from tc.ir.expr import Expr, Load, Var, axis
+from tc.ir.program import Range, Update
+from tc.poly.model import Model
+
+
+def reads_what_another_writes(update: Update, load: Load) -> bool:
+    """Whether the load, at one point of the update, may see an element that another point writes."""
+    if load.subscripts == update.subscripts:
+        return update.op is not None
+    other: dict[Expr, Expr] = {r.index: Var(r.index.name, r.index.dtype, r.index.within) for r in update.ranges}
+    inside = [c for r in update.ranges for c in (build.le(r.lo, r.index), build.lt(r.index, r.hi))]
+    writing = walk.rewrite_all([*inside, update.predicate], given=other)
+    written = walk.rewrite_all(update.subscripts, given=other)
+    distinct = build.either(*(build.op("ne", index, copy) for index, copy in other.items()))
+    meeting = map(build.eq, load.subscripts, written)
+    return not Model().where((), [*inside, *writing, *meeting, distinct]).is_empty()
+
+
+def write_everything(updates: Sequence[tuple[Sequence[Range], Update]]) -> bool:
+    """Whether the updates, each inside its loops, together write every element, whatever the scalars and data."""
+    model = Model()
+    element = [axis("e", extent) for extent in updates[0][1].target.shape]
+    parts = []
+    for loops, update in updates:
+        over = [*loops, *update.ranges]
+        points = model.where(over, [update.predicate, *map(build.eq, update.subscripts, element)])
+        written = model.as_set(points, [*element, *(r.index for r in over)], "S")
+        parts.append(written.project_out(isl.dim_type.set, len(element), len(over)).set_tuple_name("S"))
+    if model.opaque:
+        return False
+    everything = model.as_set(model.where(map(Range.of, element)), element, "S")
+    return bool(everything.is_subset(functools.reduce(isl.Set.union, parts)))

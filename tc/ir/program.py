@@ -188,6 +188,12 @@ class Call:
     updates: tuple[Tensor, ...]
     site: CallSite
 
+    @property
+    def updated_views(self) -> list[View]:
+        """The argument behind each of `updates`."""
+        arguments = dict(zip(self.callee.parameters, self.arguments))
+        return [view for parameter, _ in self.callee.updates if isinstance(view := arguments[parameter], View)]
+
 
 Statement = Map | Reduce | Update
 Node = Statement | Loop | Call

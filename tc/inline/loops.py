@@ -1,0 +1,89 @@
+"""Puts a loop into the flat program: one loop for all the mapped calls, with bounds that a host can evaluate."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from tc.diagnostics import CompileError, Origin
+from tc.inline import chains
+from tc.inline.scope import Scope, Window, fresh
+from tc.inline.statements import define, solid, updatable, widened
+from tc.ir import build, trips, walk
+from tc.ir.descent import Descent
+from tc.ir.expr import Expr, Tensor, Var
+from tc.ir.program import Call, Carry, Loop, Map, Node, Range, Update, reads, writes
+
+
+def flatten_loop(scope: Scope, loop: Loop, expand: Callable[[Scope, Sequence[Node]], Descent[None]]) -> Descent[None]:
+    origin, name = scope.origin(loop.origin), loop.range.index.name
+    lo, hi = scope.flat([loop.range.lo, loop.range.hi], {})
+
+    def on_host(scalar: Var) -> bool:
+        return scalar not in scope.mapped
+
+    exact = trips.is_linear(lo, on_host) and trips.is_linear(hi, on_host)
+    if exact:
+        steps = Range.between(name, lo, hi)
+        index: Expr = steps.index
+        guard = scope.guard
+    else:  # count steps from 0, far enough for any call, and let each call sit out those past its own end
+        length = build.sub(hi, lo)
+        steps = Range.between(name, build.const(0), trips.linear_limit(length, on_host) or length)
+        index = build.add(lo, steps.index)
+        guard = build.both(scope.guard, build.lt(steps.index, length))
+
+    used = [e for tensor in reads(loop) for e in scope.windows[tensor].expressions] if scope.mapped else []
+    mapped = scope.mapping(guard, *used, *scope.scalars.values())
+    starts = [widened(scope, updatable(scope, c.initial, c.final, origin), origin, *mapped) for c in loop.carries]
+    for carry, start in zip(loop.carries, starts):
+        scope.windows[carry.current] = replace(start, tensor=replace(start.tensor))
+
+    inner = replace(scope, body=[], guard=guard, scalars=scope.scalars | {loop.range.index: index})
+    yield expand(inner, loop.body)
+
+    carries = []
+    parent = {} if exact else chains.parents(inner.body)
+    for carry, start in zip(loop.carries, starts):
+        current, after = scope.windows[carry.current], scope.windows[carry.next]
+        if carry.final in scope.in_place:
+            after = widened(inner, after, origin, *mapped)
+        else:
+            after = solid(inner, after if exact else _held(inner, current, after, parent, origin), origin, *mapped)
+        carries.append(Carry(start.tensor, current.tensor, after.tensor, replace(current.tensor)))
+        scope.windows[carry.final] = replace(current, tensor=carries[-1].final)
+    if not trips.is_linear(steps.hi, on_host):
+        steps = replace(steps, hi=build.const(_checked_limit(inner, steps.index, carries, origin)))
+    scope.body.append(Loop(steps, tuple(carries), tuple(inner.body), origin))
+
+
+def _held(inner: Scope, current: Window, after: Window, parent: dict[Tensor, Tensor], origin: Origin) -> Window:
+    """The next value of a carried tensor, which is the current one in a step that is sat out."""
+    if after.is_whole and current.tensor in chains.chain(after.tensor, parent):
+        return after  # each update has the guard in its predicate
+    axes = fresh(after.axes)
+    value = build.select(inner.guard, inner.read(after, axes), inner.read(current, axes))
+    return define(inner, current.tensor.name, axes, value, origin, *current.mapped)
+
+
+def _checked_limit(inner: Scope, step: Var, carries: list[Carry], origin: Origin) -> int:
+    """A loop that subscripts a tensor by its variable cannot get far past the end of it."""
+    assumed = set(build.conjuncts(inner.guard))
+    changing = {tensor for node in inner.body for tensor in writes(node)} | {carry.current for carry in carries}
+    roots: list[Expr] = []
+    for node in inner.body:
+        if isinstance(node, Loop | Call):
+            continue
+        ranges = [*map(Range.of, node.axes), *(() if isinstance(node, Map) else node.ranges)]
+        if all(r.constant and r.index.extent for r in ranges):
+            partial = isinstance(node, Update) and not assumed.issuperset(build.conjuncts(node.predicate))
+            roots += [node.predicate] if isinstance(node, Update) and partial else node.expressions
+
+    def fixed(term: Expr) -> bool:
+        return step not in walk.variables(term) and changing.isdisjoint(walk.tensors(term))
+
+    limit = trips.checked_limit(step, roots, assumed, fixed)
+    if limit is None:
+        advice = f"give it a limit, as in `for {step.name} in 0:min(n, 1000)`"
+        raise CompileError.at(origin, f"cannot tell, before the program runs, how long this loop may be; {advice}")
+    return limit

@@ -1,0 +1,43 @@
+"""Tensor Comprehensions: tensor maths in index notation, compiled to fused CUDA and C kernels."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from tc.diagnostics import ArgumentError, BackendError, BoundsError, CompileError, Error, InternalError, TCWarning
+from tc.options import Options
+
+if TYPE_CHECKING:
+    from tc.api import Executable, Function, Program, Spec, define, load
+
+    stdlib: Program
+
+__all__ = [
+    "ArgumentError",
+    "BackendError",
+    "BoundsError",
+    "CompileError",
+    "Error",
+    "Executable",
+    "Function",
+    "InternalError",
+    "Options",
+    "Program",
+    "Spec",
+    "TCWarning",
+    "define",
+    "load",
+    "stdlib",
+]
+
+
+def __getattr__(name: str) -> Any:
+    """The compiler is imported when it is first used."""
+    if name not in __all__:
+        raise AttributeError(f"module 'tc' has no attribute {name!r}")
+    api = importlib.import_module("tc.api")
+    value = globals()[name] = api.standard_library() if name == "stdlib" else getattr(api, name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

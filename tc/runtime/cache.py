@@ -14,8 +14,10 @@ import os
 import re
 import shutil
 import tempfile
+import threading
 import time
 import warnings
+import weakref
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
@@ -29,6 +31,10 @@ _GRACE_SECONDS = 60  # an entry used this recently may be about to be loaded
 _DIGEST_LENGTH = 40
 
 Key = Iterable[str | bytes]
+
+_turns: weakref.WeakValueDictionary[str, threading.Lock] = weakref.WeakValueDictionary()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_turns.clear)  # their holders are not in the child
 
 
 def digest(parts: Key) -> str:
@@ -65,32 +71,39 @@ def private_folder(name: str) -> Path:
 def file(key: Key, suffix: str, build: Callable[[Path], object]) -> Path:
     """The file that `build` writes to the path it is given, which lies alone in a temporary folder.
 
-    The key must hold all that the content depends on. Where the cache cannot be written, the file lasts for this process.
+    The key must hold all that the content depends on. If the cache is not writable, the file lasts for this process.
     """
     name = digest([*key, suffix])
-    found = _find(name)
-    if found is not None:
-        return found[0]
-    try:
-        with tempfile.TemporaryDirectory(prefix="tc-build-", ignore_cleanup_errors=True) as workspace:
-            target = Path(workspace, f"output{suffix}")
-            build(target)
-            content = target.read_bytes()
-        return _store(name, suffix, content)
-    except OSError as error:
-        raise BackendError(f"cannot write compiled code: {error}. Free some space, or set TMPDIR.") from None
+    with _turn(name):
+        found = _find(name)
+        if found is not None:
+            return found[0]
+        try:
+            with tempfile.TemporaryDirectory(prefix="tc-build-", ignore_cleanup_errors=True) as workspace:
+                target = Path(workspace, f"output{suffix}")
+                build(target)
+                content = target.read_bytes()
+            return _store(name, suffix, content)
+        except OSError as error:
+            raise BackendError(f"cannot write compiled code: {error}. Free some space, or set TMPDIR.") from None
 
 
 def data(key: Key, suffix: str, build: Callable[[], bytes]) -> bytes:
     """As `file`, for content that is wanted in memory. It needs no writable disk at all."""
     name = digest([*key, suffix])
-    found = _find(name)
-    if found is not None:
-        return found[1]
-    content = build()
-    with contextlib.suppress(OSError):
-        _store(name, suffix, content)
-    return content
+    with _turn(name):
+        found = _find(name)
+        if found is not None:
+            return found[1]
+        content = build()
+        with contextlib.suppress(OSError):
+            _store(name, suffix, content)
+        return content
+
+
+def _turn(name: str) -> threading.Lock:
+    """So that threads which want the same entry build it once."""
+    return _turns.setdefault(name, threading.Lock())
 
 
 def _find(name: str) -> tuple[Path, bytes] | None:

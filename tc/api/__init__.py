@@ -1,0 +1,8 @@
+"""The public classes, and the path from a Python call to a launch."""
+
+from tc.api.executable import Executable
+from tc.api.function import Function
+from tc.api.program import Program, define, load, standard_library
+from tc.api.values import Spec
+
+__all__ = ["Executable", "Function", "Program", "Spec", "define", "load", "standard_library"]

@@ -1,0 +1,143 @@
+"""From the values of a call to a runner made for their signature.
+
+A warm call reads each value, looks the keys up, and runs what it finds. Everything else here happens once.
+"""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from tc.api import backends, notices, runners
+from tc.api.backends import Backend
+from tc.api.binding import adopted, arrange, bind, label
+from tc.api.values import READERS, number
+from tc.diagnostics import ArgumentError
+from tc.ir.arguments import ArrayArgument, NumberArgument
+from tc.options import Options
+from tc.pipeline import plans
+from tc.pipeline.front import Unit
+from tc.runtime import libraries
+from tc.runtime.launch import Runner
+
+MOST_RUNNERS = 256  # for each function; one that is dropped comes back from the disk cache
+
+
+class Dispatcher:
+    """`admit` may refuse a signature. With `fixed`, the back end and target are not chosen by the call."""
+
+    def __init__(
+        self, unit: Unit, fixed: Backend | None = None, admit: Callable[[plans.Signature], None] | None = None
+    ) -> None:
+        self._unit = unit
+        self._fixed = fixed
+        self._admit = admit
+        # Where some arguments are constants, the entry has their positions, and a second is keyed by their values.
+        self._runners: OrderedDict[Hashable, Runner | tuple[int, ...]] = OrderedDict()
+        self._recompilations = notices.Recompilations(unit.name)
+
+    def call(
+        self,
+        args: Sequence[Any],
+        named: Mapping[str, Any] | None,
+        outputs: Any,
+        backend: str | None,
+        options: Options | None,
+        unchecked: bool,
+    ) -> Any:
+        values = arrange(self._unit, args, named or {}, outputs) if named or outputs is not None else args
+        parts, words = [backend, options, outputs is None], []
+        for value in values:
+            part, word = READERS[type(value)](value)
+            parts.append(part)  # type: ignore[arg-type]
+            words.append(word)
+        key = tuple(parts)
+        try:
+            runner = self._runners.get(key)
+        except TypeError:  # `backend` or `options` is not even hashable, which `_prepare` explains
+            runner = None
+        if type(runner) is tuple:
+            runner = self._runners.get(_with_constants(key, runner, values, words))
+        if runner is None:
+            runner, constants = self._prepare(arrange(self._unit, args, named or {}, outputs), backend, options)
+            if constants:
+                self._remember(key, constants)
+            self._remember(_with_constants(key, constants, values, words) if constants else key, runner)
+        results = runner(values, words, unchecked)  # type: ignore[operator]
+        return results[0] if len(results) == 1 else tuple(results) or None
+
+    def _remember(self, key: Hashable, entry: Runner | tuple[int, ...]) -> None:
+        self._runners.pop(key, None)
+        self._runners[key] = entry
+        if len(self._runners) > MOST_RUNNERS:
+            self._runners.popitem(last=False)
+
+    def _prepare(
+        self, values: Sequence[Any], backend: str | None, options: Options | None
+    ) -> tuple[Runner, tuple[int, ...]]:
+        """A runner, and the positions of the constants that it was made for."""
+        unit = self._unit
+        if any(map(libraries.is_foreign, values)):
+            bind(unit, adopted(unit, values))  # a runner is remembered only for values of the right kinds
+            return self._adopting(backend, options), ()
+        binding = bind(unit, values)
+        for n, array in binding.arrays.items():
+            if array.needs_gradient:
+                raise ArgumentError(f"{unit.name}: {label(unit, n)} requires a gradient; detach it")
+        chosen = self._fixed or backends.choose(backend, binding.home)
+        settled = backends.settle(options)
+        signature = binding.signature(values, copied=runners.unusable(binding, chosen))
+        if self._admit is not None:
+            self._admit(signature)
+        found = specialise(unit, signature, chosen, settled)
+        self._recompilations.record(_traits(signature, found.constants))
+        constants = tuple(sorted(binding.positions[name] for name in found.constants))
+        # An array of rank 0 that became a constant is a number from here on.
+        binding = replace(binding, arrays={n: array for n, array in binding.arrays.items() if n not in constants})
+        return runners.build(found, binding, chosen), constants
+
+    def _adopting(self, backend: str | None, options: Options | None) -> Runner:
+        """Views the arrays of other libraries, and calls again."""
+        count = len(self._unit.parameters)
+
+        def run(values: Sequence[Any], words: list[Any], unchecked: bool) -> list[Any]:
+            views = adopted(self._unit, values)
+            returned = self.call(views[:count], None, views[count:] or None, backend, options, unchecked)
+            if len(values) > count:
+                return list(values[count:])
+            results = [returned] if len(self._unit.results) == 1 else list(returned or ())
+            first = next(value for value, view in zip(values, views) if libraries.reader(type(view)))
+            return [libraries.give_back(r, first) for r in results] if libraries.is_foreign(first) else results
+
+        return run
+
+
+def specialise(
+    unit: Unit, signature: plans.Signature, backend: Backend, options: Options
+) -> plans.Checked | plans.Planned:
+    """What the back end runs, with its warnings given."""
+    found = plans.plan(unit, signature, backend.target, options) if backend.target else plans.check(unit, signature)
+    notices.warn_once(found.warnings, unit.script.warned)
+    return found
+
+
+def _with_constants(key: Hashable, positions: tuple[int, ...], values: Sequence[Any], words: list[Any]) -> Hashable:
+    """The key of the runner for these constants. Their words become numbers, if they were addresses."""
+    for n in positions:
+        words[n] = number(values[n])
+    return key, positions, *[words[n] for n in positions]
+
+
+def _traits(signature: plans.Signature, constants: frozenset[str]) -> dict[tuple[str, str], object]:
+    traits: dict[tuple[str, str], object] = {}
+    for name, argument in signature.arguments.items():
+        if name in constants:
+            traits[name, "value"] = signature.value_of(name)
+        elif isinstance(argument, ArrayArgument):
+            traits[name, "shape"], traits[name, "type"] = argument.shape, argument.dtype
+            traits[name, "layout"] = signature.layouts.get(name)
+        elif not isinstance(argument, NumberArgument):
+            traits[name, "def"] = argument
+    return traits

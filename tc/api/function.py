@@ -1,0 +1,87 @@
+"""A def, callable from Python."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from tc.api import backends, interpreter, notices
+from tc.api.binding import Binding, adopted, arrange, bind
+from tc.api.dispatch import Dispatcher
+from tc.api.executable import Executable
+from tc.api.values import Compilable
+from tc.ir.program import Program
+from tc.options import Options
+from tc.pipeline import front, plans
+
+
+class Function(Compilable):
+    """Compiles itself for each new signature that it is called with."""
+
+    def __init__(self, unit: front.Unit) -> None:
+        self.unit = unit
+        self.name = self.__name__ = unit.name
+        self.parameters = tuple(parameter.name for parameter in unit.parameters)
+        self.results = tuple(unit.results)
+        self.__doc__ = unit.doc
+        self._dispatcher = Dispatcher(unit)
+
+    def __call__(
+        self,
+        /,
+        *args: Any,
+        backend: str | None = None,
+        outputs: Any = None,
+        options: Options | None = None,
+        unchecked: bool = False,
+        **named: Any,
+    ) -> Any:
+        """One result comes back bare, several as a tuple and none as `None`."""
+        return self._dispatcher.call(args, named, outputs, backend, options, unchecked)
+
+    def compile(
+        self,
+        /,
+        *args: Any,
+        backend: str | None = None,
+        arch: str | None = None,
+        options: Options | None = None,
+        **named: Any,
+    ) -> Executable:
+        """A `Spec` can stand for an array. With an `arch` such as "sm_90", CUDA needs no GPU."""
+        binding, values = self._bind(args, named, specs=True)
+        chosen = backends.choose(backend, binding.home, arch)
+        executable = Executable(self.unit, binding.signature(values), chosen, backends.settle(options))
+        if chosen.name != "cuda" or arch is None:
+            executable.build(binding.home.device)
+        return executable
+
+    def inlined(self, /, *args: Any, **named: Any) -> str:
+        """The source of one def with no calls, which computes the same for arguments of these types and shapes."""
+        return front.inlined_source(self._check(*self._bind(args, named, specs=True)))
+
+    def trace(self, /, *args: Any, **named: Any) -> Iterator[tuple[str, Any]]:
+        """The path and value of each statement as it completes, at any depth of calls."""
+        binding, values = self._bind(args, named, specs=False)
+        return interpreter.trace(self._check(binding, values), binding, values)
+
+    def _bind(self, args: Sequence[Any], named: Mapping[str, Any], specs: bool) -> tuple[Binding, list[Any]]:
+        values = adopted(self.unit, arrange(self.unit, args, named))
+        return bind(self.unit, values, specs), values
+
+    def _check(self, binding: Binding, values: Sequence[Any]) -> Program:
+        checked = plans.check(self.unit, binding.signature(values))
+        notices.warn_once(checked.warnings, self.unit.script.warned)
+        return checked.program
+
+    def __repr__(self) -> str:
+        return f"<tc.Function {self.name}({', '.join(self.parameters)}) -> ({', '.join(self.results)})>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickle, (self.unit,)
+
+
+@functools.lru_cache(maxsize=64)  # a worker that gets the same function for each task keeps its runners
+def _unpickle(unit: front.Unit) -> Function:
+    return Function(unit)

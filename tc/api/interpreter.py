@@ -1,0 +1,64 @@
+"""Runs a checked program on the reference back end."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from tc.api.binding import Binding
+from tc.api.values import number
+from tc.diagnostics import BackendError
+from tc.ir.expr import Var
+from tc.ir.program import Program
+from tc.pipeline.front import guarded
+from tc.runtime.launch import Runner, converter, require_room
+from tc.runtime.places import HOST
+
+
+def _inputs(program: Program, positions: Mapping[str, int], values: Sequence[Any]) -> dict[str, Any]:
+    inputs = {parameter.name: values[positions[parameter.name]] for parameter in program.parameters}
+    scalars = [parameter for parameter in program.parameters if isinstance(parameter, Var)]
+    return inputs | {
+        scalar.name: converter(scalar.name, scalar.dtype)(number(inputs[scalar.name])) for scalar in scalars
+    }
+
+
+@contextlib.contextmanager
+def _evaluating(program: Program) -> Iterator[None]:
+    for name, tensor in program.results:
+        require_room(f"the result {name}, of shape {tensor.shape}", tensor.nbytes, HOST)
+    try:
+        with guarded("the reference back end", program.name):
+            yield
+    except MemoryError as error:
+        remedy = "The reference back end stores every temporary; use smaller arguments, or another back end."
+        raise BackendError(f"{program.name} ran out of memory: {error}. {remedy}") from None
+
+
+def runner(program: Program, positions: Mapping[str, int]) -> Runner:
+    """For NumPy arrays."""
+    from tc import reference
+
+    def run(values: Sequence[Any], words: list[Any], unchecked: bool) -> list[Any]:
+        with _evaluating(program):
+            return list(reference.evaluate(program, _inputs(program, positions, values)))
+
+    return run
+
+
+def trace(program: Program, binding: Binding, values: Sequence[Any]) -> Iterator[tuple[str, Any]]:
+    """Works on copies, so that looking inside a call changes no `inout` argument."""
+    from tc import reference
+
+    copies = list(values)
+    for n, array in binding.arrays.items():
+        copies[n] = HOST.fetch(array.place.plain_copy(values[n]), array.place)
+    inputs = _inputs(program, binding.positions, copies)
+
+    def steps() -> Iterator[tuple[str, Any]]:
+        with _evaluating(program):
+            for path, array in reference.trace(program, inputs):
+                yield path, binding.home.fetch(array, HOST)
+
+    return steps()

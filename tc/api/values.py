@@ -1,0 +1,101 @@
+"""What can be passed to a function, and the quick look that a warm call takes at each."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tc.diagnostics import MAX_RANK, ArgumentError
+from tc.ir.dtypes import BF16, DType
+from tc.pipeline.front import Unit
+from tc.pipeline.plans import Number, number_class
+from tc.runtime import libraries
+
+_TC_SPELLINGS = {"float": "float32", "int": "int32", "byte": "uint8"}  # NumPy reads these otherwise
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class Spec:
+    """Stands for a dense array. `dtype` is a type of NumPy or PyTorch, or a name; `"float"` is 32 bits, as in TC."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+    def __init__(self, shape: Any, dtype: Any = "float32") -> None:
+        try:
+            lengths = tuple(map(operator.index, shape if np.iterable(shape) else (shape,)))
+        except TypeError:
+            lengths = (-1,)
+        if len(lengths) > MAX_RANK or any(length < 0 for length in lengths):
+            raise ArgumentError(f"Spec: a shape is up to {MAX_RANK} integers, none negative, not {shape!r}")
+        object.__setattr__(self, "shape", lengths)
+        object.__setattr__(self, "dtype", _element_type(dtype).numpy)
+
+    def __repr__(self) -> str:
+        return f"tc.Spec({self.shape}, {self.dtype.name!r})"
+
+
+def _element_type(dtype: Any) -> DType:
+    name = str(dtype).removeprefix("torch.")
+    try:
+        name = _TC_SPELLINGS.get(name) or (name if name == BF16.value else np.dtype(dtype).name)
+    except (TypeError, ValueError, SyntaxError):
+        return libraries.element_type(name, "Spec")
+    return libraries.element_type(name, "Spec")
+
+
+class Compilable:
+    """The base of `Function`, by which it is known as an argument."""
+
+    unit: Unit
+
+
+class Omitted:
+    """Holds the place of an argument that was left out."""
+
+
+OMITTED = Omitted()
+
+
+@functools.lru_cache(maxsize=256)
+def number_type(kind: type) -> type[Number] | None:
+    """The Python type that a scalar of this one counts as."""
+    if issubclass(kind, bool | np.bool_):
+        return bool
+    if issubclass(kind, int | np.integer) and not issubclass(kind, np.timedelta64):
+        return int
+    is_bfloat16 = issubclass(kind, np.generic) and kind.__name__ == BF16.value
+    return float if is_bfloat16 or issubclass(kind, float | np.floating) else None
+
+
+def number(value: Any) -> Number:
+    """Of a scalar, or an array of rank 0."""
+    convert = number_type(type(value))
+    return convert(value) if convert else value.item()
+
+
+def _read_number(value: Any) -> tuple[Hashable, Number]:
+    plain = number(value)
+    return number_class(plain), plain
+
+
+class _Readers(dict[type, libraries.Reader]):
+    """A reader for each type. It gives a key for what compiled code depends on, and a word: an address or a number."""
+
+    def __missing__(self, kind: type) -> libraries.Reader:
+        if number_type(kind):
+            return self.setdefault(kind, _read_number)
+        if issubclass(kind, Compilable):
+            return self.setdefault(kind, lambda function: (function.unit, None))
+        if issubclass(kind, str):
+            return self.setdefault(kind, lambda name: ((str, name), None))
+        reader = libraries.reader(kind)
+        return self.setdefault(kind, reader) if reader else lambda value: (kind, None)
+
+
+READERS = _Readers({float: lambda value: ("float", value), int: lambda value: (number_class(value), value)})

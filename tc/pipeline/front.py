@@ -1,0 +1,161 @@
+"""From source to one flat program, and the lock and the guard that every pass runs under."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from tc import sema
+from tc.diagnostics import ArgumentError, Error, InternalError
+from tc.ir.arguments import ArrayArgument, NumberArgument
+from tc.ir.program import Program
+from tc.runtime import cache
+
+_lock = threading.RLock()  # isl is not thread-safe
+if hasattr(os, "register_at_fork"):  # a child must not inherit a compiler that stopped half way
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock._at_fork_reinit)  # type: ignore[attr-defined]
+
+
+@contextlib.contextmanager
+def guarded(stage: str, subject: str) -> Iterator[None]:
+    """Turns any exception that is not meant for the user into an `InternalError`."""
+    try:
+        yield
+    except (Error, sema.NeedsValue, MemoryError, Warning):
+        raise
+    except Exception as error:
+        cause = "\n".join([f"{type(error).__name__}: {error}", *getattr(error, "__notes__", ())])
+        raise InternalError(f"a bug in tc: {stage} failed on {subject}. Please report it.\n{cause}") from error
+
+
+@contextlib.contextmanager
+def running(stage: str, subject: str) -> Iterator[None]:
+    with _lock, guarded(stage, subject):
+        yield
+
+
+class Script:
+    """Source that has been defined. It pickles as its text."""
+
+    def __init__(self, module: sema.Module, key: str, recipe: tuple[Any, ...]) -> None:
+        self.module = module
+        self.key = key  # changes with anything that its defs can see, the standard library apart
+        self.warned: set[str] = set()
+        self._recipe = recipe
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._recipe
+
+
+def define(text: str, filename: str, imports: Sequence[Script] = ()) -> Script:
+    with running("sema", filename):
+        module = sema.define(text, filename, [script.module for script in imports])
+    key = cache.digest([text, filename, *(script.key for script in imports)])
+    return Script(module, key, (_unpickle, (text, filename, tuple(imports))))
+
+
+@functools.lru_cache(maxsize=64)  # a pool of workers unpickles the same program for each task
+def _unpickle(text: str, filename: str, imports: tuple[Script, ...]) -> Script:
+    return define(text, filename, imports)
+
+
+@functools.cache
+def standard_library() -> Script:
+    with running("sema", "the standard library"):
+        return Script(sema.standard_library(), "stdlib", (standard_library, ()))
+
+
+class Unit(Protocol):
+    """What a `Function` compiles: a def, or a transformation of another unit. It is hashable, and pickles."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def doc(self) -> str: ...
+
+    @property
+    def parameters(self) -> Sequence[sema.Parameter]: ...
+
+    @property
+    def results(self) -> tuple[str, ...]: ...
+
+    @property
+    def script(self) -> Script: ...
+
+    @property
+    def key(self) -> str:
+        """Equal, in any process, only for units that mean the same."""
+
+    def check(self, arguments: Mapping[str, Argument]) -> sema.Checked:
+        """As `sema.check`. The program may still have calls."""
+
+
+@dataclass(frozen=True)
+class Def:
+    script: Script
+    name: str
+
+    @property
+    def definition(self) -> sema.Definition:
+        return self.script.module.definitions[self.name]
+
+    @property
+    def doc(self) -> str:
+        return self.definition.doc
+
+    @property
+    def parameters(self) -> Sequence[sema.Parameter]:
+        return self.definition.parameters
+
+    @property
+    def results(self) -> tuple[str, ...]:
+        return self.definition.results
+
+    @property
+    def key(self) -> str:
+        return f"{self.script.key}.{self.name}"
+
+    def check(self, arguments: Mapping[str, Argument]) -> sema.Checked:
+        given = {name: value.definition if isinstance(value, Def) else value for name, value in arguments.items()}
+        with running("sema", self.name):
+            checked = sema.check(self.definition, given)
+            verify(checked.program)
+        for name, tensor in checked.program.results:
+            if tensor.nbytes >= 1 << 63:
+                size = f"of shape {tensor.shape}, would take {tensor.nbytes:,} bytes"
+                raise ArgumentError(f"{self.name}: the result {name}, {size}, which is more than can be addressed")
+        return checked
+
+
+Argument = ArrayArgument | NumberArgument | Def | str
+
+
+def verify(program: Program) -> None:
+    """Checks a pass's work, if `TC_VERIFY` is set."""
+    if os.environ.get("TC_VERIFY", "0") != "0":
+        from tc.ir import verify
+
+        verify.verify(program)
+
+
+def flatten(program: Program) -> Program:
+    with running("inline", program.name):
+        from tc.inline import inline  # not needed by a warm start
+
+        flat = inline(program)
+        verify(flat)
+    return flat
+
+
+def inlined_source(program: Program) -> str:
+    flat = flatten(program)
+    with running("the printer", program.name):
+        from tc.ir.printer import to_source
+
+        return to_source(flat)

@@ -1,0 +1,125 @@
+"""The end of a warm call: allocate what a plan needs, execute it, and read its verdict."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from tc.diagnostics import ArgumentError, BackendError, BoundsError
+from tc.ir.dtypes import BOOL, I64, U8, DType
+from tc.plan import SCRATCH, STATUS, Buffer, Plan
+from tc.runtime.executor import Executor
+from tc.runtime.places import HOST, Allocator, Place
+
+# Takes the arguments followed by any outputs; the address or number that each holds; and `unchecked`. Gives results.
+Runner = Callable[[Sequence[Any], list[Any], bool], list[Any]]
+
+_HOST_ALIGNMENT = 128  # of scratch; NumPy promises only 16, and vectors should not straddle cache lines
+
+
+def result_buffers(plan: Plan) -> list[Buffer]:
+    return [buffer for buffer in plan.buffers if buffer.role == "output" and buffer.name != STATUS]
+
+
+def nbytes(buffer: Buffer) -> int:
+    return math.prod(buffer.shape) * DType(buffer.dtype).bytes
+
+
+def format_bytes(count: int) -> str:
+    power = min(max(count.bit_length() - 1, 0) // 10, 6)
+    return f"{count / 1024**power:.1f} {'KMGTPE'[power - 1]}iB ({count:,} bytes)" if power else f"{count} bytes"
+
+
+def too_large(what: str, size: int, place: Place) -> BackendError:
+    return BackendError(
+        f"cannot allocate {format_bytes(size)} on {place} for {what}. "
+        "Call it on smaller parts of the data, or check that its ranges are the ones you meant."
+    )
+
+
+def require_room(what: str, size: int, place: Place) -> None:
+    """The host would promise more memory than it has, and kill the process when that was used."""
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else 1 << 62
+    if size > (memory if place.device is None else 1 << 62):
+        raise too_large(what, size, place)
+
+
+def _allocator(plan: Plan, buffer: Buffer, place: Place) -> Allocator:
+    size = nbytes(buffer)
+    what = f"the result {buffer.name}, of shape {buffer.shape}"
+    if buffer.name == SCRATCH:
+        name, largest = max(plan.temporaries, key=lambda temporary: temporary[1], default=("", 0))
+        what = f"scratch, in which the largest temporary is {name}, of {format_bytes(largest)}"
+    require_room(what, size, place)
+    padded = buffer.name == SCRATCH and place.device is None
+    if padded:
+        allocate = HOST.allocator((size + _HOST_ALIGNMENT,), U8, buffer.zeroed)
+    else:  # PyTorch has few kernels for uint64, and the status is never negative
+        allocate = place.allocator(buffer.shape, I64 if buffer.name == STATUS else DType(buffer.dtype), buffer.zeroed)
+
+    def guarded() -> tuple[Any, int]:
+        try:
+            array, address = allocate()
+        except (MemoryError, RuntimeError) as error:
+            if isinstance(error, MemoryError) or "memory" in str(error):  # PyTorch raises RuntimeError
+                raise too_large(what, size, place) from error
+            raise BackendError(f"allocating {what} on {place} failed: {error}") from error
+        return array, address + -address % _HOST_ALIGNMENT if padded else address
+
+    return guarded
+
+
+def converter(name: str, dtype: DType) -> Callable[[Any], int | float]:
+    """Makes a Python number fit to be passed as a scalar of this type."""
+    if dtype.is_float:
+        return float
+    if dtype is BOOL:
+        return bool
+    least, most = dtype.limits
+
+    def convert(value: int) -> int:
+        if not least <= value <= most:
+            raise ArgumentError(f"{name} is {value}, but its type, {dtype}, holds only {least} to {most}")
+        return value
+
+    return convert
+
+
+def launcher(
+    plan: Plan, execute: Executor, place: Place, positions: Mapping[str, int], first_output: int | None = None
+) -> Runner:
+    """`positions` places each parameter among the values. With `first_output`, the results are among them too."""
+    results = result_buffers(plan)
+    given = [positions[buffer.name] for buffer in plan.buffers if buffer.role in ("input", "inout")]
+    if first_output is not None:
+        given += range(first_output, first_output + len(results))
+    allocators = [_allocator(plan, buffer, place) for buffer in plan.buffers[len(given) :]]
+    kept = len(results) if first_output is None else 0
+    scalars = [(positions[s.scalar], converter(s.scalar, DType(s.dtype))) for s in plan.scalars]
+    names = [buffer.name for buffer in plan.buffers[len(given) :]]
+    status = names.index(STATUS) if STATUS in names else None
+    on_gpu, has_temporaries = place.device is not None, len(allocators) > kept
+
+    def run(values: Sequence[Any], words: list[Any], unchecked: bool) -> list[Any]:
+        waits = status is not None and not unchecked
+        if waits and place.capturing():
+            raise BackendError("a call that waits for its bounds checks cannot be captured; pass unchecked=True")
+        addresses, arrays = [], []
+        for n in given:  # in Python 3.11, a comprehension costs a call
+            addresses.append(words[n])
+        for allocate in allocators:
+            array, address = allocate()
+            arrays.append(array)
+            addresses.append(address)
+        numbers = [convert(words[n]) for n, convert in scalars] if scalars else ()
+        execute(addresses, numbers, place.stream() if on_gpu else 0)
+        if not has_temporaries:
+            return arrays
+        if waits and (verdict := arrays[status].item()):  # type: ignore[index]
+            raise BoundsError(plan.failure(verdict))
+        place.release(arrays[kept:])
+        return arrays[:kept]
+
+    return run

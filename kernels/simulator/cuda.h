@@ -101,3 +101,22 @@ template <int PENDING> inline void tc_copy_async_wait() { tc_sim_copy_async_wait
 template <int COUNT> inline void tc_ldmatrix(unsigned* to, const void* row) { tc_sim_ldmatrix(to, row, COUNT, false); }
 template <int COUNT>
 inline void tc_ldmatrix_trans(unsigned* to, const void* row) { tc_sim_ldmatrix(to, row, COUNT, true); }
+
+// ../cuda/hopper.cuh
+template <class... Coordinates>
+inline void tc_tma_load(void* to, const void* map, unsigned long long* barrier, Coordinates... at) {
+  const int coordinates[] = {(int)at...};
+  tc_sim_tma_load(to, map, barrier, coordinates, sizeof...(at));
+}
+template <int COUNT> inline void tc_shrink_registers() { tc_sim_set_registers(COUNT, false); }
+template <int COUNT> inline void tc_grow_registers() { tc_sim_set_registers(COUNT, true); }
+template <int COUNT> inline void tc_wgmma_fence(float*) { tc_sim_wgmma_fence(); }
+template <int PENDING, int COUNT> inline void tc_wgmma_wait(float*) { tc_sim_wgmma_wait(PENDING); }
+template <int N, bool A_TRANSPOSED, bool B_TRANSPOSED>
+inline void tc_wgmma_f16(float* d, unsigned long long a, unsigned long long b) {
+  tc_sim_wgmma(d, N, false, a, A_TRANSPOSED, b, B_TRANSPOSED);
+}
+template <int N, bool A_TRANSPOSED, bool B_TRANSPOSED>
+inline void tc_wgmma_bf16(float* d, unsigned long long a, unsigned long long b) {
+  tc_sim_wgmma(d, N, true, a, A_TRANSPOSED, b, B_TRANSPOSED);
+}

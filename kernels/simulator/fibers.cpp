@@ -80,6 +80,10 @@ void run_thread() {
   Thread& thread = self();
   thread.machine->launch.enter(thread.machine->launch.arguments);
   land_all_copies(thread);
+  if (++thread.machine->finished_count == thread.machine->thread_count) {
+    require_tma_finished(thread);
+    require_wgmma_finished(thread);
+  }
   thread.finished = true;
   switch_stack(&thread.stack_pointer, next_stack(*thread.machine));
 }
@@ -119,7 +123,9 @@ void run_block(Machine& machine, int64_t block) {
   machine.fault->block = block;
   machine.block_position = unflatten(block, machine.launch.grid);
   machine.block_start = machine.last_barrier = ++machine.now;
-  machine.barrier_arrivals = 0;
+  machine.finished_count = machine.barrier_arrivals = machine.mbarrier_count = 0;
+  for (NamedBarrier& barrier : machine.named_barriers) barrier.arrivals = 0;
+  reset_warpgroups(machine);
   memset(machine.warp_arrivals, 0, sizeof machine.warp_arrivals);
   memset(machine.ready, 0, sizeof machine.ready);
   for (int n = 0; n < machine.thread_count; n++) start(*machine.threads[n]);

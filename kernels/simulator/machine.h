@@ -99,12 +99,45 @@ struct Thread {
   int actor() const { return FIRST_THREAD + index; }
 };
 
+struct MBarrier {
+  uint32_t offset;
+  int expected, pending, phase;
+  int64_t bytes;  // announced, less landed
+  List<AsyncCopy> inbound;
+  Clock gathering, released;
+};
+
+struct NamedBarrier {
+  int arrivals, expected;
+  Clock gathering;
+};
+
+// The real sums, while the threads' registers hold poison.
+struct Accumulator {
+  float* registers[WARPGROUP];
+  int columns;
+  uint32_t group;
+  float sums[64][256];
+};
+
+struct HeldChunk {
+  uint32_t offset, group;
+};
+
+struct Warpgroup {
+  int arrivals, registers;
+  bool fenced;
+  uint32_t groups;
+  List<Accumulator> accumulators;
+  List<HeldChunk> operands;
+};
+
 struct Machine {
   Launch launch;
   Fault* fault;
   void* host_stack_pointer;
   dim3 block_position;
-  int thread_count;
+  int thread_count, finished_count;
   Thread* threads[MAX_THREADS];
   uint64_t ready[MAX_THREADS / 64];
 
@@ -112,6 +145,11 @@ struct Machine {
   bool uses_clocks;
   int barrier_arrivals, barrier_line;
   int warp_arrivals[MAX_THREADS / WARP];
+
+  int mbarrier_count, spare_registers;
+  MBarrier mbarriers[MAX_MBARRIERS];
+  NamedBarrier named_barriers[NAMED_BARRIERS];
+  Warpgroup warpgroups[MAX_THREADS / WARPGROUP];
 
   int cell_shift;  // a cell covers as many bytes as the narrowest access so far, and at most 4
   alignas(1024) unsigned char shared[MAX_SHARED_BYTES];
@@ -145,7 +183,9 @@ Thread** meet_warp(Thread&, const char* name, void* operands);
 enum Access { READ, WRITE, ATOMIC };
 void check_global(Thread&, const void* address, uint64_t bytes, unsigned alignment, Access);
 uint32_t shared_offset(Thread&, const void* address, uint64_t bytes, unsigned alignment, Access);
-void read_shared(Thread&, uint32_t offset, uint32_t bytes, Stamp);
+void read_shared(Thread&, uint32_t offset, uint32_t bytes);
+void read_operand(Thread&, uint32_t offset, Stamp);
+void end_operand_read(Machine&, uint32_t offset, Stamp);
 void begin_copy(Thread&, uint32_t offset, uint32_t bytes);
 void land_copy(Machine&, uint32_t offset, const void* data, uint32_t bytes, int actor);
 
@@ -153,3 +193,13 @@ inline Stamp stamp_of(const Thread& thread) { return {uint64_t(thread.actor()), 
 
 // async_copy.cpp
 void land_all_copies(Thread&);
+
+// mbarrier.cpp
+inline uint32_t swizzled(uint32_t offset, uint32_t swizzle) {
+  return swizzle ? offset ^ (offset / 128 & (swizzle / 16 - 1)) * 16 : offset;
+}
+void require_tma_finished(Thread&);
+
+// wgmma.cpp
+void reset_warpgroups(Machine&);
+void require_wgmma_finished(Thread&);

@@ -180,7 +180,24 @@ uint32_t shared_offset(Thread& thread, const void* address, uint64_t bytes, unsi
   return offset;
 }
 
-void read_shared(Thread& thread, uint32_t offset, uint32_t bytes, Stamp stamp) { record_read(thread, offset, bytes, stamp); }
+void read_shared(Thread& thread, uint32_t offset, uint32_t bytes) { record_read(thread, offset, bytes, stamp_of(thread)); }
+
+// wgmma reads 16 bytes through the asynchronous proxy, which sees a thread's stores only after a fence.
+void read_operand(Thread& thread, uint32_t offset, Stamp stamp) {
+  record_read(thread, offset, 16, stamp);
+  for (const Cell& cell : Cells(*thread.machine, offset, 16)) {
+    int writer = cell.writer.actor - FIRST_THREAD;
+    if (writer < 0 || cell.writer.time < thread.machine->threads[writer]->proxy_fence) continue;
+    fail(thread, "async", "has wgmma read byte %u of shared memory, which thread %d wrote with no proxy fence after it",
+         offset, writer);
+  }
+}
+
+void end_operand_read(Machine& machine, uint32_t offset, Stamp stamp) {
+  for (Cell& cell : Cells(machine, offset, 16))
+    for (Stamp& reader : cell.readers)
+      if (reader.actor == stamp.actor && reader.time == stamp.time) reader.time = machine.now;
+}
 
 void begin_copy(Thread& thread, uint32_t offset, uint32_t bytes) {
   record_write(thread, offset, bytes, {COPY_IN_FLIGHT, 0, UNFINISHED});
@@ -192,6 +209,8 @@ void land_copy(Machine& machine, uint32_t offset, const void* data, uint32_t byt
 }
 
 unsigned char* tc_shared_memory() { return self().machine->shared; }
+unsigned tc_shared_address(const void* pointer) { return (const unsigned char*)pointer - self().machine->shared; }
+void tc_fence_async_proxy() { self().proxy_fence = ++self().machine->now; }
 
 void tc_sim_copy(void* to, const void* from, int bytes) {
   touch(from, bytes, bytes, READ);

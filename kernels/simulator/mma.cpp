@@ -43,7 +43,7 @@ void tc_sim_ldmatrix(unsigned* to, const void* row, int count, bool transposed) 
                                          {"ldmatrix.x1.trans", "ldmatrix.x2.trans", "ldmatrix.x4.trans"}};
   Thread& thread = self();
   if (thread.index % WARP < 8 * count)
-    read_shared(thread, shared_offset(thread, row, 16, 16, READ), 16, stamp_of(thread));
+    read_shared(thread, shared_offset(thread, row, 16, 16, READ), 16);
   MatrixLoad mine{to, row};
   Thread** warp = meet_warp(thread, names[transposed][count / 2], &mine);
   if (!warp) return;

@@ -66,6 +66,24 @@ void tc_sim_sync_block(int line) {
     if (n != thread.index) wake(*machine.threads[n]);
 }
 
+void tc_named_barrier(int name, int threads) {
+  Thread& thread = self();
+  Machine& machine = *thread.machine;
+  if (name < 1 || name >= NAMED_BARRIERS || threads < WARP || threads % WARP)
+    fail(thread, "illegal", "is at the named barrier %d for %d threads", name, threads);
+  NamedBarrier& barrier = machine.named_barriers[name];
+  if (!barrier.arrivals) barrier = {0, threads, {}};
+  if (barrier.expected != threads)
+    fail(thread, "divergence", "expects %d threads at the named barrier %d, but others %d", threads, name, barrier.expected);
+  release(thread, barrier.gathering);
+  if (++barrier.arrivals < threads) return block(thread, "a named barrier", &barrier);
+  barrier.arrivals = 0;
+  acquire(thread, barrier.gathering);
+  for (int n = 0; n < machine.thread_count; n++)
+    if (machine.threads[n]->awaited == &barrier) acquire(*machine.threads[n], barrier.gathering);
+  wake_all(machine, &barrier);
+}
+
 void tc_sim_sync_warp() {
   Thread& thread = self();
   Thread** warp = meet_warp(thread, "__syncwarp", nullptr);

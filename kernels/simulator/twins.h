@@ -37,5 +37,21 @@ __attribute__((const)) unsigned tc_to_tf32(float x);
 __attribute__((const)) unsigned tc_pack_f16(float low, float high);
 __attribute__((const)) unsigned tc_pack_bf16(float low, float high);
 __attribute__((const)) float tc_fast_exp2(float x);
+
+void tc_mbarrier_init(unsigned long long* barrier, int count);
+void tc_mbarrier_arrive(unsigned long long* barrier);
+void tc_mbarrier_arrive_expect(unsigned long long* barrier, int bytes);
+void tc_mbarrier_wait(unsigned long long* barrier, int parity);
+void tc_fence_async_proxy();
+void tc_sim_tma_load(void* to, const void* map, unsigned long long* barrier, const int* coordinates, int rank);
+void tc_named_barrier(int name, int threads);
+
+__attribute__((const)) unsigned tc_shared_address(const void* pointer);
+void tc_sim_set_registers(int count, bool grow);
+void tc_sim_wgmma_fence();
+void tc_sim_wgmma(float* d, int n, bool bfloat16, unsigned long long a, bool a_transposed, unsigned long long b,
+                  bool b_transposed);
+void tc_wgmma_commit();
+void tc_sim_wgmma_wait(int pending);
 }
 #pragma GCC visibility pop

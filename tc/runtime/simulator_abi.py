@@ -1,4 +1,4 @@
-"""Builds the simulator's run time and a plan's kernels, and declares the structures of `kernels/simulator/machine.h`."""
+"""Builds the simulator's run time and a plan's kernels, and declares the structures of its `machine.h`."""
 
 from __future__ import annotations
 
@@ -25,6 +25,7 @@ _KERNEL_FLAGS = (
     *("-fsanitize=thread,bounds,integer-divide-by-zero", "-nodefaultlibs", "-lm", "-lc"),
     *(("-undefined", "dynamic_lookup") if sys.platform == "darwin" else ("-fno-plt",)),
 )
+_CLANG_FLAGS = ("-mllvm", "-tsan-instrument-read-before-write")  # or the read in `x += 1` goes unseen
 
 
 class Region(ctypes.Structure):
@@ -109,7 +110,9 @@ class Kernels:
         runtime()
         exports = "".join(f"TC_SIM_EXPORT({name})\n" for name in names)
         unit = f'#include "simulator/cuda.h"\n#line 1 "kernels.cu"\n{source}\n{exports}'
-        self._library = toolchain.load_library(unit, "c++", _KERNEL_FLAGS, [resources.folder("kernels")])
+        clang = sys.platform == "darwin" or "clang" in toolchain.find("c++").identity
+        flags = (*_KERNEL_FLAGS, *(_CLANG_FLAGS if clang else ()))
+        self._library = toolchain.load_library(unit, "c++", flags, [resources.folder("kernels")])
 
     def entry(self, name: str) -> ctypes.c_void_p:
         return ctypes.cast(self._library[f"tc_enter_{name}"], ctypes.c_void_p)

@@ -33,7 +33,7 @@ def plan(source, buffers, *launches, headers=(), scalars=(), arch="sm_90"):
     """In the source, KERNEL starts a kernel and T is the thread's index."""
     source = re.sub(r"\bT\b", "((int)threadIdx.x)", source)
     helpers, *texts = source.split("KERNEL ")
-    kernels = tuple((text.partition("(")[0], f'extern "C" __global__ void {text}') for text in texts)
+    kernels = tuple((re.search(r"\b([a-z]\w*)\(", text)[1], f'extern "C" __global__ void {text}') for text in texts)
     options = ("--std=c++17", "--fmad=false")
     return Plan(arch, prelude(*headers) + helpers, kernels, options, tuple(buffers), tuple(scalars), launches)
 

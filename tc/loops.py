@@ -11,8 +11,9 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from tc.diagnostics import Origin
+from tc.ir import walk
 from tc.ir.dtypes import I64, DType
-from tc.ir.expr import Expr, Var
+from tc.ir.expr import Check, Expr, Var
 from tc.ir.program import Combiner, Range
 
 Space = Literal["global", "shared", "register"]
@@ -232,3 +233,26 @@ def operands(instruction: Instruction) -> tuple[Expr, ...]:
         case For(_, lo, hi):
             return lo, hi
     return ()
+
+
+@dataclass(frozen=True)
+class Signature:
+    """A nest's parameters, in the order that both its function and its launch have them. The status comes last."""
+
+    arrays: dict[Array, bool]  # and whether each is written
+    descriptors: tuple[Descriptor, ...]
+    scalars: tuple[Var, ...]
+    checks: bool
+
+    @classmethod
+    def of(cls, nest: Nest) -> Signature:
+        body = list(instructions(nest.body))
+        bound = {nest.block, nest.thread, *(i.var for i in body if isinstance(i, Let | For))}
+        nodes = list(walk.nodes(*(e for instruction in body for e in operands(instruction))))
+        arrays: dict[Array, bool] = {}
+        for node in nodes:
+            if isinstance(node, Element | Address) and node.array.space == "global":
+                arrays[node.array] = arrays.get(node.array, False) or (isinstance(node, Address) and node.written)
+        descriptors = tuple(node for node in nodes if isinstance(node, Descriptor))
+        scalars = tuple(node for node in nodes if isinstance(node, Var) and node not in bound)
+        return cls(arrays, descriptors, scalars, any(isinstance(node, Check) for node in nodes))

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 
 from tc import resources
 from tc.codegen import scratch
-from tc.codegen.function import FunctionPrinter, Signature
+from tc.codegen.function import FunctionPrinter
 from tc.codegen.names import Names, identifier
 from tc.diagnostics import Origin
 from tc.ir import build
 from tc.ir.expr import Cast, Check, Expr, Tensor, Var
 from tc.ir.program import Layout, Program, dense_strides
-from tc.loops import Array, HostLoop, Nest
+from tc.loops import Array, HostLoop, Nest, Signature
 from tc.plan import (
     SCRATCH,
     STATUS,

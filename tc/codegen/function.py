@@ -4,52 +4,23 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 
 from tc.codegen.expressions import C_TYPES, SUM, ExpressionPrinter, machine_type
 from tc.codegen.names import Names
-from tc.ir import walk
-from tc.ir.expr import Check, Var
+from tc.ir.expr import Check
 from tc.loops import (
-    Address,
     Array,
     Comment,
     Declare,
-    Descriptor,
-    Element,
     For,
     If,
     Instruction,
     Invoke,
     Let,
     Nest,
+    Signature,
     Store,
-    instructions,
-    operands,
 )
-
-
-@dataclass(frozen=True)
-class Signature:
-    """A nest's parameters, in the order that both its function and its launch have them. The status comes last."""
-
-    arrays: dict[Array, bool]  # and whether each is written
-    descriptors: tuple[Descriptor, ...]
-    scalars: tuple[Var, ...]
-    checks: bool
-
-    @classmethod
-    def of(cls, nest: Nest) -> Signature:
-        body = list(instructions(nest.body))
-        bound = {nest.block, nest.thread, *(i.var for i in body if isinstance(i, Let | For))}
-        nodes = list(walk.nodes(*(e for instruction in body for e in operands(instruction))))
-        arrays: dict[Array, bool] = {}
-        for node in nodes:
-            if isinstance(node, Element | Address) and node.array.space == "global":
-                arrays[node.array] = arrays.get(node.array, False) or (isinstance(node, Address) and node.written)
-        descriptors = tuple(node for node in nodes if isinstance(node, Descriptor))
-        scalars = tuple(node for node in nodes if isinstance(node, Var) and node not in bound)
-        return cls(arrays, descriptors, scalars, any(isinstance(node, Check) for node in nodes))
 
 
 class FunctionPrinter(ABC):

@@ -8,10 +8,10 @@ from collections import Counter
 
 from tc.ir.expr import MATH
 
-_KEYWORDS = """alignas alignof and and_eq asm auto bitand bitor bool break case catch char char8_t char16_t char32_t class
-    co_await co_return co_yield compl concept const const_cast consteval constexpr constinit continue decltype default
-    delete do double dynamic_cast else enum explicit export extern false float for friend goto if inline int long
-    mutable namespace new noexcept not not_eq nullptr operator or or_eq private protected public register
+_KEYWORDS = """alignas alignof and and_eq asm auto bitand bitor bool break case catch char char8_t char16_t char32_t
+    class co_await co_return co_yield compl concept const const_cast consteval constexpr constinit continue decltype
+    default delete do double dynamic_cast else enum explicit export extern false float for friend goto if inline int
+    long mutable namespace new noexcept not not_eq nullptr operator or or_eq private protected public register
     reinterpret_cast requires restrict return short signed sizeof static static_assert static_cast struct switch
     template this thread_local throw true try typedef typeid typename typeof typeof_unqual union unsigned using virtual
     void volatile wchar_t while xor xor_eq"""
@@ -23,7 +23,7 @@ _TAKEN = re.compile(r"(?i:tc_|cuda|cu_)|[A-Z][A-Z0-9]*_|[A-Z]{3}")
 
 
 def identifier(name: str) -> str:
-    """ASCII that no header defines: `α` becomes `alpha`, and `class` becomes `v_class`."""
+    """ASCII that no header defines: a Greek letter is spelled out, and `class` becomes `v_class`."""
     letters = [c if c.isascii() else _spelled(c) for c in unicodedata.normalize("NFKD", name[:40])]
     plain = re.sub(r"[\W_]+", "_", "".join(letters)).strip("_")
     return plain if plain[:1].isalpha() and plain not in _RESERVED and not _TAKEN.match(plain) else f"v_{plain}"

@@ -8,7 +8,7 @@ from dataclasses import replace
 from tc.diagnostics import Origin
 from tc.ir import build, walk
 from tc.ir.expr import Expr, Load, Select, Tensor, Var, axis
-from tc.ir.program import Call, Carry, Loop, Map, Node, Program, Range, Statement, Update, reads, statements
+from tc.ir.program import Call, Carry, Loop, Map, Node, Program, Statement, Update, domain, reads, statements
 
 Step = Statement | Loop
 
@@ -17,13 +17,6 @@ def steps(body: Iterable[Node]) -> Iterator[Step]:
     for node in body:
         assert not isinstance(node, Call), "calls are inlined before fusion"
         yield node
-
-
-def ranges(statement: Statement) -> tuple[Range, ...]:
-    """All that its value is evaluated over."""
-    if isinstance(statement, Update):
-        return statement.ranges
-    return (*map(Range.of, statement.axes), *(() if isinstance(statement, Map) else statement.ranges))
 
 
 def consumed(step: Step) -> list[Tensor]:
@@ -46,14 +39,14 @@ def is_checked(step: Step) -> bool:
 
 def visits_once(statement: Statement, load: Load) -> bool:
     """Whether the subscripts are distinct indices of the statement that run over the whole tensor."""
-    indices = {r.index for r in ranges(statement) if r.constant}
+    indices = {r.index for r in domain(statement) if r.constant}
     long = [(s, n) for s, n in zip(load.subscripts, load.tensor.shape) if n != 1]
     return len(dict(long)) == len(long) and all(isinstance(s, Var) and s in indices and s.extent == n for s, n in long)
 
 
 def reads_all(statement: Statement, load: Load) -> bool:
     """Whether the statement is sure to evaluate the load at every element."""
-    if not all(r.constant for r in ranges(statement)):
+    if not all(r.constant for r in domain(statement)):
         return False
     if isinstance(statement, Update) and statement.predicate is not build.TRUE:
         return False

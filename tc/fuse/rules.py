@@ -9,7 +9,7 @@ from tc.fuse import graph
 from tc.ir import walk
 from tc.ir.expr import Expr, Load, Var
 from tc.ir.kernel import Kernel
-from tc.ir.program import Map, Reduce, Statement, Update, reads, volume
+from tc.ir.program import Map, Reduce, Statement, Update, domain, reads, volume
 
 _MOST_STATEMENTS = 48
 _MOST_NODES = 2000
@@ -37,7 +37,7 @@ def are_siblings(a: Statement, b: Statement) -> bool:
     """Whether the two run over the same points and read the same element of some tensor at each."""
     if type(a) is not type(b) or isinstance(a, Update) or a.target.shape != b.target.shape:
         return False
-    mine, theirs = graph.ranges(a), graph.ranges(b)
+    mine, theirs = domain(a), domain(b)
     renamed: dict[Expr, Expr] = {other.index: own.index for own, other in zip(mine, theirs)}
     ends = walk.rewrite_all([end for r in theirs for end in (r.lo, r.hi)], given=renamed)
     if ends != [end for r in mine for end in (r.lo, r.hi)] or is_contraction(a) != is_contraction(b):
@@ -116,7 +116,7 @@ def _runs_along(subscripts: Sequence[Expr], indices: Sequence[Var]) -> bool:
 
 def runs_inside(kernel: Kernel) -> bool:
     """Whether a loop is better run by each point on its own than by launching each iteration."""
-    work = sum(volume(graph.ranges(s)) for s in kernel.statements) // kernel.points
+    work = sum(volume(domain(s)) for s in kernel.statements) // kernel.points
     if any(map(is_contraction, kernel.reductions)) or kernel.points < _ENOUGH_ROWS**2:
         return work <= _LIGHT_ITERATION
     return work <= 16 * _LIGHT_ITERATION

@@ -11,7 +11,7 @@ from tc.fuse.graph import Step
 from tc.ir import walk
 from tc.ir.expr import MATH, Cast, Expr, Load, Op, Select, Tensor
 from tc.ir.kernel import value_at
-from tc.ir.program import Loop, Map, Node, Program, Reduce, Statement, volume
+from tc.ir.program import Loop, Map, Node, Program, Reduce, Statement, domain, volume
 
 _LARGEST = 300  # nodes; a larger value is left a statement, which bounds this pass's work and the nesting of guards
 _CHEAP_MATH = frozenset({"fabs", "fmax", "fmin", "fma", "floor", "ceil", "trunc", "copysign"})
@@ -68,7 +68,7 @@ class _Substitution:
                 self.stored.update(carry.next for carry in step.carries)
                 self._survey(step.body, trips * volume([step.range]))
                 continue
-            evaluations = trips * volume(graph.ranges(step))
+            evaluations = trips * volume(domain(step))
             for load in walk.loads(*step.expressions):
                 self.uses[load.tensor].append(_Use(step, load, self.position, evaluations))
 
@@ -77,7 +77,10 @@ class _Substitution:
             if isinstance(step, Loop):
                 yield replace(step, body=tuple(self.region(step.body, trips * volume([step.range]))))
                 continue
-            step = step.rewritten(lambda roots: walk.rewrite_all(roots, self._expand))
+            if inlined := [self.replaced[t] for t in walk.tensors(*step.expressions) if t in self.replaced]:
+                absorbed = dict.fromkeys(origin for s in inlined for origin in (*s.absorbed, s.origin))
+                step = step.rewritten(lambda roots: walk.rewrite_all(roots, self._expand))
+                step = replace(step, absorbed=tuple(absorbed)[-_LARGEST:])
             if isinstance(step, Map) and self._is_worth_it(step, trips):
                 self.replaced[step.target] = step
                 if step.target not in self.stored:

@@ -16,7 +16,7 @@ from tc.fuse import graph
 from tc.fuse.graph import Step
 from tc.ir import build, walk
 from tc.ir.expr import Const, Expr, Load, Op, Tensor, Var, axis
-from tc.ir.program import Loop, Map, Node, Program, Reduce, Statement, Update, identity, reads, volume
+from tc.ir.program import Loop, Map, Node, Program, Reduce, Statement, Update, domain, identity, reads, volume
 
 
 def tidy(program: Program) -> Program:
@@ -74,7 +74,7 @@ class _Tidying:
         """An earlier tensor with the same definition. Filling a tensor twice is cheaper than copying it."""
         if isinstance(statement, Update) or not reads(statement):
             return None
-        indices = [r.index for r in graph.ranges(statement) if r.constant]
+        indices = [r.index for r in domain(statement) if r.constant]
         standard: dict[Expr, Expr] = {index: self.standard_axis(n, index.extent) for n, index in enumerate(indices)}
         op = statement.op if isinstance(statement, Reduce) else None
         key = (op, statement.target.shape, *standard.values(), *walk.rewrite_all(statement.expressions, None, standard))
@@ -93,7 +93,7 @@ def _copied(statement: Statement) -> Tensor | None:
 
 
 def _simplest(statement: Statement) -> Statement:
-    target, over = statement.target, graph.ranges(statement)
+    target, over = statement.target, domain(statement)
     if volume(over) == 0:
         if isinstance(statement, Update):
             return replace(statement, predicate=build.FALSE)

@@ -72,6 +72,7 @@ class Map:
     axes: tuple[Var, ...]
     value: Expr
     origin: Origin
+    absorbed: tuple[Origin, ...] = ()  # the statements that fusion has written out inside this one
 
     @property
     def expressions(self) -> list[Expr]:
@@ -96,6 +97,7 @@ class Reduce:
     ranges: tuple[Range, ...]
     value: Expr
     origin: Origin
+    absorbed: tuple[Origin, ...] = ()
 
     @property
     def expressions(self) -> list[Expr]:
@@ -122,6 +124,7 @@ class Update:
     origin: Origin
     predicate: Expr = build.TRUE
     op: Combiner | None = None
+    absorbed: tuple[Origin, ...] = ()
 
     @property
     def axes(self) -> tuple[Var, ...]:
@@ -212,6 +215,13 @@ class Program:
     results: tuple[tuple[str, Tensor], ...]
     updates: tuple[tuple[Tensor, Tensor], ...]  # each `inout` parameter, and its last value
     origin: Origin
+
+
+def domain(statement: Statement) -> tuple[Range, ...]:
+    """All that its value is evaluated over."""
+    if isinstance(statement, Update):
+        return statement.ranges
+    return (*map(Range.of, statement.axes), *(() if isinstance(statement, Map) else statement.ranges))
 
 
 def statements(body: Iterable[Node]) -> Iterator[Statement]:

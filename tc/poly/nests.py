@@ -45,7 +45,9 @@ def scan(ranges: Sequence[Range], conditions: Sequence[Expr], body: Body) -> lis
     model = Model()
     indices = [r.index for r in ranges]
     domain = model.as_set(model.where(ranges, conditions), indices, "point")
-    order = isl.MultiUnionPwAff.from_union_map(isl.UnionMap.from_map(domain.identity().reset_tuple_id(isl.dim_type.out)))
+    order = isl.MultiUnionPwAff.from_union_map(
+        isl.UnionMap.from_map(domain.identity().reset_tuple_id(isl.dim_type.out))
+    )
     if domain.is_empty():
         return []
     band = isl.Schedule.from_domain(domain.to_union_set()).insert_partial_schedule(order).get_root().child(0)

@@ -35,7 +35,7 @@ class Monoid(ABC):
 
     @property
     def origins(self) -> list[Origin]:
-        return [r.origin for r in self.reductions]
+        return [origin for r in self.reductions for origin in (*r.absorbed, r.origin)]
 
     @property
     def drifts(self) -> bool:

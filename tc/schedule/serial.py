@@ -12,7 +12,7 @@ from tc.ir.kernel import Kernel, Output
 from tc.ir.program import Call, Loop, Node, Range, Reduce, Statement, Update, dense_strides, volume, writes
 from tc.loops import Element, Instruction, Store
 from tc.poly import nests
-from tc.schedule.emitter import Emitter, element
+from tc.schedule.emitter import Emitter, Known, element
 from tc.schedule.memory import Placement
 from tc.schedule.monoids import Monoid, State, monoid_of
 
@@ -87,9 +87,9 @@ class Accumulator:
         self.emitter, self.monoid = emitter, monoid
         self.cells: tuple[Element, ...] = tuple(emitter.mutable(monoid.targets[0].name, e) for e in monoid.identity)
 
-    def set(self, state: State) -> None:
-        """The new state may be in terms of the old one, but has no `Load`."""
-        values = self.emitter.values(state, keep=state if len(state) > 1 else ())
+    def set(self, state: State, known: Known | None = None) -> None:
+        """The new state may be in terms of the old one."""
+        values = self.emitter.values(state, known, keep=state if len(state) > 1 else ())
         for cell, value in zip(self.cells, values):
             self.emitter.assign(cell, value)
 

@@ -1,0 +1,46 @@
+"""From an inlined program to a plan: the one list of the passes that follow inlining."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+
+from tc import fuse
+from tc.codegen import Dialect, assemble, c, cuda
+from tc.codegen.expressions import ExpressionPrinter
+from tc.codegen.names import Names
+from tc.ir.program import Layout, Program
+from tc.ir.verify import verify
+from tc.loops import HostLoop, Nest
+from tc.options import Cpu, Gpu, Options
+from tc.plan import Plan
+from tc.schedule import steps
+from tc.schedule.outline import outline
+
+PASSES = (fuse.tidy, fuse.pin, fuse.substitute, fuse.make_in_place)
+
+
+def _schedule(
+    program: Program, layouts: Mapping[str, Layout], target: Gpu | Cpu, options: Options
+) -> tuple[Program, list[Nest | HostLoop]]:
+    for transform in PASSES:
+        if options.fuse or transform is not fuse.substitute:
+            program = transform(program)
+        if os.environ.get("TC_VERIFY"):
+            verify(program)
+    fused = fuse.group(program, lambda kernel: steps.accepts(kernel, target, options), options.fuse)
+    return program, steps.schedule(fused, layouts, target, options)
+
+
+def compile_plan(flat: Program, layouts: Mapping[str, Layout], target: Gpu | Cpu, options: Options) -> Plan:
+    """`layouts` has the arguments that are not dense, row-major and aligned to 16 bytes."""
+    if isinstance(target, Gpu):
+        dialect = Dialect(target.arch, cuda.CudaPrinter, cuda.HEADERS, cuda.compiler_options(options))
+    else:
+        dialect = Dialect("cpu", c.CPrinter, c.HEADERS, c.compiler_options(options))
+    return assemble(*_schedule(flat, layouts, target, options), layouts, dialect)
+
+
+def describe_schedule(flat: Program, layouts: Mapping[str, Layout], target: Gpu | Cpu, options: Options) -> str:
+    printer = ExpressionPrinter(Names(), lambda check: 0)
+    return outline(_schedule(flat, layouts, target, options)[1], printer.text)

@@ -1,0 +1,1 @@
+"""Maps each kernel onto a device, and lowers it to loop nests."""

@@ -1,0 +1,1 @@
+"""The GPU mappings for kernels that memory bounds: maps, transposes and reductions."""

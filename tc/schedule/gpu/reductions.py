@@ -1,0 +1,165 @@
+"""Chooses how threads share a kernel's reductions, from the direction in which their operands lie in memory."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from tc.ir import walk
+from tc.ir.expr import Load, Var
+from tc.ir.program import volume
+from tc.loops import Nest
+from tc.options import Gpu
+from tc.schedule import monoids
+from tc.schedule.context import Context
+from tc.schedule.gpu.pointwise import RESIDENT_THREADS
+from tc.schedule.gpu.teams import WARP, Teams
+from tc.schedule.gpu.tiling import Tiling
+from tc.schedule.gpu.work import Work, distance, extents, heavy, in_memory_order, widest_vector
+
+_KEPT_WORDS = 64  # registers that a thread can give to its share of a row
+_USUAL_WORDS = 32
+_IN_FLIGHT = 4  # vectors that a thread loads before it uses any
+_LARGEST_WINDOW = 25  # positions of a small reduction, such as a filter's, that are unrolled together
+_LARGEST_UNROLLED = 4000  # nodes in a thread's code for one pass
+_UNKNOWN_LENGTH = 64  # assumed of a range that is read from data
+
+
+@dataclass(frozen=True)
+class Reduction:
+    teams: Teams
+
+    def lower(self) -> list[Nest]:
+        nest, second = self.teams.lower_first()
+        return [nest, *choose(second, self.teams.context, may_split=False).lower()] if second else [nest]
+
+
+def supports(work: Work) -> bool:
+    """Every range is constant, or the only one of its reduction."""
+    simple = all(extents(m) or len(m.ranges) == 1 for m in work.monoids)
+    return simple and all(r.constant for output in work.outputs for r in output.ranges)
+
+
+def _power_of_two(n: float) -> int:
+    return 1 << max(0, math.ceil(math.log2(max(1, n))))
+
+
+def choose(work: Work, context: Context[Gpu], may_split: bool = True) -> Reduction:
+    shape = _Shape(work, context)
+    teams = shape.rows() if shape.lies_along_rows() else shape.columns()
+    if shape.revisits and shape.can_keep(teams):
+        return Reduction(replace(teams, unroll=None))
+    if all(isinstance(m, monoids.Plain | monoids.Position) for m in work.monoids):
+        stored = [output.value for output in work.outputs]
+        work = replace(work, monoids=tuple(monoids.running([m.reductions[0] for m in work.monoids], stored)))
+    teams = replace(teams, work=work)
+    if may_split and shape.constant and len(work.passes) == 1 and not any(output.ranges for output in work.outputs):
+        teams = shape.split(teams)
+    return Reduction(teams)
+
+
+class _Shape:
+    def __init__(self, work: Work, context: Context[Gpu]) -> None:
+        self.work, self.context, self.memory, self.options = work, context, context.memory, context.options
+        self.main = max(work.monoids, key=lambda m: volume(m.ranges))
+        self.constant = all(map(extents, work.monoids))
+        self.length = max(1, volume(self.main.ranges))
+        if walk.loads(*(end for r in self.main.ranges for end in (r.lo, r.hi))) or self.length >= 1 << 30:
+            self.length = self.length if self.constant else _UNKNOWN_LENGTH
+        own = {r.index for r in self.main.ranges}
+        self.streamed = [load for load in work.streamed if not own.isdisjoint(walk.variables(load))]
+        self.operands = heavy(self.streamed)
+        self.indices = in_memory_order(self.memory, self.operands, [r.index for r in self.main.ranges])
+        self.axes = in_memory_order(self.memory, [*self.operands, *work.accesses(work.outputs)[:1]], work.outer)
+        self.revisits = len(work.passes) > 1 or any(output.ranges for output in work.outputs)
+        self.device_threads = RESIDENT_THREADS * context.target.multiprocessors
+        roots = [*(t for m in work.monoids for t in m.terms), *(o.value for o in work.outputs if o.ranges)]
+        self.affordable = max(1, _LARGEST_UNROLLED // sum(1 for _ in walk.nodes(*roots)))
+        # Registers for one position of the row: what is loaded there may all be needed again.
+        self.words = max(1, sum(max(1, load.dtype.bytes // 4) for load in self.operands))
+
+    def lies_along_rows(self) -> bool:
+        if not self.axes or not self.operands:
+            return self.work.points < self.device_threads
+        nearest = [distance(self.memory, self.operands[0], indices[-1]) for indices in (self.indices, self.axes)]
+        return nearest[0] < nearest[1]
+
+    def can_keep(self, teams: Teams) -> bool:
+        share = -(-self.length // teams.team) * teams.tiling.size
+        limit = _KEPT_WORDS if teams.threads <= 512 else _KEPT_WORDS // 3
+        return self.constant and share * self.words <= limit and share <= max(teams.run, self.affordable)
+
+    def _unroll(self, elements: int) -> int:
+        wanted = min(16 * _IN_FLIGHT // (elements * self.words * 4), self.affordable // elements, 8)
+        return self.options.unroll or max(wanted, 2 if elements * self.words <= 16 <= self.affordable else 1)
+
+    def rows(self) -> Teams:
+        run, peeled = self._row_run()
+        runs, tiling = -(-self.length // run), Tiling.of(self.axes)
+        if self.constant and not self.revisits and not peeled and self.work.points * WARP >= self.device_threads:
+            tiling = tiling.grown(self.memory, self.operands, {}, min(8, self.affordable // run), fixed=0)
+        team = max(_power_of_two(self.length * self.words / _USUAL_WORDS), min(8, _power_of_two(runs / 2)))
+        team = min(team, 512 if self.revisits and self.length * self.words <= 512 * _KEPT_WORDS else 256)
+        while tiling.count * team < self.device_threads and 2 * team <= runs and team < (256 if runs < 4096 else 1024):
+            team *= 2
+        threads = self.options.threads or max(team, 128)
+        unroll = self._unroll(run * tiling.size)
+        return Teams(self.work, self.context, tiling, True, threads, min(team, threads), run, unroll, peeled=peeled)
+
+    def _row_run(self) -> tuple[int, Load | None]:
+        """The vector width along a row, and the access to peel if its rows do not start aligned."""
+        if not self.constant or not self.operands:
+            return 1, None
+        most = min(self.options.vector or 16, self.affordable)
+        run = widest_vector(self.memory, self.operands, self.indices, most)
+        first = self.operands[0]
+        full = min(16 // max(load.dtype.bytes for load in self.operands), 1 << int(math.log2(most)))
+        plain = all(self.memory.stride(first, a) is not None for a in self.axes) and not walk.loads(*first.subscripts)
+        if run < full and self.length >= 32 * full and plain and self._is_contiguous(first, self.indices):
+            return full, first
+        return run, None
+
+    def _is_contiguous(self, access: Load, indices: Sequence[Var]) -> bool:
+        steps = [math.prod(i.extent for i in indices[n + 1 :]) for n in range(len(indices))]
+        return [self.memory.stride(access, index) for index in indices] == steps
+
+    def columns(self) -> Teams:
+        work, tiling, window = self.work, Tiling.of(self.axes), self._window()
+        if self.constant:
+            most = min(self.options.vector or 16, self.affordable, 4 if self.revisits else 16)
+            vector = widest_vector(self.memory, self.operands, self.axes[-1:], most) if self.operands else 1
+            tiling = Tiling.of(self.axes, math.gcd(vector, self.axes[-1].extent))
+            spare = min(32, 2 * work.points // self.device_threads, self.affordable // math.prod(window.values()))
+            tiling = tiling.grown(self.memory, self.streamed, window, 0 if self.revisits else spare, fixed=1)
+        run, threads, team = math.prod(window.values()), self.options.threads or 256, 1
+        # A team may narrow the block to a sector or so of each row, but only when there are too few columns anyway.
+        lanes = min(_power_of_two(tiling.count), WARP if tiling.count >= 8 * WARP else 8)
+        while (
+            team * lanes < threads
+            and 2 * team * run <= self.length / 2
+            and 2 * tiling.count * team <= self.device_threads
+        ):
+            team *= 2
+        while self.revisits and team * 8 < threads and self.length * tiling.size * self.words > team * _KEPT_WORDS:
+            team *= 2
+        return Teams(work, self.context, tiling, False, threads, team, run, 1 if window else self._unroll(tiling.size))
+
+    def _window(self) -> dict[Var, int]:
+        """The innermost ranges, if they are short: unrolled, their loads overlap with those of neighbouring points."""
+        window: dict[Var, int] = {}
+        for index in reversed(self.indices if self.constant else ()):
+            if math.prod(window.values()) * index.extent > min(_LARGEST_WINDOW, self.affordable):
+                break
+            window[index] = index.extent
+        return window
+
+    def split(self, teams: Teams) -> Teams:
+        """Spreads each reduction over several blocks, if there are too few to fill the device."""
+        rounds = self.length // (teams.team * teams.run * (teams.unroll or 1))
+        blocks, multiprocessors = -(-teams.tiling.count // teams.tiles_per_block), self.context.target.multiprocessors
+        if self.options.split:
+            return replace(teams, parts=max(1, min(self.options.split, rounds)))
+        if blocks >= 2 * multiprocessors or rounds < 8:
+            return teams
+        return replace(teams, parts=max(1, min(self.device_threads // (blocks * teams.threads), rounds // 2)))

@@ -1,0 +1,68 @@
+"""Deals the points of a row out among the threads of a team."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tc.ir import build
+from tc.ir.expr import Expr
+from tc.schedule.emitter import Emitter
+
+
+@dataclass(frozen=True)
+class Slot:
+    """Flat positions in the row. They are real even where `active` is false, so they can be loaded unguarded."""
+
+    positions: tuple[Expr, ...]
+    active: Expr = build.TRUE
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """Member `m` takes the runs `m`, `m + team` and so on: `unroll` of them in each round, and then the rest.
+
+    With a `head`, the runs start that far into the row, which is where it becomes aligned.
+    """
+
+    length: int
+    team: int
+    member: Expr
+    run: int
+    unroll: int | None  # None for no rounds at all, so that the whole row is in registers at once
+    head: Expr | None = None
+
+    @property
+    def runs(self) -> int:
+        return (self.length - (self.run - 1 if self.head else 0)) // self.run
+
+    @property
+    def rounds(self) -> int:
+        return self.runs // (self.team * self.unroll) if self.unroll else 0
+
+    def _positions(self, run: Expr) -> tuple[Expr, ...]:
+        return tuple(build.add(self.head or 0, build.mul(run, self.run), lane) for lane in range(self.run))
+
+    def round(self, number: Expr) -> list[Slot]:
+        count = self.unroll or 0
+        first = build.add(build.mul(number, count * self.team), self.member)
+        return [Slot(self._positions(build.add(first, n * self.team))) for n in range(count)]
+
+    def rest(self, emitter: Emitter) -> list[Slot]:
+        done = self.rounds * self.team * (self.unroll or 0)
+        slots = [Slot(self._positions(run), active) for run, active in self._deal(emitter, done, self.runs)]
+        covered = self.runs * self.run
+        for extra, active in self._deal(emitter, 0, self.length - covered):
+            before = build.lt(extra, self.head or 0)
+            slots.append(Slot((emitter.let(build.select(before, extra, build.add(extra, covered)), "edge"),), active))
+        return slots
+
+    def _deal(self, emitter: Emitter, start: int, end: int) -> Sequence[tuple[Expr, Expr]]:
+        dealt = []
+        for n in range(math.ceil((end - start) / self.team)):
+            wanted = build.add(self.member, start + n * self.team)
+            active = build.lt(wanted, end)
+            taken = wanted if active is build.TRUE else emitter.let(build.op("min", wanted, end - 1), "last")
+            dealt.append((taken, active))
+        return dealt

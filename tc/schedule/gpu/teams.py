@@ -1,0 +1,321 @@
+"""Lowers reductions in which a team of threads shares each tile of outer points.
+
+Along rows, a team is neighbouring threads. Along columns, neighbouring threads take neighbouring tiles, and a team is
+spread across the block. A team of one is a thread that reduces alone. With `parts`, a team spans that many blocks, and
+leaves its states in scratch for a second kernel.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from tc.ir import build, walk
+from tc.ir.dtypes import BOOL, I32
+from tc.ir.expr import Const, Expr, Load, Op, Tensor, Var, axis
+from tc.ir.kernel import Output
+from tc.ir.program import Map, Range, volume
+from tc.loops import Barrier, Intrinsic, Nest, Primitive
+from tc.options import Gpu
+from tc.schedule.context import Context
+from tc.schedule.emitter import Emitter, Known, element
+from tc.schedule.gpu.sweeps import Slot, Sweep
+from tc.schedule.gpu.tiling import Tiling
+from tc.schedule.gpu.work import Point, Work, coordinates, heavy, in_memory_order
+from tc.schedule.monoids import Merging, Monoid, State
+from tc.schedule.serial import BLOCK, Accumulator
+
+WARP = 32
+SHUFFLE_XOR = Primitive("tc_shuffle_xor", "cuda/base.cuh")
+
+Totals = list[list[Accumulator]]  # for each monoid of a pass, and each point of the tile
+
+
+@dataclass(frozen=True)
+class Teams:
+    work: Work
+    context: Context[Gpu]
+    tiling: Tiling
+    along_rows: bool
+    threads: int
+    team: int
+    run: int  # neighbouring positions of the row that a thread takes together
+    unroll: int | None  # runs in flight; None keeps the whole row in registers from one pass to the next
+    parts: int = 1
+    peeled: Load | None = None  # an access whose rows start off alignment, and are swept from their aligned part
+
+    @property
+    def tiles_per_block(self) -> int:
+        return self.threads // self.team
+
+    def describe(self) -> str:
+        kind = "row" if self.along_rows else "column" if self.team > 1 else "direct"
+        passes = len(self.work.passes) + any(output.ranges for output in self.work.outputs)
+        notes = [
+            f"{self.team} thread{'s' * (self.team > 1)} for each {self.tiling}, runs of {self.run}",
+            "kept in registers" if self.unroll is None else f"{passes} pass{'es' * (passes > 1)}",
+            *(["peeled to alignment"] if self.peeled else []),
+            *([f"split in {self.parts}"] if self.parts > 1 else []),
+        ]
+        return f"{kind} reduction: {', '.join(notes)}"
+
+    def lower_first(self) -> tuple[Nest, Work | None]:
+        """The kernel and, if it is split, the work of the second stage."""
+        return _Lowering(self).run()
+
+
+class _Lowering:
+    def __init__(self, teams: Teams) -> None:
+        self.teams, self.work = teams, teams.work
+        self.emitter = emitter = Emitter(teams.context.memory, teams.context.options.vector)
+        tiles, per_block = teams.tiling.count, teams.tiles_per_block
+        groups = -(-tiles // per_block)
+        self.block, self.thread = axis("block", groups * teams.parts), axis("thread", teams.threads)
+        self.part, group = build.unflatten(self.block, [teams.parts, groups])
+        slow, fast = build.unflatten(self.thread, [per_block, teams.team][:: 1 if teams.along_rows else -1])
+        self.seat, member = (slow, fast) if teams.along_rows else (fast, slow)
+        self.member = emitter.let(member, "member")
+        wanted = build.add(build.mul(group, per_block), self.seat)
+        # Threads past the last tile repeat it, and store nothing: all must reach the shuffles and barriers.
+        self.active = build.lt(wanted, tiles)
+        tile = emitter.let(build.op("min", wanted, tiles - 1), "tile")
+        self.points = teams.tiling.points(tile)
+        self.known: Known = {}
+        self.sweeps: dict[int, tuple[Sweep, list[Slot]]] = {}
+
+    def run(self) -> tuple[Nest, Work | None]:
+        emitter, teams, second = self.emitter, self.teams, None
+        with emitter.when(self.active if teams.team == 1 else build.TRUE):
+            if teams.team == 1:
+                self.active = build.TRUE
+            for number, monoids in enumerate(self.work.passes):
+                emitter.comment(origin for monoid in monoids for origin in monoid.origins)
+                totals = self._reduce(monoids, self._later(number + 1))
+                self._combine(totals)
+                if teams.parts > 1:
+                    second = self._hand_over(monoids, totals)
+                else:
+                    self._finish(totals)
+            if second is None:
+                self._outputs()
+        return Nest("reduce", self.block, self.thread, emitter.finish(), teams.describe()), second
+
+    # Dealing out the row
+
+    def _order(self, ranges: Sequence[Range], accesses: Sequence[Load]) -> tuple[Var, ...]:
+        indices = [r.index for r in ranges]
+        moving = [access for access in accesses if not set(indices).isdisjoint(walk.variables(access))]
+        return in_memory_order(self.teams.context.memory, heavy(moving), indices)
+
+    def _sweep(self, ranges: Sequence[Range]) -> tuple[Sweep, list[Slot]]:
+        """Rows of one length are dealt out alike, so that what one pass has loaded serves the next."""
+        teams, length = self.teams, volume(ranges)
+        if length not in self.sweeps:
+            member = build.add(build.mul(self.part, teams.team), self.member)
+            sweep = Sweep(length, teams.team * teams.parts, member, teams.run, teams.unroll, self._head(length))
+            self.sweeps[length] = sweep, sweep.rest(self.emitter)
+        return self.sweeps[length]
+
+    def _head(self, length: int) -> Expr | None:
+        """Written so that the peeled access's address comes out as a plain multiple of the run."""
+        access, run = self.teams.peeled, self.teams.run
+        if access is None or length < 2 * run:
+            return None
+        placement = self.emitter.place(access.tensor)
+        origin = {**{r.index: build.const(0) for m in self.work.monoids for r in m.ranges}, **self.points[0]}
+        start = placement.offset(walk.rewrite_all(access.subscripts, given=origin)).expr()
+        start = build.add(start, placement.array.misalignment // access.dtype.bytes)
+        first_run = self.emitter.let(build.div(build.add(start, run - 1), run), "aligned")
+        return build.sub(build.mul(first_run, run), start)
+
+    def _at(self, indices: Sequence[Var], slot: Slot, point: Point) -> Iterator[Point]:
+        for position in slot.positions:
+            yield {**point, **coordinates(position, indices)}
+
+    def _terms(self, monoid: Monoid, slots: Sequence[Slot], point: Point) -> list[list[State]]:
+        """For each slot, the terms at each of its positions."""
+        indices = self._order(monoid.ranges, self.work.streamed)
+        return [[tuple(walk.rewrite_all(monoid.terms, given=at)) for at in self._at(indices, s, point)] for s in slots]
+
+    def _stores(self, outputs: Sequence[Output], slots: Sequence[Slot]) -> list[Output]:
+        stores = []
+        for output in outputs:
+            indices = self._order(output.ranges, self.work.accesses([output]))
+            stores += [output.at(at) for s in slots for point in self.points for at in self._at(indices, s, point)]
+        return stores
+
+    def _later(self, number: int) -> list[Expr]:
+        """All that the passes from `number` on, and the stores, will evaluate of a row that is kept."""
+        if self.teams.unroll is not None:
+            return []
+        later = []
+        for monoid in (m for monoids in self.work.passes[number:] for m in monoids):
+            slots = self._sweep(monoid.ranges)[1]
+            later += [e for p in self.points for slot in self._terms(monoid, slots, p) for terms in slot for e in terms]
+        for output in (o for o in self.work.outputs if o.ranges):
+            later += [e for store in self._stores([output], self._sweep(output.ranges)[1]) for e in store.expressions]
+        return later
+
+    # Reducing
+
+    def _accumulators(self, monoids: Sequence[Monoid]) -> Totals:
+        return [[Accumulator(self.emitter, monoid) for _ in self.points] for monoid in monoids]
+
+    def _reduce(self, monoids: Sequence[Monoid], later: Sequence[Expr]) -> Totals:
+        totals, ranges = self._accumulators(monoids), monoids[0].ranges
+        if ranges[0].constant:
+            sweep, rest = self._sweep(ranges)
+            self._repeat(totals, build.const(sweep.rounds), lambda into, n: self._absorb(into, sweep.round(n)))
+            self._absorb(totals, rest, self.known, later)
+            return totals
+        ends = walk.rewrite_all([ranges[0].lo, ranges[0].hi], given=self.points[0])
+        lo, hi = (self.emitter.let(end, "bound") for end in self.emitter.values(ends, dict(self.known)))
+        first, team = build.add(lo, self.member), self.teams.team
+        rounds = self.emitter.let(build.div(build.add(build.sub(hi, first), team - 1), team), "rounds")
+        self._repeat(
+            totals, rounds, lambda into, n: self._absorb(into, [Slot((build.add(first, build.mul(n, team)),))])
+        )
+        return totals
+
+    def _repeat(self, totals: Totals, rounds: Expr, body: Callable[[Totals, Expr], None]) -> None:
+        """A long sum is formed in blocks, so that it does not drift."""
+        emitter, monoids = self.emitter, [row[0].monoid for row in totals]
+        step = max(1, 4 * BLOCK // (self.teams.run * (self.teams.unroll or 1)))
+        if rounds.bounds[1] <= step or not any(monoid.drifts for monoid in monoids):
+            if rounds.bounds[1] > 0:
+                with emitter.loop("round", 0, rounds, unroll=1 if isinstance(rounds, Const) else 4) as n:
+                    body(totals, n)
+            return
+        with emitter.loop("start", 0, rounds, step) as start:
+            partial = self._accumulators(monoids)
+            with emitter.loop("round", start, build.op("min", build.add(start, step), rounds), unroll=1) as n:
+                body(partial, n)
+            for total, part in zip(_flat(totals), _flat(partial)):
+                total.set(total.monoid.merge(total.cells, part.cells))
+
+    def _absorb(
+        self, totals: Totals, slots: Sequence[Slot], known: Known | None = None, later: Sequence[Expr] = ()
+    ) -> None:
+        known = dict(self.known) if known is None else known
+        work = [(t, self._terms(t.monoid, slots, point)) for row in totals for t, point in zip(row, self.points)]
+        roots = [e for _, by_slot in work for slot in by_slot for terms in slot for e in terms]
+        # The multiplication of a sum's term is left to the monoid, which fuses it with the addition.
+        operands = [e for root in roots for e in (root.children if _is_product(root) else (root,))]
+        self.emitter.values(operands, known, keep=[*operands, *_kept(operands, later)])
+        for active in dict.fromkeys(slot.active for slot in slots):
+            with self.emitter.when(active):
+                for total, by_slot in work:
+                    batch = [terms for slot, own in zip(slots, by_slot) if slot.active is active for terms in own]
+                    total.set(total.monoid.absorb(total.cells, batch), dict(known))
+
+    # Combining the team's states
+
+    def _combine(self, totals: Totals) -> None:
+        """Leaves every member with the whole team's state."""
+        teams, emitter = self.teams, self.emitter
+        stride = 1 if teams.along_rows else teams.tiles_per_block
+        in_warp = max(1, min(teams.team, WARP // stride))
+        warps = teams.team // in_warp
+        self._butterfly(totals, stride, in_warp)
+        if warps == 1:
+            return
+
+        def slot(warp: Expr) -> Expr:
+            if teams.along_rows:
+                return build.add(build.mul(self.seat, warps), warp)
+            return build.add(build.mul(warp, stride), self.seat)
+
+        size = warps * teams.tiles_per_block
+        boards = [[emitter.shared(cell.array.name, cell.dtype, size) for cell in t.cells] for t in _flat(totals)]
+        with emitter.when(build.eq(build.mod(self.member, in_warp), 0)):
+            for total, arrays in zip(_flat(totals), boards):
+                for cell, board in zip(total.cells, arrays):
+                    emitter.assign(element(board, slot(build.div(self.member, in_warp))), cell)
+        emitter.emit(Barrier())
+        first = build.mod(self.member, warps) if teams.along_rows else build.const(0)
+        for total, arrays in zip(_flat(totals), boards):
+            total.set(tuple(element(board, slot(first)) for board in arrays))
+        if teams.along_rows:
+            self._butterfly(totals, 1, warps)
+            return
+        with emitter.loop("warp", 1, warps) as warp:
+            for total, arrays in zip(_flat(totals), boards):
+                total.set(total.monoid.merge(total.cells, tuple(element(board, slot(warp)) for board in arrays)))
+
+    def _butterfly(self, totals: Totals, stride: int, members: int) -> None:
+        if members == 1:
+            return
+        with self.emitter.loop("step", 0, int(math.log2(members)), unroll=0) as step:
+            mask = build.op("shl", build.const(stride, I32), step)
+            for total in _flat(totals):
+                other = tuple(self.emitter.let(_shuffled(cell, mask), "other") for cell in total.cells)
+                total.set(total.monoid.merge(total.cells, other))
+
+    def _finish(self, totals: Totals) -> None:
+        for row in totals:
+            for total, point in zip(row, self.points):
+                finished = self.emitter.values(
+                    walk.rewrite_all(total.monoid.finish(total.cells), given=point), self.known
+                )
+                for reduction, value in zip(total.monoid.reductions, finished):
+                    result = walk.substitute(build.load(reduction.target, reduction.axes), point)
+                    self.known[result] = self.emitter.let(value, reduction.target.name)
+
+    def _hand_over(self, monoids: Sequence[Monoid], totals: Totals) -> Work:
+        """Stores this block's states, and returns the work of merging all the blocks'."""
+        part, outer = axis("part", self.teams.parts), self.teams.tiling.axes
+        axes = (*outer, part) if self.teams.along_rows else (part, *outer)
+        merging, stores = [], []
+        for monoid, row in zip(monoids, totals):
+            name, shape = f"{monoid.targets[0].name}_parts", tuple(a.extent for a in axes)
+            partials = [Tensor(name, value.dtype, shape) for value in monoid.identity]
+            merging.append(
+                Merging(monoid.reductions, monoid, Range.of(part), tuple(build.load(t, axes) for t in partials))
+            )
+            for total, point in zip(row, self.points):
+                for tensor, cell in zip(partials, total.cells):
+                    output = Output(Map(tensor, axes, cell, monoid.origins[0]), (), axes, cell)
+                    stores.append(output.at({**point, part: self.part}))
+        with self.emitter.when(build.both(self.active, build.eq(self.member, 0))):
+            self.emitter.store(stores)
+        return Work(self.work.outer, tuple(merging), self.work.outputs, self.work.origins)
+
+    # Storing
+
+    def _outputs(self) -> None:
+        emitter, outputs = self.emitter, self.work.outputs
+        emitter.comment(self.work.origins)
+        with emitter.when(build.both(self.active, build.eq(self.member, 0))):
+            emitter.store([o.at(point) for o in outputs if not o.ranges for point in self.points], self.known)
+        for length in dict.fromkeys(volume(o.ranges) for o in outputs if o.ranges):
+            alike = [o for o in outputs if o.ranges and volume(o.ranges) == length]
+            sweep, rest = self._sweep(alike[0].ranges)
+            if sweep.rounds:
+                with emitter.when(self.active), emitter.loop("round", 0, sweep.rounds, unroll=1) as n:
+                    emitter.store(self._stores(alike, sweep.round(n)), self.known)
+            for slot in rest:
+                with emitter.when(build.both(self.active, slot.active)):
+                    emitter.store(self._stores(alike, [slot]), self.known)
+
+
+def _flat(totals: Totals) -> list[Accumulator]:
+    return [total for row in totals for total in row]
+
+
+def _is_product(e: Expr) -> bool:
+    return isinstance(e, Op) and e.name == "mul" and e.dtype.is_float
+
+
+def _kept(now: Sequence[Expr], later: Sequence[Expr]) -> list[Expr]:
+    """The largest data-dependent parts of `now` that `later` has too."""
+    data: set[Expr] = set()
+    for node in walk.nodes(*now) if later else ():
+        if isinstance(node, Load) or not data.isdisjoint(node.children):
+            data.add(node)
+    return [node for node in walk.nodes(*later, children=lambda e: () if e in data else e.children) if node in data]
+
+
+def _shuffled(value: Expr, mask: Expr) -> Expr:
+    carried = build.cast(value, I32) if value.dtype is BOOL else value
+    return build.cast(Intrinsic(SHUFFLE_XOR, (carried, mask), carried.dtype), value.dtype)

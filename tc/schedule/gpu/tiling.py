@@ -1,0 +1,95 @@
+"""Cuts a kernel's outer points into the small tiles that a thread keeps in registers."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from tc.ir import build
+from tc.ir.dtypes import I64
+from tc.ir.expr import Expr, Load, Var
+from tc.loops import Let
+from tc.schedule.emitter import Emitter
+from tc.schedule.gpu.work import Point, coordinates, distinct_elements
+from tc.schedule.memory import Memory
+
+_LONGEST_SIDE = 8
+_WORTHWHILE = 0.93  # a larger tile has to bring the loads for each point down to this share
+_MOST_LOADS = 200  # more would not be tried, and would not fit in registers
+_MOST_ELEMENTS = 96
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """A tile is a `box` whose sides divide the axes, or else a `run` of flat positions that may cross rows."""
+
+    axes: tuple[Var, ...]  # slowest first
+    box: tuple[int, ...]
+    run: int = 1
+
+    @classmethod
+    def of(cls, axes: Sequence[Var], run: int = 1) -> Tiling:
+        ones = (1,) * len(axes)
+        if axes and axes[-1].extent % run == 0:
+            return cls(tuple(axes), (*ones[1:], run))
+        return cls(tuple(axes), ones, run)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.box) * self.run
+
+    @property
+    def count(self) -> int:
+        return math.prod(a.extent for a in self.axes) // self.size
+
+    def points(self, tile: Expr) -> list[Point]:
+        if self.run > 1:
+            return [coordinates(build.add(build.mul(tile, self.run), lane), self.axes) for lane in range(self.run)]
+        corner = build.unflatten(tile, [a.extent // side for a, side in zip(self.axes, self.box)])
+        return [
+            {a: build.add(build.mul(at, side), step) for a, at, side, step in zip(self.axes, corner, self.box, steps)}
+            for steps in itertools.product(*map(range, self.box))
+        ]
+
+    def leftovers(self) -> list[Point]:
+        """The last few points, which make no whole run."""
+        total = math.prod(a.extent for a in self.axes)
+        return [coordinates(build.const(position), self.axes) for position in range(self.count * self.size, total)]
+
+    def grown(self, memory: Memory, loads: Sequence[Load], window: Mapping[Var, int], most: int, fixed: int) -> Tiling:
+        """Enlarged, up to `most` points, while they share enough loads. The last `fixed` axes stay as they are.
+
+        `window` is the part of a reduction that is unrolled.
+        """
+        if self.run > 1 or len(loads) > _MOST_LOADS:
+            return self
+
+        def elements(tiling: Tiling) -> int:
+            return distinct_elements(memory, loads, {**window, **dict(zip(tiling.axes, tiling.box))})
+
+        best = self
+        while True:
+            larger = [
+                replace(best, box=(*best.box[:n], side, *best.box[n + 1 :]))
+                for n, a in enumerate(self.axes[: len(self.axes) - fixed])
+                for side in [s for s in range(best.box[n] + 1, _LONGEST_SIDE + 1) if a.extent % s == 0][:1]
+            ]
+            costs = {t: n / t.size for t in larger if t.size <= most and (n := elements(t)) <= _MOST_ELEMENTS}
+            if not costs or min(costs.values()) >= _WORTHWHILE * elements(best) / best.size:
+                return best
+            best = min(costs, key=costs.__getitem__)
+
+    def __str__(self) -> str:
+        sides = [f"{side} along {a.name}" for a, side in zip(self.axes, self.box) if side > 1]
+        return " by ".join(sides) or (f"{self.run} neighbours" if self.run > 1 else "1 point")
+
+
+def narrowed(emitter: Emitter, name: str, value: Expr, end: int) -> Expr:
+    """Names a value that the enclosing guard has shown to lie in `0:end`, so that later folding knows it."""
+    index = Var(name, I64, (max(0, value.bounds[0]), min(end, value.bounds[1] + 1)))
+    if index.bounds[0] == index.bounds[1]:
+        return build.const(index.bounds[0])
+    emitter.emit(Let(index, value))
+    return index

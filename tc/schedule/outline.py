@@ -1,0 +1,44 @@
+"""A schedule as text for a person: each launch's mapping, and the skeleton of its loops."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+from tc.ir.expr import Expr
+from tc.loops import Barrier, Comment, Declare, For, HostLoop, If, Instruction, Nest
+
+Show = Callable[[Expr], str]
+
+
+def outline(steps: Sequence[Nest | HostLoop], show: Show) -> str:
+    return "\n".join(_steps(steps, show)) + "\n"
+
+
+def _indented(head: str, lines: Iterable[str]) -> list[str]:
+    return [head, *(f"    {line}" for line in lines)]
+
+
+def _steps(steps: Sequence[Nest | HostLoop], show: Show) -> Iterator[str]:
+    for step in steps:
+        if isinstance(step, HostLoop):
+            head = f"repeat {step.range.index.name} in {show(step.range.lo)}:{show(step.range.hi)}"
+            yield from _indented(head, _steps(step.body, show))
+        else:
+            head = f"launch {step.block.extent} blocks of {step.thread.extent}  # {step.mapping}"
+            yield from _indented(head, _body(step.body, show))
+
+
+def _body(body: Iterable[Instruction], show: Show) -> Iterator[str]:
+    for instruction in body:
+        match instruction:
+            case Comment(text):
+                yield f"# {text}"
+            case Barrier():
+                yield "barrier"
+            case Declare(array) if array.space == "shared":
+                yield f"shared {array.dtype}({array.size}) {array.name}"
+            case For(var, lo, hi, step, inner):
+                head = f"for {var.name} in {show(lo)}:{show(hi)}" + (f" by {step}" if step != 1 else "")
+                yield from _indented(head, _body(inner, show))
+            case If(_, then, otherwise):
+                yield from _body((*then, *otherwise), show)

@@ -1,0 +1,84 @@
+"""Schedules a fused program, kernel by kernel."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from tc.diagnostics import ArgumentError, Error, InternalError
+from tc.ir import walk
+from tc.ir.expr import Tensor
+from tc.ir.kernel import Fused, Kernel, Repeated
+from tc.ir.program import Layout, Update, domain, volume
+from tc.loops import HostLoop, Nest
+from tc.options import Cpu, Gpu, Options
+from tc.schedule import cpu, matrix
+from tc.schedule.context import Context
+from tc.schedule.gpu import basic, merging
+from tc.schedule.memory import Memory
+
+
+def accepts(kernel: Kernel, target: Gpu | Cpu, options: Options) -> bool:
+    """Whether the device has a mapping for a kernel whose reductions have inner axes."""
+    return matrix.accepts(kernel, target, options) if isinstance(target, Gpu) else cpu.accepts(kernel, target, options)
+
+
+def schedule(fused: Fused, layouts: Mapping[str, Layout], target: Gpu | Cpu, options: Options) -> list[Nest | HostLoop]:
+    return _region(fused.body, target, options, Memory(fused, layouts))
+
+
+def _region(
+    body: Sequence[Kernel | Repeated], target: Gpu | Cpu, options: Options, memory: Memory
+) -> list[Nest | HostLoop]:
+    steps: list[Nest | HostLoop] = []
+    for step in body:
+        if isinstance(step, Repeated):
+            steps.append(HostLoop(step.range, tuple(_region(step.body, target, options, memory))))
+            continue
+        nests = list(_lowered(step, target, options, memory))
+        previous = steps[-1] if steps and isinstance(target, Gpu) and options.fuse else None
+        if isinstance(previous, Nest) and merging.can_merge(previous, nests[0]):
+            if nests[0].thread.extent != previous.thread.extent and options.threads is None:
+                with contextlib.suppress(ArgumentError):
+                    retried = list(_lowered(step, target, replace(options, threads=previous.thread.extent), memory))
+                    nests = retried if len(retried) <= len(nests) and merging.can_merge(previous, retried[0]) else nests
+            if nests[0].thread.extent == previous.thread.extent:
+                steps[-1] = merging.merge(previous, nests.pop(0))
+        steps += nests
+    return steps
+
+
+def _lowered(kernel: Kernel, target: Gpu | Cpu, options: Options, memory: Memory) -> Iterator[Nest]:
+    origins = tuple(dict.fromkeys(origin for s in kernel.statements for origin in (*s.absorbed, s.origin)))
+    try:
+        if isinstance(target, Gpu):
+            context = Context(target, options, memory)
+            special = None if kernel.has_loop else matrix.choose(kernel, context)
+            first, *rest = (special or basic.choose(kernel, context)).lower()
+        else:
+            first, *rest = cpu.choose(kernel, Context(target, options, memory)).lower()
+    except Error:
+        raise
+    except Exception as error:
+        raise InternalError(origins[-1].describe(f"scheduling failed: {error!r}. This is a bug in tc")) from error
+    boundary = "the parts of a split reduction must all be done before they are merged" if rest else kernel.boundary
+    yield replace(first, origins=origins, bytes_moved=_bytes_moved(kernel), boundary=boundary)
+    yield from (replace(nest, origins=origins, boundary=kernel.boundary) for nest in rest)
+
+
+def _bytes_moved(kernel: Kernel) -> int:
+    """Each element that the kernel reads or writes, once."""
+    inputs = set(kernel.inputs)
+    read: dict[Tensor, int] = dict.fromkeys(inputs, 0)
+    written = 0
+    for s in kernel.statements:
+        points = s.target.size if kernel.has_loop else volume(domain(s))
+        for load in (load for load in walk.loads(*s.expressions) if load.tensor in inputs):
+            used = set(walk.variables(load))
+            read[load.tensor] += (
+                load.tensor.size if kernel.has_loop else volume(r for r in domain(s) if r.index in used)
+            )
+        if s.target in kernel.stored or (kernel.has_loop and isinstance(s, Update) and s.target.size > kernel.points):
+            written += min(points, s.target.size) * s.target.dtype.bytes
+    return written + sum(min(count, tensor.size) * tensor.dtype.bytes for tensor, count in read.items())

@@ -1,0 +1,11 @@
+// Reports a subscript that is out of bounds. The greatest report wins, so the order of the tasks does not matter.
+static __attribute__((noinline, cold)) void tc_report(unsigned long long* status, int check, long long value) {
+  unsigned long long word = tc_status_word(check, value), seen = __atomic_load_n(status, __ATOMIC_RELAXED);
+  while (seen < word && !__atomic_compare_exchange_n(status, &seen, word, true, __ATOMIC_RELAXED, __ATOMIC_RELAXED)) {}
+}
+
+TC_FUNCTION bool tc_check(unsigned long long* status, int check, long long value, long long extent) {
+  if (__builtin_expect((unsigned long long)value < (unsigned long long)extent, 1)) return true;
+  tc_report(status, check, value);
+  return false;
+}

@@ -1,0 +1,217 @@
+// Runs a plan's launches on a pool of threads. tc/runtime/cpu.py writes the table that describes them.
+//
+// A caller never waits for a worker to wake, only for tasks that one has begun. So a core that is busy with another
+// library's threads costs its share of the work and no more.
+#define _GNU_SOURCE
+#include <fenv.h>
+#include <pthread.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdatomic.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+
+enum { MOST_THREADS = 256, LINE = 128, STACK_BYTES = 8 << 20, SPIN_NANOSECONDS = 200000 };
+
+typedef union { void* pointer; int64_t integer; double real; } Argument;
+typedef void (*Kernel)(const Argument* arguments, int task, unsigned char* memory);
+
+// Memory for one task at a time, which each thread keeps between calls.
+
+typedef struct { size_t bytes; _Alignas(LINE) unsigned char start[]; } Memory;
+static pthread_key_t memory_key;
+
+static unsigned char* task_memory(size_t bytes) {
+  Memory* memory = pthread_getspecific(memory_key);
+  if (!memory || memory->bytes < bytes) {
+    void* larger;
+    if (posix_memalign(&larger, LINE, sizeof(Memory) + bytes)) return NULL;
+    free(memory);
+    memory = larger;
+    memory->bytes = bytes;
+    pthread_setspecific(memory_key, memory);
+  }
+  return memory->start;
+}
+
+// The pool. `gate` has the number of the job, whether it may still be joined, and how many workers are in it.
+
+#define JOB ((uint64_t)1 << 32)
+#define OPEN ((uint64_t)1 << 31)
+#define INSIDE (OPEN - 1)
+
+// A thread takes its own share in order, which keeps its data in its cache from call to call, and then helps others.
+typedef struct { _Alignas(LINE) _Atomic int64_t next; int64_t end; } Share;
+
+static struct {
+  _Alignas(LINE) _Atomic uint64_t gate;
+  _Alignas(LINE) Kernel kernel;
+  const Argument* arguments;
+  size_t memory_bytes;
+  int threads;
+  fenv_t environment;  // the caller's rounding and flushing, so that it does not matter who runs a task
+  _Alignas(LINE) atomic_bool taken;
+  int workers;
+  atomic_int sleepers;
+  pthread_mutex_t lock;
+  pthread_cond_t wake;
+  Share shares[MOST_THREADS];
+} pool;
+
+static void reset_pool(void) {  // also in the child of a fork, which has none of the threads
+  memset(&pool, 0, sizeof pool);
+  pthread_mutex_init(&pool.lock, NULL);
+  pthread_cond_init(&pool.wake, NULL);
+}
+
+__attribute__((constructor)) static void start(void) {
+  pthread_key_create(&memory_key, free);
+  pthread_atfork(NULL, NULL, reset_pool);
+  reset_pool();
+}
+
+static void relax(unsigned spins) {
+  if (spins % 64 == 0) sched_yield();  // whoever we wait for may need this core
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  __asm__ volatile("isb");
+#endif
+}
+
+static int64_t nanoseconds(void) {
+  struct timespec now;
+  clock_gettime(CLOCK_MONOTONIC, &now);
+  return now.tv_sec * (int64_t)1000000000 + now.tv_nsec;
+}
+
+static void take_tasks(int thread, unsigned char* memory) {
+  for (int n = 0; n < pool.threads; n++) {
+    Share* share = &pool.shares[(thread + n) % pool.threads];
+    while (atomic_load_explicit(&share->next, memory_order_relaxed) < share->end) {
+      int64_t task = atomic_fetch_add_explicit(&share->next, 1, memory_order_relaxed);
+      if (task < share->end) pool.kernel(pool.arguments, (int)task, memory);
+    }
+  }
+}
+
+// Spins for a moment, since launches come in runs, and then sleeps.
+static void await_job_after(uint64_t job) {
+  int64_t deadline = nanoseconds() + SPIN_NANOSECONDS;
+  for (unsigned spins = 1; spins % 64 || nanoseconds() < deadline; spins++) {
+    if (pool.gate / JOB != job) return;
+    relax(spins);
+  }
+  pthread_mutex_lock(&pool.lock);
+  pool.sleepers++;
+  while (pool.gate / JOB == job) pthread_cond_wait(&pool.wake, &pool.lock);
+  pool.sleepers--;
+  pthread_mutex_unlock(&pool.lock);
+}
+
+static void* work(void* number) {
+  int thread = (int)(intptr_t)number;
+  for (;;) {
+    uint64_t gate = pool.gate;
+    while ((gate & OPEN) && !atomic_compare_exchange_weak(&pool.gate, &gate, gate + 1)) {}
+    if (gate & OPEN) {
+      unsigned char* memory = thread < pool.threads ? task_memory(pool.memory_bytes) : NULL;
+      if (memory) {
+        fesetenv(&pool.environment);
+        take_tasks(thread, memory);
+      }
+      pool.gate--;
+    }
+    await_job_after(gate / JOB);
+  }
+  return NULL;
+}
+
+// If the system refuses a thread, the others do its share. Signals are left to the program's own threads.
+static void add_workers(int wanted) {
+  sigset_t all, before;
+  pthread_attr_t attributes;
+  pthread_t thread;
+  sigfillset(&all);
+  pthread_sigmask(SIG_SETMASK, &all, &before);
+  pthread_attr_init(&attributes);
+  pthread_attr_setdetachstate(&attributes, PTHREAD_CREATE_DETACHED);
+  pthread_attr_setstacksize(&attributes, STACK_BYTES);
+  while (pool.workers < wanted && !pthread_create(&thread, &attributes, work, (void*)(intptr_t)(pool.workers + 1))) {
+    pool.workers++;
+  }
+  pthread_attr_destroy(&attributes);
+  pthread_sigmask(SIG_SETMASK, &before, NULL);
+}
+
+typedef struct { int64_t threads; size_t memory_bytes; unsigned char* memory; Argument* frame; } Call;
+
+static void launch(const Call* call, Kernel kernel, const Argument* arguments, int64_t tasks) {
+  int threads = (int)(tasks < call->threads ? tasks : call->threads);
+  if (threads == 1 || atomic_exchange(&pool.taken, 1)) {  // a caller that finds the pool in use works alone
+    for (int task = 0; task < tasks; task++) kernel(arguments, task, call->memory);
+    return;
+  }
+  if (pool.workers < threads - 1) add_workers(threads - 1);
+  pool.kernel = kernel;
+  pool.arguments = arguments;
+  pool.memory_bytes = call->memory_bytes;
+  pool.threads = threads;
+  fegetenv(&pool.environment);
+  for (int n = 0; n < threads; n++) {
+    atomic_store_explicit(&pool.shares[n].next, tasks * n / threads, memory_order_relaxed);
+    pool.shares[n].end = tasks * (n + 1) / threads;
+  }
+  pool.gate += JOB + OPEN;
+  if (pool.sleepers) {
+    pthread_mutex_lock(&pool.lock);
+    pthread_cond_broadcast(&pool.wake);
+    pthread_mutex_unlock(&pool.lock);
+  }
+  take_tasks(0, call->memory);
+  pool.gate -= OPEN;
+  for (unsigned spins = 1; pool.gate & INSIDE; spins++) relax(spins);
+  pool.taken = 0;
+}
+
+// The table. A slot is a position in the frame: the buffers, then the scalars, then the variables of the loops.
+//
+//   table  = threads, memory bytes, slots given, slots in all, steps
+//   steps  = length in words, step...
+//   step   = kernel, tasks, count, (slot, offset in bytes)...  |  0, slot, bound, bound, steps
+//   bound  = constant, count, (slot, factor)...
+
+static int64_t read_bound(const int64_t** at, const Argument* frame) {
+  int64_t value = *(*at)++;
+  for (int64_t count = *(*at)++; count; count--, *at += 2) value += frame[(*at)[0]].integer * (*at)[1];
+  return value;
+}
+
+static void run_steps(const Call* call, const int64_t* steps) {
+  for (const int64_t *at = steps + 1, *end = at + *steps; at < end;) {
+    Kernel kernel = (Kernel)(intptr_t)*at++;
+    if (kernel) {
+      int64_t tasks = *at++, count = *at++;
+      Argument arguments[count + 1];
+      for (int n = 0; n < count; n++, at += 2) arguments[n].integer = call->frame[at[0]].integer + at[1];
+      launch(call, kernel, arguments, tasks);
+    } else {
+      int64_t* variable = &call->frame[*at++].integer;
+      int64_t first = read_bound(&at, call->frame), stop = read_bound(&at, call->frame);
+      for (*variable = first; *variable < stop; ++*variable) run_steps(call, at);
+      at += 1 + *at;
+    }
+  }
+}
+
+// Returns 0, or 1 if there was no memory for a task, in which case nothing has run.
+int tc_run(const int64_t* table, const void* given) {
+  Argument frame[table[3] + 1];
+  memcpy(frame, given, table[2] * sizeof(Argument));
+  Call call = {table[0] < MOST_THREADS ? table[0] : MOST_THREADS, table[1], task_memory(table[1]), frame};
+  if (!call.memory) return 1;
+  run_steps(&call, table + 4);
+  return 0;
+}

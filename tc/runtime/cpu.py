@@ -1,0 +1,131 @@
+"""Builds a plan's C kernels, and runs the whole plan in one foreign call to the thread pool of `kernels/cpu/pool.c`."""
+
+from __future__ import annotations
+
+import array
+import ctypes
+import functools
+import os
+import platform
+import struct
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+from tc import resources
+from tc.diagnostics import BackendError
+from tc.options import Cpu
+from tc.plan import Bound, Launch, Plan, Pointer, Repeat, Scalar, launches_of
+from tc.runtime import toolchain
+
+_UNIT_CHARACTERS = 20_000  # of kernels in one run of the compiler; a large plan is built by several at once
+
+
+def available() -> bool:
+    return toolchain.available("c")
+
+
+@functools.cache
+def host() -> Cpu:
+    features = toolchain.processor().split()
+    if platform.machine().lower() in ("arm64", "aarch64"):
+        return Cpu(16, 32)
+    if "avx512dq" in features:
+        return Cpu(64, 32)
+    return Cpu(32, 16) if "avx2" in features else Cpu(16, 16)
+
+
+def thread_count() -> int:
+    """`$TC_NUM_THREADS`, or the number of processors that this process may use."""
+    text = os.environ.get("TC_NUM_THREADS", "").strip()
+    if not text:
+        return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    if not (text.isdecimal() and len(text) < 10 and int(text) > 0):
+        raise BackendError(f"TC_NUM_THREADS is a positive number of threads, not {text!r}")
+    return int(text)
+
+
+@functools.cache
+def _pool() -> Callable[[bytes, bytes], int]:
+    source = (resources.folder("kernels") / "cpu" / "pool.c").read_text(encoding="utf-8")
+    # With no `argtypes`, ctypes passes bytes as pointers by its shortest path. It releases the GIL.
+    return toolchain.load_library(source, "c", ("-std=gnu11", "-O1", "-pthread", "-lm")).tc_run
+
+
+def _units(plan: Plan) -> list[dict[str, str]]:
+    units: list[dict[str, str]] = []
+    for name, text in plan.kernels:
+        if not units or sum(map(len, units[-1].values())) > _UNIT_CHARACTERS:
+            units.append({})
+        units[-1][name] = text
+    return units
+
+
+def _load(plan: Plan, threads: int) -> dict[str, int]:
+    """The address of each kernel. ctypes never unloads a library, so they stay valid."""
+
+    def load(unit: dict[str, str]) -> dict[str, int]:
+        library = toolchain.load_library("\n".join([plan.prelude, *unit.values()]), "c", plan.options)
+        return {name: ctypes.cast(library[name], ctypes.c_void_p).value or 0 for name in unit}
+
+    units = _units(plan)
+    if len(units) <= 1:
+        return load(units[0]) if units else {}
+    with ThreadPoolExecutor(threads) as builders:
+        return {name: address for found in builders.map(load, units) for name, address in found.items()}
+
+
+class _Table:
+    """Writes a plan in the form that `pool.c` describes."""
+
+    def __init__(self, plan: Plan, kernels: Mapping[str, int]) -> None:
+        self.kernels = kernels
+        self.buffers = {buffer.name: n for n, buffer in enumerate(plan.buffers)}
+        self.scalars = {scalar.scalar: len(plan.buffers) + n for n, scalar in enumerate(plan.scalars)}
+        self.slots = len(plan.buffers) + len(plan.scalars)
+
+    def steps(self, entries: Sequence[Launch | Repeat]) -> list[int]:
+        words = [word for e in entries for word in (self._launch(e) if isinstance(e, Launch) else self._repeat(e))]
+        return [len(words), *words]
+
+    def _launch(self, launch: Launch) -> list[int]:
+        words = [self.kernels[launch.kernel], launch.grid[0], len(launch.args)]
+        for argument in launch.args:
+            if isinstance(argument, Pointer):
+                words += [self.buffers[argument.buffer], argument.offset]
+            else:
+                assert isinstance(argument, Scalar)
+                words += [self.scalars[argument.scalar], 0]
+        return words
+
+    def _repeat(self, repeat: Repeat) -> list[int]:
+        head = [0, self.slots, *self._bound(repeat.start), *self._bound(repeat.stop)]
+        self.scalars[repeat.variable] = self.slots
+        self.slots += 1
+        return head + self.steps(repeat.launches)
+
+    def _bound(self, bound: Bound) -> list[int]:
+        terms = dict(bound) if isinstance(bound, dict) else {"1": bound}
+        constant = terms.pop("1", 0)
+        return [constant, len(terms), *(word for name, f in terms.items() for word in (self.scalars[name], f))]
+
+
+def _format(scalar: Scalar) -> str:
+    return "d" if "float" in scalar.dtype else "Q" if scalar.dtype == "uint64" else "q"
+
+
+class CpuExecutor:
+    """An `Executor`. The number of threads is fixed when it is made."""
+
+    def __init__(self, plan: Plan) -> None:
+        threads = thread_count()
+        table = _Table(plan, _load(plan, threads))
+        given = table.slots
+        steps = table.steps(plan.launches)
+        self._task_bytes = max((launch.shared_bytes for launch in launches_of(plan.launches)), default=0)
+        self._table = array.array("q", [threads, self._task_bytes, given, table.slots, *steps]).tobytes()
+        self._pack = struct.Struct(f"={len(plan.buffers)}Q{''.join(map(_format, plan.scalars))}").pack
+        self._run = _pool()
+
+    def __call__(self, addresses: Sequence[int], scalars: Sequence[int | float], stream: int = 0) -> None:
+        if self._run(self._table, self._pack(*addresses, *scalars)):
+            raise BackendError(f"there is no memory left for the {self._task_bytes} bytes that a task works in")

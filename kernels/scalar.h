@@ -69,7 +69,7 @@ TC_FUNCTION float tc_double_to_odd_float(double x) {
   TC_SATURATE(name, T, uint64, unsigned long long, 0, 18446744073709551615ull) \
   TC_FUNCTION T tc_mod_##name(T a, T b) { \
     T r = fmod##f(a, b); \
-    return r == 0 ? copysign##f(0, b) : (r < 0) != (b < 0) ? r + b : r; \
+    return r == 0 ? copysign##f((T)0, b) : (r < 0) != (b < 0) ? r + b : r; \
   }
 TC_FLOAT_OPS(float32, float, f)
 TC_FLOAT_OPS(float64, double, )

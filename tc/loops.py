@@ -199,6 +199,7 @@ class Nest:
     origins: tuple[Origin, ...] = field(default=(), repr=False)
     bytes_moved: int = 0
     boundary: str = ""
+    vector_bytes: int = 0  # in one register of the CPU
 
 
 @dataclass(frozen=True, eq=False)

@@ -26,6 +26,7 @@ from tc.plan import (
     Plan,
     Pointer,
     Repeat,
+    Role,
     Scalar,
     TensorMap,
 )
@@ -104,7 +105,7 @@ class _Assembly:
             if isinstance(p, Tensor):
                 layout = layouts.get(p.name) or Layout(dense_strides(p.shape))
                 strides = None if layout.strides == dense_strides(p.shape) else layout.strides
-                role = "inout" if p in updated else "input"
+                role: Role = "inout" if p in updated else "input"
                 yield Buffer(p.name, role, p.dtype.value, p.shape, False, strides, layout.misalignment)
         for name, tensor in self.program.results:
             yield Buffer(name, "output", tensor.dtype.value, tensor.shape)

@@ -35,7 +35,8 @@ def const(value: int | float, dtype: DType = I64) -> Const:
     return Const((int(value) - least) % (1 << dtype.bits) + least, dtype)
 
 
-TRUE, FALSE = const(True, BOOL), const(False, BOOL)
+TRUE: Expr = const(True, BOOL)
+FALSE: Expr = const(False, BOOL)
 
 
 def _expr(value: Operand, dtype: DType = I64) -> Expr:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import islpy as isl
 
@@ -16,7 +17,10 @@ from tc.poly.model import Model
 
 Body = Callable[[Sequence[Expr]], Sequence[Instruction]]  # the code for one point, given its coordinates
 
-_OP = isl.ast_expr_op_type
+# islpy's stubs misname some members of these, and have the getters return plain integers.
+_NODE: Any = isl.ast_node_type
+_EXPR: Any = isl.ast_expr_type
+_OP: Any = isl.ast_expr_op_type
 _BINARY = {
     _OP.add: "add",
     _OP.sub: "sub",
@@ -65,13 +69,13 @@ class _Translation:
 
     def node(self, node: isl.AstNode) -> Iterator[Instruction]:
         match node.get_type():
-            case isl.ast_node_type.block:
+            case _NODE.block:
                 children = node.block_get_children()
                 for n in range(children.n_ast_node()):
                     yield from self.node(children.get_at(n))
-            case isl.ast_node_type.for_:
+            case _NODE.for_:
                 yield self._loop(node)
-            case isl.ast_node_type.if_:
+            case _NODE.if_:
                 otherwise = tuple(self.node(node.if_get_else_node())) if node.if_has_else_node() else ()
                 yield If(self.expr(node.if_get_cond()), tuple(self.node(node.if_get_then_node())), otherwise)
             case _:
@@ -87,9 +91,9 @@ class _Translation:
         return For(index, lo, hi, node.for_get_inc().get_val().to_python(), tuple(self.node(node.for_get_body())))
 
     def expr(self, e: isl.AstExpr) -> Expr:
-        if e.get_type() == isl.ast_expr_type.id:
+        if e.get_type() == _EXPR.id:
             return self.names[e.get_id().get_name()]
-        if e.get_type() == isl.ast_expr_type.int:
+        if e.get_type() == _EXPR.int:
             return build.const(int(e.get_val().to_str()))
         op, args = e.get_op_type(), [self.expr(e.get_op_arg(n)) for n in range(e.get_op_n_arg())]
         if op in _BINARY:

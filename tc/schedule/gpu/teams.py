@@ -123,8 +123,8 @@ class _Lowering:
         if access is None or length < 2 * run:
             return None
         placement = self.emitter.place(access.tensor)
-        origin = {**{r.index: build.const(0) for m in self.work.monoids for r in m.ranges}, **self.points[0]}
-        start = placement.offset(walk.rewrite_all(access.subscripts, given=origin)).expr()
+        origin: Point = {r.index: build.const(0) for monoid in self.work.monoids for r in monoid.ranges}
+        start = placement.offset(walk.rewrite_all(access.subscripts, given=origin | self.points[0])).expr()
         start = build.add(start, placement.array.misalignment // access.dtype.bytes)
         first_run = self.emitter.let(build.div(build.add(start, run - 1), run), "aligned")
         return build.sub(build.mul(first_run, run), start)

@@ -126,7 +126,7 @@ def choose(work: Work, context: Context[Gpu]) -> Transpose | None:
     if min(_length(source), _length(target)) < _SHORTEST_SIDE:
         return None
     direct = [access for access in accesses if access not in staged]
-    vector = min(widest_vector(memory, *side, options.vector) for side in ((staged, source), (direct, target)))
+    vector = widest_vector(memory, direct, target, widest_vector(memory, staged, source, options.vector))
     vector = math.gcd(vector, 8, _length(source), _length(target))
     squares = {1: 32, 8: 8}.get(vector, 16)
     threads = options.threads or min(256, squares**2)

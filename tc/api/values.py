@@ -62,7 +62,6 @@ class Omitted:
 OMITTED = Omitted()
 
 
-@functools.lru_cache(maxsize=256)
 def number_type(kind: type) -> type[Number] | None:
     """The Python type that a scalar of this one counts as."""
     if issubclass(kind, bool | np.bool_):
@@ -75,27 +74,33 @@ def number_type(kind: type) -> type[Number] | None:
 
 def number(value: Any) -> Number:
     """Of a scalar, or an array of rank 0."""
+    if type(value) is int:
+        return value
     convert = number_type(type(value))
     return convert(value) if convert else value.item()
 
 
-def _read_number(value: Any) -> tuple[Hashable, Number]:
-    plain = number(value)
+def _read_number(convert: type[Number], value: Any) -> tuple[Hashable, Number]:
+    plain = convert(value)
     return number_class(plain), plain
+
+
+def _read_other(value: Any) -> tuple[Hashable, None]:
+    return (type(value),), None
 
 
 class _Readers(dict[type, libraries.Reader]):
     """A reader for each type. It gives a key for what compiled code depends on, and a word: an address or a number."""
 
     def __missing__(self, kind: type) -> libraries.Reader:
-        if number_type(kind):
-            return self.setdefault(kind, _read_number)
+        if convert := number_type(kind):
+            return self.setdefault(kind, functools.partial(_read_number, convert))
         if issubclass(kind, Compilable):
             return self.setdefault(kind, lambda function: (function.unit, None))
         if issubclass(kind, str):
             return self.setdefault(kind, lambda name: ((str, name), None))
         reader = libraries.reader(kind)
-        return self.setdefault(kind, reader) if reader else lambda value: (kind, None)
+        return self.setdefault(kind, reader) if reader else _read_other
 
 
 READERS = _Readers({float: lambda value: ("float", value), int: lambda value: (number_class(value), value)})

@@ -20,6 +20,7 @@ from tc.runtime.launch import Runner
 from tc.runtime.places import Place
 
 _MOST_BLOCKS = (2**31 - 1, 65535, 65535)
+_ATTRIBUTES = (75, 76, 16)  # cudaDevAttr: ComputeCapabilityMajor, ComputeCapabilityMinor, MultiProcessorCount
 _NO_GPU = 'Use backend="simulator" to run the same kernels on the host, or compile with arch="sm_90".'
 
 # These take the addresses of the buffers, and the scalars followed by the variables of the enclosing repeats.
@@ -66,9 +67,7 @@ def target(device: int | None) -> Gpu:
     """Of a device, by default the current one."""
     number = current_device() if device is None else device
     with _asking(f"query GPU {number}") as cupy:
-        runtime = cupy.cuda.runtime
-        names = ("ComputeCapabilityMajor", "ComputeCapabilityMinor", "MultiProcessorCount")
-        major, minor, count = (runtime.deviceGetAttribute(getattr(runtime, f"cudaDevAttr{n}"), number) for n in names)
+        major, minor, count = (cupy.cuda.runtime.deviceGetAttribute(code, number) for code in _ATTRIBUTES)
     if (major, minor) < (7, 5):
         raise BackendError(f'GPU {number} is sm_{major}{minor}, and tc needs sm_75 or later. Use backend="cpu".')
     return Gpu(f"sm_{major}{minor}", count)
@@ -174,7 +173,7 @@ class CudaExecutor:
 def _packer(dtype: DType) -> Callable[[Any], Any]:
     make = dtype.numpy.type
     if not dtype.is_float:
-        return make  # type: ignore[no-any-return]
+        return make
     safe = 65504.0 if dtype.bits == 16 else 3e38
 
     def pack(value: float) -> Any:

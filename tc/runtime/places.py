@@ -114,7 +114,7 @@ class TorchPlace(Place):
         return np.asarray(tensor.numpy())
 
     def from_numpy(self, array: np.ndarray[Any, Any]) -> Any:
-        array = np.require(array, array.dtype.newbyteorder("="), "CWA")
+        array = np.require(array, array.dtype.newbyteorder("="), ["C", "W", "A"])
         if array.dtype.name == BF16.value:
             return self._torch.from_numpy(array.view(np.int16)).view(self._torch.bfloat16).to(self._device)
         return self._torch.from_numpy(array).to(self._device)
@@ -168,7 +168,7 @@ class CupyPlace(Place):
 
     def from_numpy(self, array: np.ndarray[Any, Any]) -> Any:
         with self._cupy.cuda.Device(self.device):
-            return self._cupy.asarray(np.require(array, array.dtype.newbyteorder("="), "CA"), blocking=True)
+            return self._cupy.asarray(np.require(array, array.dtype.newbyteorder("="), ["C", "A"]), blocking=True)
 
     def from_dlpack(self, array: Any) -> Any:
         with self._cupy.cuda.Device(self.device):

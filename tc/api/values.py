@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import operator
 from collections.abc import Hashable
@@ -41,11 +42,10 @@ class Spec:
 
 
 def _element_type(dtype: Any) -> DType:
-    name = str(dtype).removeprefix("torch.")
-    try:
-        name = _TC_SPELLINGS.get(name) or (name if name == BF16.value else np.dtype(dtype).name)
-    except (TypeError, ValueError, SyntaxError):
-        return libraries.element_type(name, "Spec")
+    name = _TC_SPELLINGS.get(str(dtype), str(dtype))
+    if dtype is not None and name == str(dtype):
+        with contextlib.suppress(TypeError, ValueError, SyntaxError):  # PyTorch's types, and "bfloat16", go by name
+            name = np.dtype(dtype).name
     return libraries.element_type(name, "Spec")
 
 

@@ -25,6 +25,8 @@ import platformdirs
 
 from tc.diagnostics import BackendError, TCWarning
 
+COMPILED = "compiled"
+REMEDY = "Set TC_CACHE_DIR to a folder of your own that has room."
 DEFAULT_MEGABYTES = 1024
 _ENTRY_OVERHEAD = 8192  # a folder, and a file's last block
 _GRACE_SECONDS = 60  # an entry used this recently may be about to be loaded
@@ -109,7 +111,7 @@ def _turn(name: str) -> threading.Lock:
 def _find(name: str) -> tuple[Path, bytes] | None:
     entries = [_fallback() / name] if _fallback.cache_info().currsize else []
     with contextlib.suppress(OSError):
-        entries.append(private_folder("compiled") / name)
+        entries.append(private_folder(COMPILED) / name)
     for entry in entries:
         with contextlib.suppress(OSError):
             for path in entry.iterdir():
@@ -124,7 +126,7 @@ def _find(name: str) -> tuple[Path, bytes] | None:
 def _store(name: str, suffix: str, content: bytes) -> Path:
     limit = _limit()
     try:
-        path = _publish(private_folder("compiled") / name, suffix, content)
+        path = _publish(private_folder(COMPILED) / name, suffix, content)
     except OSError as error:
         _warn_once(root(), error.strerror or str(error))
         return _publish(_fallback() / name, suffix, content)
@@ -176,7 +178,7 @@ def _trim(folder: Path, limit: float) -> None:
 @functools.cache
 def _warn_once(folder: Path, reason: str) -> None:
     message = f"cannot use the cache in {folder} ({reason}), so every process compiles afresh"
-    warnings.warn(f"{message}. Set TC_CACHE_DIR to a folder of your own that has room.", TCWarning, stacklevel=2)
+    warnings.warn(f"{message}. {REMEDY}", TCWarning, stacklevel=2)
 
 
 @functools.cache

@@ -73,18 +73,20 @@ def _allocator(plan: Plan, buffer: Buffer, place: Place) -> Allocator:
 
 def converter(name: str, dtype: DType) -> Callable[[Any], int | float]:
     """Makes a Python number fit to be passed as a scalar of this type."""
-    if dtype.is_float:
-        return float
-    if dtype is BOOL:
-        return bool
     least, most = dtype.limits
 
-    def convert(value: int) -> int:
+    def to_float(value: float) -> float:
+        try:
+            return float(value)
+        except OverflowError:
+            raise ArgumentError(f"{name} is an integer too large for any float") from None
+
+    def to_integer(value: int) -> int:
         if not least <= value <= most:
             raise ArgumentError(f"{name} is {value}, but its type, {dtype}, holds only {least} to {most}")
         return value
 
-    return convert
+    return to_float if dtype.is_float else bool if dtype is BOOL else to_integer
 
 
 def launcher(

@@ -27,7 +27,7 @@ SCENARIOS = {}
 RUNTIME = {
     **{name: name for name in ("getDevice", "getDeviceCount", "setDevice", "streamIsCapturing", "malloc")},
     **{name: name for name in ("memset", "memcpy", "eventCreateWithFlags", "eventRecord", "streamWaitEvent")},
-    **{"memsetAsync": "memset", "memcpyAsync": "memcpy", "hostAlloc": "malloc"},
+    "memsetAsync": "memset", "memcpyAsync": "memcpy", "hostAlloc": "malloc",
     **dict.fromkeys(["_ensure_context", "free", "freeHost", "streamSynchronize", "eventDestroy"], "ignored"),
 }
 
@@ -81,9 +81,13 @@ class Driver:
         else:
             raw = RawLaunch.from_address(data)
             fields = enumerate(self.layout.split())
-            args = [x for n, f in fields for x in struct.unpack(f, ctypes.string_at(raw.parameters[n], struct.calcsize(f)))]
+            args = [
+                x for n, f in fields for x in struct.unpack(f, ctypes.string_at(raw.parameters[n], struct.calcsize(f)))
+            ]
             name, device = raw.name[0].decode(), self.library.tc_getDevice()
-            self.launches.append(SimpleNamespace(name=name, sizes=raw.sizes[:], stream=raw.stream, device=device, args=args))
+            self.launches.append(
+                SimpleNamespace(name=name, sizes=raw.sizes[:], stream=raw.stream, device=device, args=args)
+            )
             self.order.append(("launch", raw.stream))
             if self.effect:
                 self.effect(*args)
@@ -158,7 +162,9 @@ def large_shared_memory_is_allowed_on_each_device_and_never_taken_back(driver):
         driver.set(device=device)
         large([0, 0], [])
         small([0, 0], [])
-    assert [(seen.device, seen.sizes[6]) for seen in driver.launches] == [(d, n) for d in (0, 1) for n in (200_000, 60_000)]
+    assert [(seen.device, seen.sizes[6]) for seen in driver.launches] == [
+        (d, n) for d in (0, 1) for n in (200_000, 60_000)
+    ]
 
 
 @scenario

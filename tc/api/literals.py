@@ -1,0 +1,107 @@
+"""Arguments and options as they are spelled on the command line."""
+
+from __future__ import annotations
+
+import ast
+import dataclasses
+import math
+import re
+import zipfile
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tc.api.binding import arrange
+from tc.api.function import Function
+from tc.api.program import Program, standard_library
+from tc.api.values import OMITTED, Spec
+from tc.diagnostics import ArgumentError
+from tc.ir.dtypes import BF16, DType
+from tc.options import Options
+from tc.runtime.launch import require_room
+from tc.runtime.places import HOST
+from tc.sema import Parameter
+
+_SHAPE = re.compile(r"(\d+(?:[x,]\d+)*)(?::(\w+))?")
+
+
+def arguments(function: Function, words: Sequence[str], scope: Sequence[Program]) -> list[Any]:
+    """A value for each parameter, with a `Spec` for each shape. A def's name is looked up in `scope`."""
+    pairs = [re.fullmatch(r"([^\W\d]\w*)=(.*)", word) for word in words]
+    named = {pair[1]: pair[2] for pair in pairs if pair}
+    texts = arrange(function.unit, [word for word, pair in zip(words, pairs) if not pair], named)
+    parameters = function.unit.parameters
+    return [text if text is OMITTED else _argument(p, text, scope) for p, text in zip(parameters, texts)]
+
+
+def _argument(parameter: Parameter, text: str, scope: Sequence[Program]) -> Any:
+    if parameter.type is None:
+        return next((program[text] for program in (*scope, standard_library()) if text in program), text)
+    declared = _declared_type(parameter.type.element.id)
+    if text.lower().endswith(".npy"):
+        return _load(text)
+    shape = _SHAPE.fullmatch(text.lower())
+    if shape and not parameter.is_scalar:
+        return Spec([int(length) for length in re.split("[x,]", shape[1])], shape[2] or declared)
+    if (value := number(text)) is not None:
+        return np.array(value, declared) if parameter.inout else value
+    wanted = "a number" if parameter.is_scalar else "a shape such as 128x1024 or 128x1024:half"
+    raise ArgumentError(f"{parameter.name} is given as {text!r}, but needs {wanted}, or a .npy file")
+
+
+def number(text: str) -> bool | int | float | None:
+    if text.lower() in ("true", "false"):
+        return text.lower() == "true"
+    for parse in (int, lambda digits: int(digits, 0), float):
+        try:
+            return parse(text)  # type: ignore[no-any-return,no-untyped-call]
+        except ValueError:
+            continue
+    return None
+
+
+def _declared_type(element: str) -> np.dtype[Any]:
+    spellings = {"int", "byte", *(name for dtype in DType for name in (str(dtype), dtype.value))}
+    return Spec((), element if element in spellings else "float").dtype  # a type variable is float
+
+
+def _load(path: str) -> np.ndarray[Any, Any]:
+    try:
+        array = np.load(path, allow_pickle=False)
+    except (ValueError, EOFError, zipfile.BadZipFile):
+        array = None
+    if not isinstance(array, np.ndarray):
+        raise ArgumentError(f"{path} is not one whole array of numbers, as numpy.save writes")
+    # numpy.save records only the size of a type that is not NumPy's own.
+    return array.view(BF16.numpy) if array.dtype == np.dtype("V2") else array
+
+
+def drawn(values: Sequence[Any], seed: int) -> list[Any]:
+    """Random data for each `Spec`: standard normal, or integers small enough to subscript any axis of any argument."""
+    random = np.random.default_rng(seed)
+    lengths = [length for value in values for length in getattr(value, "shape", ())]
+
+    def draw(spec: Spec) -> np.ndarray[Any, Any]:
+        dtype = DType(spec.dtype.name)
+        require_room(f"random data of shape {spec.shape}", 8 * math.prod(spec.shape), HOST)
+        if dtype.is_float:
+            return np.asarray(random.standard_normal(spec.shape)).astype(spec.dtype)
+        most = min(dtype.limits[1], max(min(lengths, default=1) - 1, 0))
+        return np.asarray(random.integers(0, most, spec.shape, endpoint=True)).astype(spec.dtype)
+
+    return [draw(value) if isinstance(value, Spec) else value for value in values]
+
+
+def options(settings: Sequence[str]) -> Options | None:
+    """From words such as `tf32` and `tile=64,64,8`."""
+    known = [field.name for field in dataclasses.fields(Options)]
+    chosen: dict[str, Any] = {}
+    for name, _, text in (setting.partition("=") for setting in settings):
+        if name not in known:
+            raise ArgumentError(f"there is no option {name}; they are {', '.join(known)}")
+        try:
+            chosen[name] = ast.literal_eval(text.capitalize() or "True")
+        except (ValueError, SyntaxError):
+            chosen[name] = text  # Options says what it should be
+    return Options(**chosen) if chosen else None

@@ -1,0 +1,176 @@
+"""Rewrites a flat program into the part of the IR that TC can say.
+
+TC has no checks to write down, no predicate on a write, no bounds on a written index that depend on other indices or
+on data, and wants to see for itself that `=` writes no element twice.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterator, Sequence
+from dataclasses import replace
+
+from tc.diagnostics import CompileError
+from tc.ir import build, trips, walk
+from tc.ir.dtypes import BOOL, I32
+from tc.ir.expr import Cast, Check, Const, Expr, Load, Op, Tensor, Var, axis
+from tc.ir.program import Loop, Map, Node, Range, Reduce, Statement, Update, identity
+
+_ARITHMETIC = frozenset({"add", "sub", "mul", "div", "mod", "neg", "min", "max"})
+
+
+def sayable(body: Sequence[Node], hidden: Container[str]) -> list[Node]:
+    """`hidden` has the names of built-ins that cannot be used; `min` and `max` can be done without."""
+    said: list[Node] = []
+    for node in body:
+        if isinstance(node, Loop):
+            said.append(replace(node, body=tuple(sayable(node.body, hidden))))
+            continue
+        assert isinstance(node, Statement), "only an inlined program can be printed"
+        plain = _unchecked(_rectangular(node) if isinstance(node, Update) else node, hidden)
+        said += _update(plain) if isinstance(plain, Update) else _bounded(plain)
+    return said
+
+
+def _unchecked(statement: Statement, hidden: Container[str]) -> Statement:
+    def rule(node: Expr) -> Expr | None:
+        match node:
+            case Check():
+                return build.TRUE
+            case Op("min" | "max" as name, (a, b)) if name in hidden:
+                wins = build.op("lt" if name == "min" else "gt", a, b)
+                return build.select(build.either(wins, build.op("ne", a, a)) if a.dtype.is_float else wins, a, b)
+        return None
+
+    return statement.rewritten(lambda roots: walk.rewrite_all(roots, rule))
+
+
+def _arithmetic(node: Expr) -> bool:
+    if node.dtype.is_float or node.dtype is BOOL:
+        return False
+    return isinstance(node, Var | Const | Cast) or (isinstance(node, Op) and node.name in _ARITHMETIC)
+
+
+def _bounded(statement: Map | Reduce) -> list[Statement]:
+    """A bound that is more than arithmetic on integers, read or not, is worked out by a statement of its own."""
+    if isinstance(statement, Map):
+        return [statement]
+    before: list[Statement] = []
+
+    def simple(end: Expr) -> Expr:
+        if all(_arithmetic(n) or isinstance(n, Load) for n in walk.nodes(end, children=_outside_reads)):
+            return end
+        used = walk.variables(end)
+        if any(r.index in used for r in statement.ranges):
+            return end
+        axes = tuple(a for a in statement.axes if a in used) or (axis("i", 1),)
+        before.append(Map(Tensor("bound", end.dtype, tuple(a.extent for a in axes)), axes, end, statement.origin))
+        return build.load(before[-1].target, axes)
+
+    ranges = tuple(Range(r.index, simple(r.lo), simple(r.hi)) for r in statement.ranges)
+    return [*before, replace(statement, ranges=ranges)]
+
+
+def _outside_reads(node: Expr) -> tuple[Expr, ...]:
+    return () if isinstance(node, Load) else node.children
+
+
+def _substituted(update: Update, index: Var, value: Expr) -> Update:
+    return update.rewritten(lambda roots: walk.rewrite_all(roots, None, {index: value}))
+
+
+def _rectangular(update: Update) -> Update:
+    """Runs a range whose bounds are not size expressions as a longer one, under a predicate."""
+    conditions = []
+    for n in range(len(update.ranges)):
+        old, indices = update.ranges[n], {r.index for r in update.ranges}
+        if all(_arithmetic(node) and node not in indices for node in walk.nodes(old.lo, old.hi)):
+            continue
+        length = build.sub(old.hi, old.lo)
+        limit = _limit(update, old.index, length)
+        fixed, name = build.known(limit), old.index.name
+        new = Range.between(name, build.const(0), limit) if fixed is None else Range.of(axis(name, max(fixed, 0)))
+        conditions.append(build.lt(new.index, length))
+        update = _substituted(update, old.index, build.add(old.lo, new.index))
+        update = replace(update, ranges=(*update.ranges[:n], new, *update.ranges[n + 1 :]))
+    return replace(update, predicate=build.both(*conditions, update.predicate))
+
+
+def _limit(update: Update, index: Var, length: Expr) -> Expr:
+    indices = {r.index for r in update.ranges}
+    if limit := trips.linear_limit(length, lambda scalar: scalar not in indices):
+        return limit
+    assumed = set(build.conjuncts(update.predicate))
+    checked = trips.checked_limit(index, update.expressions, assumed, lambda term: index not in walk.variables(term))
+    if checked is None:
+        raise CompileError.at(update.origin, f"this cannot be printed without calls: {index.name} has no known limit")
+    return build.const(checked)
+
+
+def _update(update: Update) -> Iterator[Statement]:
+    for single in [r.index for r in update.ranges if r.constant and r.index.extent == 1]:
+        update = _substituted(update, single, build.const(0))
+        update = replace(update, ranges=tuple(r for r in update.ranges if r.index is not single))
+    predicate, base = update.predicate, update.base
+    always = predicate is build.TRUE
+    never = predicate is build.FALSE or any(r.constant and not r.index.extent for r in update.ranges)
+    inside = all(s.bounds[0] >= 0 and s.bounds[1] < n for s, n in zip(update.subscripts, base.shape))
+    if never or not (base.size or always):
+        axes = _axes(base)
+        yield Map(update.target, axes, build.load(base, axes), update.origin)
+    elif update.op:
+        nothing = build.const(-0.0, base.dtype) if update.op == "add" else identity(update.op, base.dtype)
+        subscripts = update.subscripts if inside else tuple(build.select(predicate, s, 0) for s in update.subscripts)
+        value = build.select(predicate, update.value, nothing)
+        yield replace(update, subscripts=subscripts, value=value, predicate=build.TRUE)
+    elif (always and _affine(update)) or ((always or inside) and _one_to_one(update)):
+        value = build.select(predicate, update.value, build.load(base, update.subscripts))
+        yield replace(update, value=value, predicate=build.TRUE)
+    else:
+        yield from _by_scatter(update)
+
+
+def _axes(tensor: Tensor) -> tuple[Var, ...]:
+    return tuple(axis(f"i{n}", extent) for n, extent in enumerate(tensor.shape))
+
+
+def _by_scatter(update: Update) -> Iterator[Statement]:
+    """Scatters the values, and marks where they went, with `max`: it keeps every value as it is."""
+    base, axes = update.base, _axes(update.base)
+    wide = I32 if base.dtype is BOOL else base.dtype.wide
+    reads = []
+    for name, value in (("written", build.const(1, I32)), (f"new_{base.name}", build.cast(update.value, wide))):
+        empty, filled = (Tensor(name, value.dtype, base.shape) for _ in range(2))
+        yield Map(empty, axes, identity("max", value.dtype), update.origin)
+        yield from _update(replace(update, target=filled, base=empty, value=value, op="max"))
+        reads.append(build.load(filled, axes))
+    value = build.select(build.eq(reads[0], 1), build.cast(reads[1], base.dtype), build.load(base, axes))
+    yield Map(update.target, axes, value, update.origin)
+
+
+def _affine(update: Update) -> bool:
+    """Then whether an element is written twice can be decided, and the IR promises that none is."""
+
+    def affine(node: Expr) -> bool:
+        if isinstance(node, Op):
+            return node.name in ("add", "sub") or (
+                node.name in ("mul", "div", "mod") and isinstance(node.args[1], Const)
+            )
+        return isinstance(node, Var | Const) or (isinstance(node, Cast) and not node.wraps)
+
+    nodes = set(walk.nodes(*update.subscripts))
+    return all(map(affine, nodes)) and all(r.index in nodes for r in update.ranges)
+
+
+def _one_to_one(update: Update) -> bool:
+    """Whether each index can be read off one subscript, as a digit in a sum of multiples of indices and scalars."""
+    unknown = {r.index for r in update.ranges}
+    forms = [build.linear(s).terms for s in update.subscripts if trips.is_linear(s, lambda _: True)]
+    while unknown:
+        for terms in forms:
+            spans = {t: abs(factor) * (t.bounds[1] - t.bounds[0]) for t, factor in terms.items() if t in unknown}
+            if found := [t for t in spans if abs(terms[t]) > sum(spans.values()) - spans[t]]:
+                unknown.difference_update(found)
+                break
+        else:
+            return False
+    return True

@@ -1,7 +1,4 @@
-"""The back ends: which one a call gets, what it compiles for, and what executes its plans.
-
-Each is imported when it is first chosen.
-"""
+"""The back ends: which one a call gets, what it compiles for, and what executes its plans."""
 
 from __future__ import annotations
 
@@ -11,7 +8,7 @@ from tc.api import notices
 from tc.diagnostics import ArgumentError, BackendError
 from tc.options import Cpu, Gpu, Options
 from tc.plan import Plan
-from tc.runtime import toolchain
+from tc.runtime import cpu, cuda, simulator, toolchain
 from tc.runtime.executor import Executor
 from tc.runtime.places import Place
 
@@ -34,13 +31,9 @@ def choose(name: str | None, home: Place, arch: str | None = None) -> Backend:
     if name == "reference":
         return Backend(name, None)
     if name == "cpu":
-        from tc.runtime.cpu import CpuExecutor
-
-        return Backend(name, CpuExecutor.host())
+        return Backend(name, cpu.host())
     if arch is not None or name == "simulator":
         return Backend(name, Gpu() if arch is None else Gpu(arch))
-    from tc.runtime import cuda
-
     return Backend(name, cuda.target(home.device))
 
 
@@ -61,13 +54,7 @@ def settle(options: Options | None) -> Options:
 
 def executor(backend: Backend, plan: Plan, device: int | None) -> Executor:
     if backend.name == "cpu":
-        from tc.runtime.cpu import CpuExecutor
-
-        return CpuExecutor(plan)
+        return cpu.CpuExecutor(plan)
     if backend.name == "simulator":
-        from tc.runtime.simulator import SimulatorExecutor
-
-        return SimulatorExecutor(plan)
-    from tc.runtime import cuda
-
+        return simulator.SimulatorExecutor(plan)
     return cuda.CudaExecutor(plan, cuda.current_device() if device is None else device)

@@ -138,7 +138,7 @@ Argument = ArrayArgument | NumberArgument | Def | str
 
 def verify(program: Program) -> None:
     """Checks a pass's work, if `TC_VERIFY` is set."""
-    if os.environ.get("TC_VERIFY", "0") != "0":
+    if os.environ.get("TC_VERIFY"):
         from tc.ir import verify
 
         verify.verify(program)

@@ -9,6 +9,7 @@ import platform
 import shlex
 import shutil
 import subprocess
+import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -87,6 +88,13 @@ def load_library(
     except OSError as error:
         remedy = "If that disk does not allow programs to run, set TC_CACHE_DIR to a folder on one that does."
         raise BackendError(f"cannot load compiled code: {error}. {remedy}") from None
+
+
+def unload_with(owner: object, library: ctypes.CDLL) -> None:
+    """Unloads a library when the one object that calls it is gone, so that endless new shapes do not fill memory."""
+    if os.name == "posix":
+        close = ctypes.CDLL(None).dlclose
+        weakref.finalize(owner, close, ctypes.c_void_p(library._handle)).atexit = False
 
 
 def _run(command: Sequence[str], target: Path) -> None:

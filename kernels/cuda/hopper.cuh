@@ -23,6 +23,10 @@ struct alignas(64) tc_tensor_map {  // the host encodes it
 #ifndef TC_SIMULATOR
 #define TC_SHARED(pointer) "r"((unsigned)__cvta_generic_to_shared(pointer))
 
+// The thread's warpgroup. A whole warp calls it: the shuffle shows the assembler that its lanes agree, so that what
+// follows from the result can stay in the uniform registers from which wgmma takes its descriptors.
+__device__ __forceinline__ int tc_warpgroup() { return __shfl_sync(0xffffffffu, threadIdx.x / 128, 0); }
+
 // An mbarrier's phase ends when `count` threads have arrived and all the bytes that they announced have landed. After
 // initialising, call tc_fence_async_proxy and __syncthreads.
 __device__ __forceinline__ void tc_mbarrier_init(unsigned long long* barrier, int count) {

@@ -103,6 +103,7 @@ template <int COUNT>
 inline void tc_ldmatrix_trans(unsigned* to, const void* row) { tc_sim_ldmatrix(to, row, COUNT, true); }
 
 // ../cuda/hopper.cuh
+inline int tc_warpgroup() { return tc_shuffle_xor(threadIdx.x / 128, 0); }
 template <class... Coordinates>
 inline void tc_tma_load(void* to, const void* map, unsigned long long* barrier, Coordinates... at) {
   const int coordinates[] = {(int)at...};

@@ -50,11 +50,9 @@ class SimulatorExecutor:
     def __init__(self, plan: Plan, reverse: bool = False) -> None:
         self._plan = plan
         self._reverse = reverse
-        names = [name for name, _ in plan.kernels]
-        kernels = abi.Kernels(plan.source, names)
-        self._entries = {name: kernels.entry(name) for name in names}
+        self._kernels = abi.Kernels(plan.source, [name for name, _ in plan.kernels])
         for launch in launches_of(plan.launches):
-            if problem := _launch_problem(launch, kernels.signature(launch.kernel), Gpu(plan.arch)):
+            if problem := _launch_problem(launch, self._kernels.signature(launch.kernel), Gpu(plan.arch)):
                 raise _fault("launch", launch.kernel, problem)
 
     def __call__(self, addresses: Sequence[int], scalars: Sequence[int | float], stream: int = 0) -> None:
@@ -81,7 +79,7 @@ class SimulatorExecutor:
         regions = [memory[name].region for name in _buffers_of(launch)]
         regions.append(abi.Region(ctypes.addressof(arguments), len(packed), ctypes.addressof(states), 0, b"arguments"))
         request = abi.Launch(
-            self._entries[launch.kernel],
+            self._kernels.entry(launch.kernel),
             ctypes.addressof(arguments),
             (abi.Region * len(regions))(*regions),
             len(regions),

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 import sys
-import threading
 from collections.abc import Iterable, Iterator
 
 from tc import resources
@@ -92,15 +92,10 @@ class Runtime:
             self._idle.append(machine)
 
 
-_lock = threading.Lock()
-_runtime: Runtime | None = None
-
-
+@functools.cache
 def runtime() -> Runtime:
-    global _runtime
-    with _lock:
-        _runtime = _runtime or Runtime()
-    return _runtime
+    """Threads that race here each make one, which is harmless. A lock could be left held by a fork."""
+    return Runtime()
 
 
 class Kernels:
@@ -113,6 +108,7 @@ class Kernels:
         clang = sys.platform == "darwin" or "clang" in toolchain.find("c++").identity
         flags = (*_KERNEL_FLAGS, *(_CLANG_FLAGS if clang else ()))
         self._library = toolchain.load_library(unit, "c++", flags, [resources.folder("kernels")])
+        toolchain.unload_with(self, self._library)
 
     def entry(self, name: str) -> ctypes.c_void_p:
         return ctypes.cast(self._library[f"tc_enter_{name}"], ctypes.c_void_p)

@@ -1,11 +1,13 @@
 """Correct kernels give their values in the simulator, and no fault."""
 
+import gc
 import os
 import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -120,6 +122,21 @@ def test_empty_buffers_and_plans():
     buffers = (Buffer("X", "input", "float32", (0, 3)), kit.output("O", 0), kit.output("Z", 2, zeroed=True))
     _, zeros = kit.run(replace(plan, buffers=buffers, launches=()), x[:0])
     assert zeros.tolist() == [0, 0]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_an_executor_takes_its_library_with_it():
+    def mapped():
+        return {line.split()[-1] for line in Path("/proc/self/maps").read_text().splitlines() if ".so" in line}
+
+    kit.run(*row_sums(32))
+    before = mapped()
+    plan = kit.plan("KERNEL only_here(float* O) { *O = 1; }", [kit.output("O")], kit.launch("O", kernel="only_here"))
+    executor = SimulatorExecutor(plan)
+    assert kit.run(plan, executor=executor) == [1] and mapped() - before
+    del executor
+    gc.collect()
+    assert not mapped() - before
 
 
 @pytest.mark.slow

@@ -11,7 +11,7 @@ DRIVER := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: *\([0-9]*\)
 CUDA := $(if $(filter Linux,$(shell uname -s)),$(if $(filter 12,$(DRIVER)),cuda12,cuda13))
 comma := ,
 
-.PHONY: demo test lint test-slow fuzz clean
+.PHONY: demo test lint test-slow fuzz bench hardware clean
 
 demo: $(VENV)/base.stamp
 	$(BIN)/python examples/demo.py
@@ -31,6 +31,12 @@ test-slow: $(VENV)/dev.stamp
 fuzz: $(VENV)/dev.stamp
 	TC_FUZZ_PROGRAMS=$(PROGRAMS) TC_FUZZ_MUTATIONS=$(MUTATIONS) TC_FUZZ_SEED=$(SEED) \
 		$(BIN)/python -m pytest -q -n auto -k "generated or mutat"
+
+bench: $(VENV)/dev.stamp
+	$(BIN)/python -m bench $(ARGS)
+
+hardware: $(VENV)/dev.stamp
+	$(BIN)/python -m bench.hardware $(ARGS)
 
 clean:
 	rm -rf $(VENV) build dist *.egg-info

@@ -1,0 +1,5 @@
+"""Every row of the benchmark, by name."""
+
+from bench import workloads
+
+WORKLOADS = {**workloads.WORKLOADS}

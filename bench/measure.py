@@ -1,0 +1,126 @@
+"""Measures workloads, one row each. It runs as a child process, so that a crash or a hang costs only one row."""
+
+from __future__ import annotations
+
+import functools
+import math
+import os
+import time
+from collections.abc import Sequence
+from multiprocessing.connection import Connection
+from typing import Any
+
+import numpy as np
+import torch
+
+from bench import devices
+from bench.catalogue import WORKLOADS
+from bench.devices import Call, Host, Inputs
+from bench.workloads import Workload
+
+Row = dict[str, Any]
+
+_TOLERANCES = {torch.float32: 1e-3, torch.float16: 2e-2, torch.bfloat16: 5e-2}  # of the largest magnitude
+_MOST_COPIES = 512
+_TURNS = 3  # the contenders take turns, so that a slow spell of the machine does not fall on one alone
+
+
+def _tensor(array: np.ndarray, device: Host) -> torch.Tensor:
+    tensor = torch.from_numpy(array.view(np.int16)).view(torch.bfloat16) if array.dtype.name == "bfloat16" else None
+    return (torch.from_numpy(array) if tensor is None else tensor).to(device.kind, copy=True)
+
+
+def _results(returned: Any) -> list[torch.Tensor]:
+    return [torch.as_tensor(r) for r in (returned if isinstance(returned, tuple | list) else [returned])]
+
+
+def check(got: Any, wanted: Any) -> None:
+    for a, b in zip(_results(got), _results(wanted), strict=True):
+        if (a.shape, a.dtype) != (b.shape, b.dtype):
+            raise ValueError(f"wrong result: {a.dtype}{list(a.shape)}, not {b.dtype}{list(b.shape)}")
+        error, scale = (a.float() - b.float()).abs().max().item(), b.float().abs().max().item()
+        if not error <= _TOLERANCES[b.dtype] * scale:
+            raise ValueError(f"wrong result: off by {error:.3g} where the largest value is {scale:.3g}")
+
+
+def _time(device: Host, call: Call, inputs: Inputs, seconds: float) -> float:
+    return device.kernel_time(call, inputs, seconds) or device.wall_time(call, inputs, seconds)
+
+
+def _rotated(device: Host, arguments: Sequence[torch.Tensor]) -> Inputs:
+    copies = min(_MOST_COPIES, math.ceil(2 * device.cache_bytes / max(1, sum(a.nbytes for a in arguments))))
+    return [
+        arguments,
+        *([a.detach().clone().requires_grad_(a.requires_grad) for a in arguments] for _ in range(copies - 1)),
+    ]
+
+
+def _copy_time(device: Host, moved: int, seconds: float) -> float:
+    """Of a plain copy that reads and writes as many bytes."""
+    pair = [torch.ones(max(1, moved // 8), device=device.kind) for _ in range(2)]
+    return _time(device, torch.Tensor.copy_, _rotated(device, pair), seconds)
+
+
+@functools.cache
+def _bandwidth(device: Host, seconds: float) -> float:
+    return device.large_copy_bytes / _copy_time(device, device.large_copy_bytes, seconds)
+
+
+@functools.cache
+def _multiply_add_rate(device: Host, dtype: torch.dtype, seconds: float) -> float:
+    """Of PyTorch's large matrix product. A CPU multiplies 16-bit values as floats."""
+    n = device.large_product
+    operand = torch.randn(n, n, device=device.kind, dtype=dtype if device.kind == "cuda" else torch.float32)
+    return n**3 / _time(device, torch.matmul, [[operand, operand]], seconds)
+
+
+def measure(workload: Workload, device: Host, seconds: float, baselines: Sequence[str]) -> Row:
+    arguments = [_tensor(a, device) for a in workload.arguments(**(workload.host if device.kind == "cpu" else {}))]
+    contenders = {
+        name: call for name, call in workload.contenders(torch).items() if name in ("tc", "eager", *baselines)
+    }
+    if workload.numpy and device.kind == "cpu":
+        contenders["numpy"] = lambda *tensors: workload.numpy(*(t.numpy() for t in tensors))
+    wanted = contenders["eager"](*arguments)
+    row: Row = {"kind": workload.kind, "dtype": str(arguments[0].dtype), "first_call": {}, "failed": {}}
+    for name, call in list(contenders.items()):
+        try:
+            start = time.perf_counter()
+            got = call(*arguments)
+            device.synchronise()
+            row["first_call"][name] = time.perf_counter() - start
+            check(got, wanted)
+        except Exception as error:
+            if name == "tc":
+                raise
+            row["failed"][name] = str(error)[:300]
+            del contenders[name]
+
+    inputs = _rotated(device, arguments)
+    turns = [
+        {name: device.wall_time(call, inputs, seconds / _TURNS) for name, call in contenders.items()}
+        for _ in range(_TURNS)
+    ]
+    row["wall"] = {name: min(turn[name] for turn in turns) for name in contenders}
+    row["kernel"] = {
+        name: device.kernel_time(call, inputs, seconds) or row["wall"][name] for name, call in contenders.items()
+    }
+    row["bytes"] = sum(t.nbytes for t in (*arguments, *_results(wanted)))
+    row["copy"] = _copy_time(device, row["bytes"], seconds)
+    row["roofline"] = row["bytes"] / _bandwidth(device, seconds)
+    if work := workload.work(device.kind):
+        row["roofline"] = max(row["roofline"], work / _multiply_add_rate(device, arguments[0].dtype, seconds))
+    return row
+
+
+def serve(channel: Connection, kind: str, seconds: float, baselines: Sequence[str], cache: str) -> None:
+    """Answers each name that it is sent with a row. Empty caches make every first call a cold one."""
+    os.environ.update(TC_CACHE_DIR=os.path.join(cache, "tc"), TORCHINDUCTOR_CACHE_DIR=os.path.join(cache, "torch"))
+    device = devices.device(kind)
+    while name := channel.recv():
+        torch.compiler.reset()
+        try:
+            row = measure(WORKLOADS[name], device, seconds, baselines)
+        except Exception as error:
+            row = {"error": f"{type(error).__name__}: {error}"[:500]}
+        channel.send({**row, "device": device.name, "torch": torch.__version__})

@@ -37,6 +37,15 @@ class AxisLength(Node):
 
 
 @dataclass(frozen=True, eq=False)
+class Parenthesised(Node):
+    inner: Node
+
+    @property
+    def children(self) -> tuple[Node, ...]:
+        return (self.inner,)
+
+
+@dataclass(frozen=True, eq=False)
 class Unary(Node):
     op: str
     operand: Node

@@ -160,6 +160,9 @@ class For:
     step: int
     body: tuple[Instruction, ...]
     unroll: int | None = None  # 0 for wholly, 1 for not at all; None leaves it to the compiler
+    # On the CPU: the iterations are independent, and run side by side in vector registers, this many in each. Such a
+    # loop runs from 0 over whole registers, and holds no other like it.
+    lanes: int = 0
 
 
 @dataclass(frozen=True)

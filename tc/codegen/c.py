@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import platform
 
-from tc.codegen.expressions import C_TYPES, STATUS_NAME
+from tc.codegen.c_lanes import Lanes
+from tc.codegen.c_vectors import Mask, ScalarPrinter, VectorPrinter
+from tc.codegen.expressions import ATOM, C_TYPES, STATUS_NAME, UNARY, Code, machine_type
 from tc.codegen.function import FunctionPrinter
 from tc.ir import build
-from tc.ir.expr import Op
-from tc.loops import Declare, Element, For, Instruction, Store
+from tc.ir.dtypes import BOOL
+from tc.ir.expr import Op, Var
+from tc.loops import Array, Declare, Element, For, If, Instruction, Invoke, Let, Store, instructions, operands
 from tc.options import Options
 
-HEADERS = ("cpu/base.h", "host_math.h", "scalar.h")
+HEADERS = ("cpu/base.h", "host_math.h", "scalar.h", "cpu/common.h")
 
 
 def compiler_options(options: Options) -> tuple[str, ...]:
@@ -21,8 +24,14 @@ def compiler_options(options: Options) -> tuple[str, ...]:
 
 
 class CPrinter(FunctionPrinter):
+    expression_printer = ScalarPrinter
+    expressions: ScalarPrinter
+    _vectors: VectorPrinter | None = None  # while a loop's iterations run side by side
+
     def function(self, name: str) -> str:
         """The task, and an entry point that unpacks its arguments. Compilers heed `restrict` only on parameters."""
+        self.expressions.vector_bytes = self.nest.vector_bytes
+        self._declared_under: dict[Array, Mask | None] = {}
         parameters = self._parameters()
         task = self.expressions.text(self.nest.block)
         self.comment(self.nest.mapping)
@@ -48,7 +57,6 @@ class CPrinter(FunctionPrinter):
                 value = f"tc_float_to_{scalar.dtype}(tc_double_to_odd_float({value}))"
             parameters[f"const {C_TYPES[scalar.dtype]} {printer.text(scalar)}"] = value
         if signature.checks:
-            printer.headers["cpu/check.h"] = None
             parameters[f"unsigned long long* {STATUS_NAME}"] = f"tc_arguments[{len(parameters)}].pointer"
         return parameters
 
@@ -56,13 +64,110 @@ class CPrinter(FunctionPrinter):
         return f"#pragma GCC unroll {loop.unroll or 64}"
 
     def instruction(self, instruction: Instruction) -> None:
+        printer = self.expressions
         match instruction:
-            case Declare(array) if array.space == "shared":
-                pointer, offset = f"{C_TYPES[array.dtype]}*", self.allocate_shared(array)
-                self.line(f"{pointer} const {self.expressions.array(array)} = ({pointer})(tc_memory + {offset});")
-            case Store(array, offset, value, op) if op:  # no two tasks combine into one element
+            case Store(array, offset, value, op) if op:  # no two tasks or lanes combine into one element
                 old = build.cast(Element(array, offset), array.dtype.wide)
                 combined = Op(op, (old, build.cast(value, old.dtype)))
                 self.instruction(Store(array, offset, build.cast(combined, array.dtype)))
+            case For(lanes=lanes) if lanes:
+                self._side_by_side(Lanes(instruction))
+            case _ if self._vectors and self._varies(self._vectors, instruction):
+                self._vector_instruction(self._vectors, instruction)
+            case Declare(array) if array.space == "shared":
+                pointer, start = f"{C_TYPES[array.dtype]}*", self.allocate_shared(array)
+                self.line(f"{pointer} const {printer.array(array)} = ({pointer})(tc_memory + {start});")
+            case Store(array, offset, value) if printer.lanes and array in printer.lanes.varying:
+                place = f"{printer.element(array, offset)}[{printer.text(printer.lanes.lane)}]"
+                self.line(f"{place} = {'-(int)' * (array.dtype is BOOL)}{printer.code(value).at(UNARY)};")
+            case Invoke():
+                printer.need_vectors()
+                super().instruction(instruction)
             case _:
                 super().instruction(instruction)
+
+    def _side_by_side(self, lanes: Lanes) -> None:
+        self.expressions.lanes, self._vectors = lanes, VectorPrinter(self.expressions, lanes)
+        self.line("{")
+        self.body(lanes.body)
+        self.line("}")
+        self.expressions.lanes = self._vectors = None
+
+    @staticmethod
+    def _varies(vectors: VectorPrinter, instruction: Instruction) -> bool:
+        match instruction:
+            case Let(symbol) | Declare(symbol):
+                return symbol in vectors.lanes.varying
+        return vectors.varies(*operands(instruction))
+
+    def _vector_instruction(self, vectors: VectorPrinter, instruction: Instruction) -> None:
+        printer = self.expressions
+        match instruction:
+            case Let(var, value):
+                code = vectors.typed(value, machine_type(var.dtype, var.bounds))
+                self.line(f"const {vectors.type_name(code.dtype)} {printer.names.of(var, var.name)} = {code.text};")
+            case Declare(array):
+                self._declared_under[array] = vectors.mask
+                shape = " = {0}" if array.size == 1 and array.space == "register" else f"[{array.size}]"
+                self.line(f"{vectors.type_name(vectors.held(array.dtype))} {printer.array(array)}{shape};")
+            case Store():
+                self._vector_store(vectors, instruction)
+            case If(condition, then, otherwise):
+                yes, no = vectors.new_mask(True), vectors.new_mask(True)
+                self.line(vectors.declare_mask(yes, vectors.code(condition).at(UNARY)))
+                self._masked(vectors, yes, then)
+                if otherwise:
+                    self.line(vectors.declare_mask(no, f"~{yes.name}"))
+                    self._masked(vectors, no, otherwise)
+            case _:
+                self._lane_by_lane(vectors, instruction)
+
+    def _masked(self, vectors: VectorPrinter, mask: Mask, body: tuple[Instruction, ...]) -> None:
+        self.line(f"if (tc_any((tc_ints){mask.name})) {{")
+        with vectors.under(mask):
+            self.body(body)
+        self.line("}")
+
+    def _vector_store(self, vectors: VectorPrinter, store: Store) -> None:
+        array, offset, mask = store.array, store.offset, vectors.mask
+        value = vectors.typed(store.value, array.dtype)
+        if array in vectors.lanes.varying and not vectors.varies(offset):
+            place = Code(self.expressions.element(array, offset), ATOM, value.dtype)
+            if mask and mask is not self._declared_under[array]:
+                value = vectors.blend(Code(mask.name, ATOM, vectors.mask_type), value, place)
+            self.line(f"{place.text} = {value.text};")
+            return
+        contiguous = array not in vectors.lanes.varying and vectors.stride(offset) == 1
+        if mask or not contiguous:
+            new = Var(f"{array.name}_new", array.dtype)
+            vectors.lanes.varying.add(new)
+            self._vector_instruction(vectors, Let(new, store.value))
+            value, store = vectors.code(new), Store(array, offset, new)
+        if not contiguous:
+            self._lane_by_lane(vectors, store)
+            return
+        place = vectors.in_memory(array, offset)
+        narrow = Code(f"-{value.at(ATOM)}", UNARY, value.dtype) if array.dtype is BOOL else value
+        whole = f"{place.text} = {vectors.convert(narrow, place.dtype).text};"
+        if mask is None:
+            self.line(whole)
+            return
+        self.line(f"if (tc_all((tc_ints){mask.name})) {{")
+        self.line(whole)
+        self.line("} else {")
+        if vectors.fills_register(array.dtype):
+            address = vectors.first_address(array, offset)
+            self.line(f"tc_store_masked({address}, (tc_ints){mask.name}, (tc_ints){value.text});")
+        else:
+            self._lane_by_lane(vectors, store)
+        self.line("}")
+
+    def _lane_by_lane(self, vectors: VectorPrinter, instruction: Instruction) -> None:
+        """What is declared inside is an ordinary scalar."""
+        inside = instructions([instruction])
+        vectors.lanes.varying -= {i.var if isinstance(i, Let) else i.array for i in inside if isinstance(i, Let | Declare)}
+        self.line(f"{vectors.each_lane()} {{")
+        self._vectors = None
+        self.instruction(instruction)
+        self._vectors = vectors
+        self.line("}")

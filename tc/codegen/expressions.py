@@ -33,7 +33,7 @@ STATUS_NAME = "tc_status"
 
 # C's precedences, tightest last. The bitwise operators share one level, and always bracket each other.
 TERNARY, LOGICAL, BITWISE, COMPARE, SUM, PRODUCT, UNARY, ATOM = range(8)
-_INFIX = {
+INFIX = {
     "add": ("+", SUM),
     "sub": ("-", SUM),
     "mul": ("*", PRODUCT),
@@ -73,8 +73,8 @@ def _call(name: str, dtype: DType, *args: Code) -> Code:
     return Code(f"{name}({', '.join(arg.text for arg in args)})", ATOM, dtype)
 
 
-def _infix(name: str, a: Code, b: Code) -> Code:
-    symbol, level = _INFIX[name]
+def infix(name: str, a: Code, b: Code) -> Code:
+    symbol, level = INFIX[name]
     left, right = {BITWISE: (PRODUCT, PRODUCT), COMPARE: (SUM, SUM)}.get(level, (level, level + 1))
     return Code(f"{a.at(left)} {symbol} {b.at(right)}", level, BOOL if level == COMPARE else a.dtype)
 
@@ -91,7 +91,7 @@ def constant(value: int | float, dtype: DType) -> Code:
     elif dtype.bits < 32:
         return constant(value, I32).to(dtype)
     elif dtype.is_signed and value == dtype.limits[0]:
-        return _infix("sub", constant(value + 1, dtype), constant(1, dtype))
+        return infix("sub", constant(value + 1, dtype), constant(1, dtype))
     else:
         text = f"{value}{'' if dtype.is_signed else 'u'}{'ll' if dtype.bits == 64 else ''}"
     return Code(text, UNARY if text.startswith("-") else ATOM, dtype)
@@ -169,7 +169,7 @@ class ExpressionPrinter:
             single = _call("tc_double_to_odd_float", F32, value) if value.dtype is F64 else value.to(F32)
             return _call(f"tc_float_to_{dtype}", dtype, single)
         if dtype is BOOL:
-            return _infix("ne", value, constant(0, value.dtype))
+            return infix("ne", value, constant(0, value.dtype))
         if value.dtype.is_float and dtype.is_integer:
             return _call(f"tc_{value.dtype.value}_to_{dtype.value}", dtype, value)
         return value.to(dtype)
@@ -185,11 +185,11 @@ class ExpressionPrinter:
             case "min" | "max" | "mod":
                 return _call(f"tc_{e.name}_{dtype.value}", dtype, *args)
             case "isnan":
-                return _infix("ne", args[0], args[0])
+                return infix("ne", args[0], args[0])
             case "isinf":
-                return _infix("eq", _call(self.math_function("fabs", dtype), dtype, *args), constant(math.inf, dtype))
-            case name if name in _INFIX:
-                return _infix(name, *args)
+                return infix("eq", _call(self.math_function("fabs", dtype), dtype, *args), constant(math.inf, dtype))
+            case name if name in INFIX:
+                return infix(name, *args)
         return _call(self.math_function("fabs" if e.name == "abs" else e.name, dtype), dtype, *args)
 
     def _integer_op(self, e: Op) -> Code:
@@ -205,7 +205,7 @@ class ExpressionPrinter:
             return _call("tc_popcount", I32, self.code(first).to(unsigned)).to(machine_type(e.dtype, e.bounds))
         if first.dtype is BOOL:
             name = {"min": "and", "max": "or"}.get(name, name)
-            return _infix(name, *map(self.code, e.args)) if name in _INFIX else self.code(first)
+            return infix(name, *map(self.code, e.args)) if name in INFIX else self.code(first)
         dtype = machine_type(first.dtype, *(x.bounds for x in (e, *e.args)))
         unsigned = U64 if dtype.bits == 64 else U32
         if name in ("div", "mod"):
@@ -216,7 +216,7 @@ class ExpressionPrinter:
         args = [self.typed(arg, unsigned if e.wraps else dtype) for arg in e.args]
         if name in ("neg", "invert"):
             return Code(f"{'-' if name == 'neg' else '~'}{args[0].at(ATOM)}", UNARY, args[0].dtype).to(dtype)
-        return _infix(name, *args) if name in COMPARISONS else _infix(name, *args).to(dtype)
+        return infix(name, *args) if name in COMPARISONS else infix(name, *args).to(dtype)
 
     def _division(self, e: Op, dtype: DType, unsigned: DType) -> Code:
         a, b = e.args
@@ -224,8 +224,8 @@ class ExpressionPrinter:
         if divisor > 0 and divisor & (divisor - 1) == 0:
             value = self.typed(a, dtype)
             if e.name == "mod":
-                return _infix("and", value, constant(divisor - 1, dtype))
+                return infix("and", value, constant(divisor - 1, dtype))
             return Code(f"{value.at(UNARY)} >> {divisor.bit_length() - 1}", BITWISE, dtype)
         if a.bounds[0] >= 0 and b.bounds[0] > 0:  # unsigned division by a constant is the cheaper
-            return _infix(e.name, self.typed(a, unsigned), self.typed(b, unsigned)).to(dtype)
+            return infix(e.name, self.typed(a, unsigned), self.typed(b, unsigned)).to(dtype)
         return _call(f"tc_{e.name}_{dtype.value}", dtype, self.typed(a, dtype), self.typed(b, dtype))

@@ -39,6 +39,7 @@ def _body(body: Iterable[Instruction], show: Show) -> Iterator[str]:
                 yield f"shared {array.dtype}({array.size}) {array.name}"
             case For(var, lo, hi, step, inner):
                 head = f"for {var.name} in {show(lo)}:{show(hi)}" + (f" by {step}" if step != 1 else "")
+                head += f", in vectors of {instruction.lanes}" if instruction.lanes else ""
                 yield from _indented(head, _body(inner, show))
             case If(_, then, otherwise):
                 yield from _body((*then, *otherwise), show)

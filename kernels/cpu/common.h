@@ -9,3 +9,9 @@ TC_FUNCTION bool tc_check(unsigned long long* status, int check, long long value
   tc_report(status, check, value);
   return false;
 }
+
+// The C library's are calls, and may give either of two zeros; these give what their vector forms do.
+TC_FUNCTION float tc_fmax_float32(float a, float b) { return a > b || b != b ? a : b; }
+TC_FUNCTION float tc_fmin_float32(float a, float b) { return a < b || b != b ? a : b; }
+TC_FUNCTION double tc_fmax_float64(double a, double b) { return a > b || b != b ? a : b; }
+TC_FUNCTION double tc_fmin_float64(double a, double b) { return a < b || b != b ? a : b; }

@@ -1,0 +1,142 @@
+// Vectors, in the types that gcc and clang both have. Each operation gives in every lane what scalar.h gives.
+//
+// A mask is a vector of integers that are 0 or -1. The header for the registers' width comes first, and defines:
+//   TC_LANES                        floats in a register
+//   TC_EVENS, TC_SPREAD_*           the shuffles of `tc_load_alternate`
+//   TC_EACH_QUAD(pick)              `pick` for each group of four lanes, given where it starts in two operands
+// It may also name instructions for the macros that are tested with #ifdef below.
+
+#define TC_VECTOR(name, T, n) \
+  typedef T tc_##name##x##n __attribute__((vector_size(n * sizeof(T)))); \
+  typedef T tc_##name##x##n##_at __attribute__((vector_size(n * sizeof(T)), aligned(1), may_alias));
+#define TC_VECTORS(name, T) TC_VECTOR(name, T, 2) TC_VECTOR(name, T, 4) TC_VECTOR(name, T, 8) TC_VECTOR(name, T, 16)
+TC_VECTORS(int8, signed char) TC_VECTORS(int16, short) TC_VECTORS(int32, int) TC_VECTORS(int64, long long)
+TC_VECTORS(uint8, unsigned char) TC_VECTORS(uint16, unsigned short) TC_VECTORS(uint32, unsigned)
+TC_VECTORS(uint64, unsigned long long) TC_VECTORS(float32, float) TC_VECTORS(float64, double)
+
+// The types that fill one register.
+typedef float tc_floats __attribute__((vector_size(4 * TC_LANES)));
+typedef double tc_doubles __attribute__((vector_size(4 * TC_LANES)));
+typedef int tc_ints __attribute__((vector_size(4 * TC_LANES)));
+typedef unsigned tc_words __attribute__((vector_size(4 * TC_LANES)));
+typedef long long tc_longs __attribute__((vector_size(4 * TC_LANES)));
+typedef int tc_ints_at __attribute__((vector_size(4 * TC_LANES), aligned(1), may_alias));
+typedef int tc_int_at __attribute__((may_alias));
+
+#define TC_LANES_OF(x) ((int)(sizeof(x) / sizeof((x)[0])))
+#define TC_EACH(lane, x) _Pragma("GCC unroll 16") for (int lane = 0; lane < TC_LANES_OF(x); lane++)
+#define tc_splat(V, x) ((x) - (V){0})  // subtracting keeps the sign of a zero
+#define tc_convert(V, x) __builtin_convertvector(x, V)
+#define tc_mix(m, a, b) (((m) & (a)) | (~(m) & (b)))  // for vectors that do not fill exactly one register
+#if defined(__clang__)
+#define TC_SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#else
+#define TC_SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (tc_ints){__VA_ARGS__})
+#endif
+
+#ifdef TC_SIGNS
+TC_FUNCTION bool tc_any(tc_ints m) { return TC_SIGNS(m) != 0; }
+TC_FUNCTION bool tc_all(tc_ints m) { return TC_SIGNS(m) == (1 << TC_LANES) - 1; }
+#else
+TC_FUNCTION bool tc_any(tc_ints m) {
+  tc_longs pairs = (tc_longs)m;
+  long long any = 0;
+  TC_EACH(lane, pairs) any |= pairs[lane];
+  return any != 0;
+}
+TC_FUNCTION bool tc_all(tc_ints m) { return !tc_any(~m); }
+#endif
+
+#ifndef TC_BLEND
+#define TC_BLEND tc_mix
+#endif
+TC_FUNCTION tc_ints tc_blend_bits(tc_ints m, tc_ints a, tc_ints b) { return TC_BLEND(m, a, b); }
+#define tc_blend(V, m, a, b) ((V)tc_blend_bits((tc_ints)(m), (tc_ints)(a), (tc_ints)(b)))
+
+// Elements of 4 or 8 bytes. Memory is not touched in the lanes that are off, and a load gives 0 there.
+TC_FUNCTION tc_ints tc_load_masked(const void* at, tc_ints m) {
+#ifdef TC_LOAD_MASKED
+  return TC_LOAD_MASKED(at, m);
+#else
+  if (tc_all(m)) return *(const tc_ints_at*)at;
+  tc_ints x = {0};
+  TC_EACH(lane, x) if (m[lane]) x[lane] = ((const tc_int_at*)at)[lane];
+  return x;
+#endif
+}
+
+TC_FUNCTION void tc_store_masked(void* at, tc_ints m, tc_ints x) {
+#ifdef TC_STORE_MASKED
+  TC_STORE_MASKED(at, m, x);
+#else
+  TC_EACH(lane, x) if (m[lane]) ((tc_int_at*)at)[lane] = x[lane];
+#endif
+}
+
+// Every other element of 4 bytes. The second load starts one early, so that it ends at the last that is wanted.
+TC_FUNCTION tc_ints tc_load_alternate(const void* at) {
+  return TC_SHUFFLE(*(const tc_ints_at*)at, *(const tc_ints_at*)((const int*)at + TC_LANES - 1), TC_EVENS);
+}
+
+TC_FUNCTION tc_ints tc_load_alternate_masked(const void* at, tc_ints m) {
+  tc_ints low = tc_load_masked(at, TC_SHUFFLE(m, (tc_ints){0}, TC_SPREAD_LOW));
+  tc_ints high = tc_load_masked((const int*)at + TC_LANES - 1, TC_SHUFFLE(m, (tc_ints){0}, TC_SPREAD_HIGH));
+  return TC_SHUFFLE(low, high, TC_EVENS);
+}
+
+// `tc_larger(a, b)` is `a > b ? a : b`, which is one instruction on x86.
+#ifdef TC_X86_REGISTERS
+#define TC_PICK(instruction, V, test, a, b) ({ V x; __asm__(instruction " %2, %1, %0" : "=v"(x) : "v"(a), "v"(b)); x; })
+#define TC_ROOT(instruction, f, a) __asm__(instruction " %0, %0" : "+v"(a))
+#else
+#define TC_PICK(instruction, V, test, a, b) tc_blend(V, a test b, a, b)
+#define TC_ROOT(instruction, f, a) TC_EACH(lane, a) a[lane] = __builtin_sqrt##f(a[lane])
+#endif
+
+#if defined(__aarch64__) && TC_LANES == 4 && !defined(__clang__)
+#define TC_FMA_FLOAT32 __builtin_aarch64_fmav4sf
+#define TC_FMA_FLOAT64 __builtin_aarch64_fmav2df
+#elif defined(__aarch64__) && defined(__clang__)
+#define TC_FMA_FLOAT32(a, b, c) ({ _Pragma("clang fp contract(on)") a * b + c; })
+#define TC_FMA_FLOAT64 TC_FMA_FLOAT32
+#elif !defined(TC_FMA_FLOAT32)
+#define TC_FMA_FLOAT32(a, b, c) ({ TC_EACH(lane, a) a[lane] = __builtin_fmaf(a[lane], b[lane], c[lane]); a; })
+#define TC_FMA_FLOAT64(a, b, c) ({ TC_EACH(lane, a) a[lane] = __builtin_fma(a[lane], b[lane], c[lane]); a; })
+#endif
+
+#define TC_FLOAT_VECTOR_OPS(name, V, M, f, x86, fused) \
+  TC_FUNCTION V tc_larger_##name(V a, V b) { return TC_PICK("vmax" x86, V, >, a, b); } \
+  TC_FUNCTION V tc_smaller_##name(V a, V b) { return TC_PICK("vmin" x86, V, <, a, b); } \
+  TC_FUNCTION V tc_vmax_##name(V a, V b) { return tc_blend(V, a != a, a, tc_larger_##name(a, b)); } \
+  TC_FUNCTION V tc_vmin_##name(V a, V b) { return tc_blend(V, a != a, a, tc_smaller_##name(a, b)); } \
+  TC_FUNCTION V tc_vfmax_##name(V a, V b) { return tc_blend(V, b != b, a, tc_larger_##name(a, b)); } \
+  TC_FUNCTION V tc_vfmin_##name(V a, V b) { return tc_blend(V, b != b, a, tc_smaller_##name(a, b)); } \
+  TC_FUNCTION V tc_vfabs_##name(V a) { return (V)((M)a & ~(M)tc_splat(V, -0.0f)); } \
+  TC_FUNCTION V tc_vcopysign_##name(V a, V b) { return (V)((M)tc_vfabs_##name(a) | ((M)b & (M)tc_splat(V, -0.0f))); } \
+  TC_FUNCTION V tc_vsqrt_##name(V a) { TC_ROOT("vsqrt" x86, f, a); return a; } \
+  TC_FUNCTION V tc_vrsqrt_##name(V a) { return 1 / tc_vsqrt_##name(a); } \
+  TC_FUNCTION V tc_vfma_##name(V a, V b, V c) { return fused(a, b, c); }
+TC_FLOAT_VECTOR_OPS(float32, tc_floats, tc_ints, f, "ps", TC_FMA_FLOAT32)
+TC_FLOAT_VECTOR_OPS(float64, tc_doubles, tc_longs, , "pd", TC_FMA_FLOAT64)
+
+TC_FUNCTION tc_ints tc_vfloat32_to_int32(tc_floats x) {
+  tc_ints inside = tc_vfabs_float32(x) < 0x1p31f, limit = (x > 0) & 0x7fffffff | (x < 0) & ~0x7fffffff;
+  return tc_blend_bits(inside, tc_convert(tc_ints, (tc_floats)((tc_ints)x & inside)), limit);
+}
+
+// The 16-bit floats, as their bits in lanes of 32.
+TC_FUNCTION tc_floats tc_vbfloat16_to_float(tc_words h) { return (tc_floats)(h << 16); }
+TC_FUNCTION tc_words tc_vfloat_to_bfloat16(tc_floats x) {
+  tc_words bits = (tc_words)x;
+  return tc_blend(tc_words, x != x, tc_splat(tc_words, 0x7fc0u), (bits + 0x7fffu + (bits >> 16 & 1)) >> 16);
+}
+TC_FUNCTION tc_floats tc_vhalf_to_float(tc_words h) {
+  tc_ints magnitude = (tc_ints)(h & 0x7fffu) << 13, finite = (tc_ints)((tc_floats)magnitude * 0x1p112f);
+  return (tc_floats)((h & 0x8000u) << 16 | tc_blend(tc_words, magnitude >= 0x0f800000, magnitude | 0x7f800000, finite));
+}
+TC_FUNCTION tc_words tc_vfloat_to_half(tc_floats x) {
+  tc_ints magnitude = (tc_ints)x & 0x7fffffff, large = 0x7c00 | (magnitude > 0x7f800000 & 0x200);
+  tc_ints normal = (magnitude - 0x38000000 + 0xfff + (magnitude >> 13 & 1)) >> 13;
+  tc_ints finite = tc_blend_bits(magnitude < 0x38800000, (tc_ints)((tc_floats)magnitude + 0.5f) - 0x3f000000, normal);
+  return ((tc_words)x >> 16 & 0x8000u) | tc_blend(tc_words, magnitude >= 0x47800000, large, finite);
+}

@@ -1,0 +1,299 @@
+"""Prints expressions for the CPU, as scalars or over the lanes of a vector, with the functions of `kernels/cpu/`.
+
+What has no vector form is printed as a loop over the lanes, so any expression can be printed.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from tc.codegen.c_lanes import Lanes, lane_stride, varies
+from tc.codegen.expressions import ATOM, BITWISE, INFIX, TERNARY, UNARY, Code, ExpressionPrinter, infix, machine_type
+from tc.ir import build, walk
+from tc.ir.dtypes import BF16, BOOL, F16, F32, I32, I64, U8, U16, U32, U64, DType
+from tc.ir.expr import COMPARISONS, Cast, Check, Expr, Op, Select, Var
+from tc.loops import Array, Element
+
+OWN_MATH = ("exp", "log", "tanh", "erf")  # of floats
+_REGISTER_OPS = ("min", "max", "fmin", "fmax", "fabs", "copysign", "sqrt", "rsqrt", "fma")  # of floats and doubles
+
+
+class ScalarPrinter(ExpressionPrinter):
+    vector_bytes: int
+    lanes: Lanes | None = None  # inside such a loop, a symbol that varies stands for its current lane
+
+    def need_vectors(self, *headers: str) -> None:
+        self.headers.update(dict.fromkeys([f"cpu/vector{self.vector_bytes}.h", "cpu/vector.h", *headers]))
+
+    def math_function(self, name: str, dtype: DType) -> str:
+        if name in OWN_MATH and dtype is F32:
+            self.need_vectors("cpu/math.h")
+        elif name not in ("fmin", "fmax"):
+            return super().math_function(name, dtype)
+        return f"tc_{name}_{dtype.value}"
+
+    def code(self, e: Expr) -> Code:
+        code, lanes = super().code(e), self.lanes
+        if lanes is None or e is lanes.lane or (e.array if isinstance(e, Element) else e) not in lanes.varying:
+            return code
+        text = f"{code.text}[{self.text(lanes.lane)}]"
+        return Code(f"({text} != 0)" if e.dtype is BOOL else text, ATOM, code.dtype)
+
+
+@dataclass(frozen=True)
+class Mask:
+    """The lanes that are running."""
+
+    name: str
+    occupied: bool  # one at least is known to be
+
+
+class VectorPrinter:
+    """A `Code`'s type is that of one lane. Types narrower than 32 bits are held in 32, and a `bool` as a mask."""
+
+    def __init__(self, scalars: ScalarPrinter, lanes: Lanes) -> None:
+        self.scalars, self.lanes, self.width = scalars, lanes, lanes.lane.extent
+        self.mask_type = I32 if 4 * self.width == scalars.vector_bytes else I64
+        self.mask: Mask | None = None
+        scalars.need_vectors()
+
+    def varies(self, *roots: Expr) -> bool:
+        return varies(self.lanes.varying, *roots)
+
+    def stride(self, offset: Expr) -> int | None:
+        return lane_stride(offset, self.lanes.lane, self.lanes.varying)
+
+    def held(self, dtype: DType) -> DType:
+        if dtype is BOOL:
+            return self.mask_type
+        return dtype if dtype.bits >= 32 else U32 if dtype.is_float else I32
+
+    def type_name(self, dtype: DType) -> str:
+        return f"tc_{dtype.value}x{self.width}"
+
+    def fills_register(self, dtype: DType) -> bool:
+        return dtype.bits == self.mask_type.bits
+
+    def new_mask(self, occupied: bool) -> Mask:
+        return Mask(self.scalars.names.of(object(), "mask"), occupied)
+
+    def declare_mask(self, mask: Mask, lanes: str) -> str:
+        """Of those lanes that are also running now."""
+        value = f"{self.mask.name} & {lanes}" if self.mask else lanes
+        return f"const {self.type_name(self.mask_type)} {mask.name} = {value};"
+
+    @contextmanager
+    def under(self, mask: Mask | None) -> Iterator[None]:
+        before, self.mask = self.mask, mask
+        yield
+        self.mask = before
+
+    def each_lane(self) -> str:
+        """The head of a loop over the running lanes."""
+        lane = self.scalars.text(self.lanes.lane)
+        head = f"for (int {lane} = 0; {lane} < {self.width}; ++{lane})"
+        return f"{head} if ({self.mask.name}[{lane}])" if self.mask else head
+
+    def typed(self, e: Expr, dtype: DType) -> Code:
+        dtype = self.held(dtype)
+        if self.varies(e):
+            return self.convert(self._code(e), dtype)
+        value = self._uniform(e, I32 if e.dtype is BOOL else dtype)
+        return self._call("tc_splat", dtype, self.type_name(dtype), f"-{value.at(ATOM)}" if e.dtype is BOOL else value.text)
+
+    def code(self, e: Expr) -> Code:
+        return self.typed(e, machine_type(e.dtype, e.bounds))
+
+    def convert(self, value: Code, dtype: DType) -> Code:
+        return value if value.dtype is dtype else self._call("tc_convert", dtype, self.type_name(dtype), value.text)
+
+    def blend(self, mask: Code, then: Code, otherwise: Code) -> Code:
+        dtype = then.dtype
+        if self.fills_register(dtype):
+            return self._call("tc_blend", dtype, self.type_name(dtype), mask.text, then.text, otherwise.text)
+        bits = I64 if dtype.bits == 64 else I32
+        sides = (self._bits(side, bits).text for side in (then, otherwise))
+        return self._bits(self._call("tc_mix", bits, self.convert(mask, bits).text, *sides), dtype)
+
+    def first_address(self, array: Array, offset: Expr) -> str:
+        """Of lane 0, for an offset with a constant stride."""
+        first = build.sub(offset, build.mul(self.lanes.lane, self.stride(offset) or 0))
+        return f"&{self.scalars.array(array)}[{self._uniform(first, machine_type(I64, first.bounds)).text}]"
+
+    def in_memory(self, array: Array, offset: Expr) -> Code:
+        """Neighbouring elements as one vector, in the width that they are stored in."""
+        stored = {BOOL: U8, F16: U16, BF16: U16}.get(array.dtype, array.dtype)
+        return Code(f"*({self.type_name(stored)}_at*){self.first_address(array, offset)}", UNARY, stored)
+
+    def _call(self, name: str, dtype: DType, *args: str) -> Code:
+        return Code(f"{name}({', '.join(args)})", ATOM, dtype)
+
+    def _bits(self, value: Code, dtype: DType) -> Code:
+        return value if value.dtype is dtype else Code(f"({self.type_name(dtype)}){value.at(UNARY)}", UNARY, dtype)
+
+    def _touches_memory(self, *roots: Expr) -> bool:
+        return any(
+            isinstance(node, Check) or (isinstance(node, Element) and node.array.size + (node.array.space == "global") > 1)
+            for node in walk.nodes(*roots)
+        )
+
+    def _uniform(self, e: Expr, dtype: DType) -> Code:
+        value = self.scalars.code(e).to(dtype) if e.dtype is not I64 else self.scalars.typed(e, dtype)
+        if self.mask and not self.mask.occupied and self._touches_memory(e):
+            return Code(f"tc_any((tc_ints){self.mask.name}) ? {value.at(UNARY)} : 0", TERNARY, dtype)
+        return value
+
+    def _code(self, e: Expr) -> Code:
+        dtype = self.held(machine_type(e.dtype, e.bounds))
+        found: Code | None = None
+        match e:
+            case Var() if e is self.lanes.lane:
+                found = Code(f"(({self.type_name(dtype)}){{{', '.join(map(str, range(self.width)))}}})", ATOM, dtype)
+            case Var(name):
+                found = Code(self.scalars.names.of(e, name), ATOM, dtype)
+            case Element(array, offset) if array in self.lanes.varying:
+                found = None if self.varies(offset) else Code(self.scalars.element(array, offset), ATOM, dtype)
+            case Element():
+                found = self._load(e, dtype)
+            case Select():
+                found = self._select(e, dtype)
+            case Cast(value):
+                found = self._cast(value, machine_type(e.dtype, e.bounds))
+            case Op():
+                found = self._float_op(e) if e.args[0].dtype.is_float else self._integer_op(e)
+        return found or self._by_lane(e, dtype)
+
+    def _by_lane(self, e: Expr, dtype: DType) -> Code:
+        scalars = self.scalars
+        value = f"-(int)({scalars.text(e)})" if e.dtype is BOOL else scalars.text(e)
+        unrolled = '_Pragma("GCC unroll 16") ' if isinstance(e, Element) and not self.mask else ""
+        loop = f"{unrolled}{self.each_lane()} tc_each[{scalars.text(self.lanes.lane)}] = {value};"
+        return Code(f"({{ {self.type_name(dtype)} tc_each = {{0}}; {loop} tc_each; }})", ATOM, dtype)
+
+    def _load(self, e: Element, dtype: DType) -> Code | None:
+        stride, whole = self.stride(e.offset), self.fills_register(e.dtype)
+        masks = [f"(tc_ints){self.mask.name}"] if self.mask else []
+        if whole and ((stride == 1 and masks) or (stride == 2 and e.dtype.bits == 32)):
+            name = "tc_load" + "_alternate" * (stride == 2) + "_masked" * len(masks)
+            return Code(f"({self.type_name(dtype)}){name}({', '.join([self.first_address(e.array, e.offset), *masks])})", UNARY, dtype)
+        if stride != 1:
+            return None
+        loaded = self.convert(self.in_memory(e.array, e.offset), dtype)
+        loaded = Code(f"({loaded.at(UNARY)} != 0)", ATOM, dtype) if e.dtype is BOOL else loaded
+        if masks:
+            return Code(f"tc_all({masks[0]}) ? {loaded.text} : {self._by_lane(e, dtype).text}", TERNARY, dtype)
+        return loaded
+
+    def _select(self, e: Select, dtype: DType) -> Code:
+        sides = (e.then, e.otherwise)
+        if not self.varies(e.condition):
+            then, otherwise = (self.typed(side, dtype).at(UNARY) for side in sides)
+            return Code(f"{self._uniform(e.condition, BOOL).at(UNARY)} ? {then} : {otherwise}", TERNARY, dtype)
+        condition = self.code(e.condition)
+        if not self._touches_memory(*sides):
+            if e.otherwise is build.FALSE:
+                return infix("and", condition, self.code(e.then))
+            return self.blend(condition, *(self.typed(side, dtype) for side in sides))
+        yes, no = self.new_mask(False), self.new_mask(False)
+        declarations = [self.declare_mask(yes, condition.at(UNARY))]
+        if self._touches_memory(e.otherwise):
+            declarations.append(self.declare_mask(no, f"~{yes.name}"))
+        with self.under(yes):
+            taken = self.typed(e.then, dtype)
+        with self.under(no):
+            blended = self.blend(Code(yes.name, ATOM, self.mask_type), taken, self.typed(e.otherwise, dtype))
+        return Code(f"({{ {' '.join(declarations)} {blended.text}; }})", ATOM, dtype)
+
+    def _compare(self, name: str, a: Code, b: Code) -> Code:
+        text, level, _ = infix(name, a, b)
+        bits = I64 if a.dtype.bits == 64 else I32
+        return self.convert(self._bits(Code(text, level, BOOL), bits), self.mask_type)
+
+    def _cast(self, value: Expr, dtype: DType) -> Code | None:
+        source = value.dtype
+        if source in (F16, BF16) or dtype in (F16, BF16):
+            if F32 not in (source, dtype) or not self.fills_register(F32):
+                return None
+            return self._call(f"tc_v{source}_to_{dtype}", self.held(dtype), self.code(value).text)
+        if dtype is BOOL:
+            return self._compare("ne", self.code(value), self.code(build.const(0, source)))
+        if source.is_float and not dtype.is_float:
+            if source is not F32 or not self.fills_register(F32) or (dtype is not I32 and dtype.bits >= 32):
+                return None
+            if dtype is not I32:
+                value = Op("min", (Op("max", (value, build.const(dtype.limits[0], F32))), build.const(dtype.limits[1], F32)))
+            return self._call("tc_vfloat32_to_int32", I32, self.code(value).text)
+        code = self.code(value)
+        if source is BOOL:
+            return self.convert(Code(f"-{code.at(ATOM)}", UNARY, code.dtype), self.held(dtype))
+        if dtype.bits >= 32:
+            return self.convert(code, dtype)
+        spare = 32 - dtype.bits
+        raised = self._bits(Code(f"{self.convert(code, U32).at(UNARY)} << {spare}", BITWISE, U32), I32 if dtype.is_signed else U32)
+        return self._bits(Code(f"{raised.at(UNARY)} >> {spare}", BITWISE, raised.dtype), I32)
+
+    def _float_op(self, e: Op) -> Code | None:
+        dtype, name = e.args[0].dtype, {"abs": "fabs", "fdivide": "div"}.get(e.name, e.name)
+        own = name in OWN_MATH and dtype is F32
+        match name:
+            case "detach":
+                return self.code(e.args[0])
+            case "neg":
+                return Code(f"-{self.code(e.args[0]).at(ATOM)}", UNARY, dtype)
+            case "isnan":
+                return self.code(Op("ne", e.args * 2))
+            case "isinf":
+                return self.code(Op("eq", (Op("fabs", e.args), build.const(math.inf, dtype))))
+            case _ if name in COMPARISONS:
+                return self._compare(name, *map(self.code, e.args))
+            case _ if name in INFIX and name != "mod":
+                return infix(name, *map(self.code, e.args))
+            case _ if (own or name in _REGISTER_OPS) and self.fills_register(dtype):
+                self.scalars.need_vectors(*["cpu/math.h"] * own)
+                return self._call(f"tc_v{name}_{dtype.value}", dtype, *(self.code(arg).text for arg in e.args))
+        return None
+
+    def _integer_op(self, e: Op) -> Code | None:
+        name, (a, b) = e.name, (e.args[0], e.args[-1])
+        if a.dtype is BOOL and name not in ("not", "and", "or", "xor", "detach"):
+            return None
+        dtype = self.held(machine_type(a.dtype, *(x.bounds for x in (e, *e.args))))
+        unsigned = U64 if dtype.bits == 64 else U32
+        constant = build.known(b)
+        match name:
+            case "detach":
+                return self.code(a)
+            case "not" | "invert":
+                return Code(f"~{self.typed(a, dtype).at(ATOM)}", UNARY, dtype)
+            case "neg":
+                return self._bits(Code(f"-{self.typed(a, unsigned).at(ATOM)}", UNARY, unsigned), dtype)
+            case "add" | "sub" | "mul" if e.wraps:
+                return self._bits(infix(name, self.typed(a, unsigned), self.typed(b, unsigned)), dtype)
+            case "add" | "sub" | "mul" | "and" | "or" | "xor":
+                return infix(name, self.typed(a, dtype), self.typed(b, dtype))
+            case "lt" | "le" | "eq" | "ne":
+                return self._compare(name, self.typed(a, dtype), self.typed(b, dtype))
+            case "min" | "max" | "abs":
+                other = Op("neg", (a,)) if name == "abs" else b
+                x, y = (self.scalars.names.of(object(), "side") for _ in range(2))
+                left, right = Code(x, ATOM, dtype), Code(y, ATOM, dtype)
+                if name == "abs" and not a.dtype.is_signed:
+                    return self.code(a)
+                less = self._compare("lt", left, right)
+                chosen = self.blend(less, left, right) if name == "min" else self.blend(less, right, left)
+                named = f"{x} = {self.typed(a, dtype).text}, {y} = {self.typed(other, dtype).text}"
+                return Code(f"({{ const {self.type_name(dtype)} {named}; {chosen.text}; }})", ATOM, dtype)
+            case "shr" if constant is not None and 0 <= constant < dtype.bits:
+                return Code(f"{self.typed(a, dtype).at(UNARY)} >> {constant}", BITWISE, dtype)
+            case "shl" if constant is not None and 0 <= constant < dtype.bits:
+                return self._bits(Code(f"{self.typed(a, unsigned).at(UNARY)} << {constant}", BITWISE, unsigned), dtype)
+            case "div" if constant is not None and constant > 0 and constant.bit_count() == 1:
+                return Code(f"{self.typed(a, dtype).at(UNARY)} >> {constant.bit_length() - 1}", BITWISE, dtype)
+            case "mod" if constant is not None and constant > 0 and constant.bit_count() == 1:
+                return infix("and", self.typed(a, dtype), self.typed(build.const(constant - 1, a.dtype), dtype))
+            case "div" | "mod" if constant is not None and constant > 0 and a.bounds[0] >= 0:
+                return self._bits(infix(name, self.typed(a, unsigned), self.typed(b, unsigned)), dtype)
+        return None

@@ -121,6 +121,7 @@ void report_if_stuck(Machine& machine) {
 
 void run_block(Machine& machine, int64_t block) {
   machine.fault->block = block;
+  machine.block_serial = machine.launch.first_serial + block;
   machine.block_position = unflatten(block, machine.launch.grid);
   machine.block_start = machine.last_barrier = ++machine.now;
   machine.finished_count = machine.barrier_arrivals = machine.mbarrier_count = 0;

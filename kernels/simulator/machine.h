@@ -52,12 +52,20 @@ struct List {
   void drop_first(int count) { memmove(items, items + count, (size -= count) * sizeof(T)); }
 };
 
+// The first block of the launch to read a word of global memory, and the first to write it, with the bytes they used.
+struct Visits {
+  struct {
+    uint32_t block : 28, bytes : 4;
+  } reader, writer;
+};
+
 // These three are also declared in tc/runtime/simulator_abi.py.
 enum : uint8_t { READABLE = 1, WRITABLE = 2 };
 struct Region {
   char* data;
   uint64_t bytes;
   uint8_t* states;  // one for each byte; 0 for the gaps of a strided array
+  Visits* visits;   // one for each 4 bytes; null if nothing can write the region
   int64_t origin;   // where the first element is
   const char* name;
 };
@@ -67,6 +75,7 @@ struct Launch {
   const char* arguments;
   const Region* regions;
   int region_count, shared_bytes, reverse;
+  uint32_t first_serial;  // blocks are numbered from 1 through all the launches of a call
   dim3 grid, block;
 };
 
@@ -137,6 +146,7 @@ struct Machine {
   Fault* fault;
   void* host_stack_pointer;
   dim3 block_position;
+  uint32_t block_serial;
   int thread_count, finished_count;
   Thread* threads[MAX_THREADS];
   uint64_t ready[MAX_THREADS / 64];

@@ -22,7 +22,7 @@ COLD void reject(Thread& thread, const char* address, uint64_t bytes, unsigned a
       constant.dli_fbase == kernel.dli_fbase)
     return;
 
-  Region shared{(char*)thread.machine->shared, uint64_t(launch.shared_bytes), nullptr, 0, "shared memory"};
+  Region shared{(char*)thread.machine->shared, uint64_t(launch.shared_bytes), nullptr, nullptr, 0, "shared memory"};
   auto distance = [address](const Region& region) {
     return address < region.data ? region.data - address : address - region.data - int64_t(region.bytes);
   };
@@ -70,14 +70,30 @@ HOT bool admit(uint8_t* states, uint64_t bytes, Access access) {
   return done == bytes;
 }
 
+// Nothing orders the blocks of a launch. Two may write one element, as a scatter can, but none may read another's.
+void visit(Thread& thread, const Region& region, uint64_t offset, uint64_t bytes, Access access) {
+  const uint32_t first = thread.machine->launch.first_serial, block = thread.machine->block_serial;
+  for (uint64_t at = offset, end = offset + bytes; at < end; at = (at | 3) + 1) {
+    Visits& visits = region.visits[at / 4];
+    unsigned used = ((end - at < 4 ? (1 << (end - at)) - 1 : 15) << at % 4) & 15;
+    auto &own = access == READ ? visits.reader : visits.writer, &other = access == READ ? visits.writer : visits.reader;
+    if (other.block >= first && other.block != block && other.bytes & used)
+      fail(thread, "race", "%s byte %lld of %s, which block %u %s in the same launch", VERBS[access],
+           (long long)(at - region.origin), region.name, other.block - first, access == READ ? "wrote" : "read");
+    if (own.block < first) own = {block, 0};
+    if (own.block == block) own.bytes |= used;
+  }
+}
+
 HOT void touch_global(Thread& thread, const void* address, uint64_t bytes, unsigned alignment, Access access) {
   const Launch& launch = thread.machine->launch;
   for (const Region* region = launch.regions; region < launch.regions + launch.region_count; region++) {
     uint64_t offset = (const char*)address - region->data;
     if (offset >= region->bytes) continue;
     bool fits = offset + bytes <= region->bytes && !(uintptr_t(address) & (alignment - 1));
-    if (fits && admit(region->states + offset, bytes, access)) return;
-    break;
+    if (!fits || !admit(region->states + offset, bytes, access)) break;
+    if (region->visits) visit(thread, *region, offset, bytes, access);
+    return;
   }
   reject(thread, (const char*)address, bytes, alignment, access);
 }

@@ -59,9 +59,11 @@ class SimulatorExecutor:
         plan = self._plan
         memory = {buffer.name: Mirror(buffer, at) for buffer, at in zip(plan.buffers, addresses, strict=True)}
         values = {scalar.scalar: value for scalar, value in zip(plan.scalars, scalars, strict=True)}
+        first_serial = 1
         try:
             for launch, visible in _unrolled(plan.launches, values):
-                self._launch(launch, memory, visible)
+                self._launch(launch, memory, visible, first_serial)
+                first_serial += math.prod(launch.grid)
             self._require_outputs(memory)
         except SimulatorFault as fault:
             # A failed bounds check skips writes, and the caller will report that instead.
@@ -72,12 +74,14 @@ class SimulatorExecutor:
             if mirror.buffer.role in ("inout", "output"):
                 mirror.publish()
 
-    def _launch(self, launch: Launch, memory: Mapping[str, Mirror], scalars: _Scalars) -> None:
+    def _launch(self, launch: Launch, memory: Mapping[str, Mirror], scalars: _Scalars, first_serial: int) -> None:
         packed = b"".join(_packed(arg, memory, scalars).ljust(abi.ARGUMENT_BYTES, b"\0") for arg in launch.args)
         arguments = ctypes.create_string_buffer(packed)
         states = ctypes.create_string_buffer(bytes([abi.READABLE]) * len(packed))
         regions = [memory[name].region for name in _buffers_of(launch)]
-        regions.append(abi.Region(ctypes.addressof(arguments), len(packed), ctypes.addressof(states), 0, b"arguments"))
+        regions.append(
+            abi.Region(ctypes.addressof(arguments), len(packed), ctypes.addressof(states), name=b"arguments")
+        )
         request = abi.Launch(
             self._kernels.entry(launch.kernel),
             ctypes.addressof(arguments),
@@ -85,6 +89,7 @@ class SimulatorExecutor:
             len(regions),
             launch.shared_bytes,
             self._reverse,
+            first_serial,
             tuple(launch.grid),
             tuple(launch.block),
         )

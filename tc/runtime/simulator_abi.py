@@ -33,6 +33,7 @@ class Region(ctypes.Structure):
         ("data", ctypes.c_void_p),
         ("bytes", ctypes.c_uint64),
         ("states", ctypes.c_void_p),
+        ("visits", ctypes.c_void_p),
         ("origin", ctypes.c_int64),
         ("name", ctypes.c_char_p),
     )
@@ -46,6 +47,7 @@ class Launch(ctypes.Structure):
         ("region_count", ctypes.c_int),
         ("shared_bytes", ctypes.c_int),
         ("reverse", ctypes.c_int),
+        ("first_serial", ctypes.c_uint32),
         ("grid", ctypes.c_uint * 3),
         ("block", ctypes.c_uint * 3),
     )

@@ -35,8 +35,14 @@ class Mirror:
         start = _MARGIN + (address - self._origin - self._room.ctypes.data) % 16  # as misaligned as the caller's
         self.address = self._room.ctypes.data + start + self._origin
         self._states = np.zeros(size, np.uint8)
+        self._visits = None if buffer.role == "input" else np.zeros(size // 4 + 1, np.uint64)
         self.region = Region(
-            self.address - self._origin, size, self._states.ctypes.data, self._origin, buffer.name.encode()
+            data=self.address - self._origin,
+            bytes=size,
+            states=self._states.ctypes.data,
+            visits=None if self._visits is None else self._visits.ctypes.data,
+            origin=self._origin,
+            name=buffer.name.encode(),
         )
         self.values = self._elements(self._room[start : start + size])
         self._original = self._elements((ctypes.c_char * size).from_address(address - self._origin))

@@ -41,6 +41,11 @@ FAULTS = {
     "a_warp_barrier_is_too_small": ("S[T] = X[T]; __syncwarp(); O[T] = S[T % 32];", "race", "thread (3[2-9]|[4-6].):"),
     "a_shuffle_is_no_barrier": ("S[T] = X[T]; tc_shuffle_xor(T, 1); O[T] = S[T ^ 1];", "race", "wrote"),
     "read_among_atomics": (f"{STAGE} tc_atomic_add(S, 1.0f); O[T] = S[0];", "race", "shared memory"),
+    "read_of_another_blocks_store": (
+        "W[T] = 1; __syncthreads(); O[T] = W[63 - T];",
+        "race",
+        "block 1, thread 0: writes byte 0 of W, which block 0 read in the same launch",
+    ),
     "barrier_that_some_skip": (
         "if (T < 40) __syncthreads();",
         "divergence",

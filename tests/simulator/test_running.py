@@ -111,6 +111,13 @@ def test_neighbouring_bytes_and_atomics_do_not_race():
     assert kit.run(plan)[0] == sum((t ^ 1) * t for t in range(64))
 
 
+def test_blocks_may_update_neighbouring_bytes_and_read_what_an_earlier_launch_wrote():
+    source = "KERNEL k(unsigned char* Y, int turn) { Y[(blockIdx.x + turn) % 8] += turn; }"
+    y, step = np.arange(8, dtype=np.uint8), kit.launch("Y", Scalar("turn", "int32"), blocks=8, threads=1)
+    kit.run(kit.plan(source, [kit.given("Y", y, "inout")], Repeat("turn", 0, 4, (step,))), y)
+    assert y.tolist() == list(range(6, 14))
+
+
 def test_a_failed_bounds_check_excuses_the_writes_that_it_skipped():
     source = "KERNEL k(float* O, unsigned long long* status) { if (tc_check(status, 0, T, 30)) O[T] = 1; }"
     buffers = [kit.output("O", 32), kit.output(STATUS, 1, dtype="uint64", zeroed=True)]

@@ -165,7 +165,9 @@ class CPrinter(FunctionPrinter):
     def _lane_by_lane(self, vectors: VectorPrinter, instruction: Instruction) -> None:
         """What is declared inside is an ordinary scalar."""
         inside = instructions([instruction])
-        vectors.lanes.varying -= {i.var if isinstance(i, Let) else i.array for i in inside if isinstance(i, Let | Declare)}
+        vectors.lanes.varying -= {
+            i.var if isinstance(i, Let) else i.array for i in inside if isinstance(i, Let | Declare)
+        }
         self.line(f"{vectors.each_lane()} {{")
         self._vectors = None
         self.instruction(instruction)

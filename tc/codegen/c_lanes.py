@@ -1,9 +1,9 @@
 """Prepares a loop whose iterations run side by side: finds what differs between them, and gives each register a copy.
 
-    for lane in 0:16, in vectors of 8          for lane in 0:8
-        t = 16 * i + lane                 =>       a_0 = X[16 * i + lane]
-        a = X[t]                                   a_1 = X[16 * i + lane + 8]
-        b = Y[i]                                   b = Y[i]
+for lane in 0:16, in vectors of 8          for lane in 0:8
+    t = 16 * i + lane                 =>       a_0 = X[16 * i + lane]
+    a = X[t]                                   a_1 = X[16 * i + lane + 8]
+    b = Y[i]                                   b = Y[i]
 """
 
 from __future__ import annotations
@@ -112,7 +112,9 @@ class Lanes:
 
     def _let(self, var: Var, value: Expr, register: _Register) -> Iterator[Instruction]:
         """An index keeps its stride in view, so that the accesses that use it can be whole vectors."""
-        stride = lane_stride(value, self.lane, self.varying) if var.dtype is I64 and not walk.has_checks(value) else None
+        stride = (
+            lane_stride(value, self.lane, self.varying) if var.dtype is I64 and not walk.has_checks(value) else None
+        )
         if stride is None:
             copy = register.values[var] = Var(var.name, var.dtype, var.within)
             self.varying.add(copy)

@@ -102,7 +102,9 @@ class VectorPrinter:
         if self.varies(e):
             return self.convert(self._code(e), dtype)
         value = self._uniform(e, I32 if e.dtype is BOOL else dtype)
-        return self._call("tc_splat", dtype, self.type_name(dtype), f"-{value.at(ATOM)}" if e.dtype is BOOL else value.text)
+        return self._call(
+            "tc_splat", dtype, self.type_name(dtype), f"-{value.at(ATOM)}" if e.dtype is BOOL else value.text
+        )
 
     def code(self, e: Expr) -> Code:
         return self.typed(e, machine_type(e.dtype, e.bounds))
@@ -136,7 +138,8 @@ class VectorPrinter:
 
     def _touches_memory(self, *roots: Expr) -> bool:
         return any(
-            isinstance(node, Check) or (isinstance(node, Element) and node.array.size + (node.array.space == "global") > 1)
+            isinstance(node, Check)
+            or (isinstance(node, Element) and node.array.size + (node.array.space == "global") > 1)
             for node in walk.nodes(*roots)
         )
 
@@ -178,7 +181,11 @@ class VectorPrinter:
         masks = [f"(tc_ints){self.mask.name}"] if self.mask else []
         if whole and ((stride == 1 and masks) or (stride == 2 and e.dtype.bits == 32)):
             name = "tc_load" + "_alternate" * (stride == 2) + "_masked" * len(masks)
-            return Code(f"({self.type_name(dtype)}){name}({', '.join([self.first_address(e.array, e.offset), *masks])})", UNARY, dtype)
+            return Code(
+                f"({self.type_name(dtype)}){name}({', '.join([self.first_address(e.array, e.offset), *masks])})",
+                UNARY,
+                dtype,
+            )
         if stride != 1:
             return None
         loaded = self.convert(self.in_memory(e.array, e.offset), dtype)
@@ -224,7 +231,9 @@ class VectorPrinter:
             if source is not F32 or not self.fills_register(F32) or (dtype is not I32 and dtype.bits >= 32):
                 return None
             if dtype is not I32:
-                value = Op("min", (Op("max", (value, build.const(dtype.limits[0], F32))), build.const(dtype.limits[1], F32)))
+                value = Op(
+                    "min", (Op("max", (value, build.const(dtype.limits[0], F32))), build.const(dtype.limits[1], F32))
+                )
             return self._call("tc_vfloat32_to_int32", I32, self.code(value).text)
         code = self.code(value)
         if source is BOOL:
@@ -232,7 +241,9 @@ class VectorPrinter:
         if dtype.bits >= 32:
             return self.convert(code, dtype)
         spare = 32 - dtype.bits
-        raised = self._bits(Code(f"{self.convert(code, U32).at(UNARY)} << {spare}", BITWISE, U32), I32 if dtype.is_signed else U32)
+        raised = self._bits(
+            Code(f"{self.convert(code, U32).at(UNARY)} << {spare}", BITWISE, U32), I32 if dtype.is_signed else U32
+        )
         return self._bits(Code(f"{raised.at(UNARY)} >> {spare}", BITWISE, raised.dtype), I32)
 
     def _float_op(self, e: Op) -> Code | None:

@@ -246,7 +246,7 @@ class _Evaluation:
         """Those with a side that must not be evaluated unless it is taken."""
         risky: set[Expr] = set()
         lazy: set[Expr] = set()
-        certain = set(walk.nodes(*self.roots, stop=self.done, children=_always_evaluated))
+        certain = set(walk.nodes(*self.roots, stop=self.done, children=always_evaluated))
         for node in walk.nodes(*self.roots, stop=self.done):
             if isinstance(node, Select) and not risky.isdisjoint((node.then, node.otherwise)):
                 lazy.add(node)
@@ -346,5 +346,5 @@ class _Evaluation:
         return [trees[side] for side in sides]
 
 
-def _always_evaluated(node: Expr) -> Sequence[Expr]:
+def always_evaluated(node: Expr) -> Sequence[Expr]:
     return node.children[:1] if isinstance(node, Select) else node.children

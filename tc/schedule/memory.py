@@ -25,6 +25,12 @@ class Placement:
         joined = _without_remainders(total)
         return joined if _divisions(joined) < _divisions(total) else total
 
+    def stride(self, subscripts: Sequence[Expr], index: Var) -> int | None:
+        form = self.offset(subscripts)
+        if any(term is not index and index in walk.nodes(term) for term in form.terms):
+            return None
+        return form.terms.get(index, 0)
+
 
 def _without_remainders(form: Linear) -> Linear:
     result = Linear({}, form.constant)
@@ -83,7 +89,4 @@ class Memory:
 
     def stride(self, access: Load, index: Var) -> int | None:
         """Elements that the access moves when `index` grows by 1; `None` if that is not constant."""
-        form = self.place(access.tensor).offset(access.subscripts)
-        if any(term is not index and index in walk.nodes(term) for term in form.terms):
-            return None
-        return form.terms.get(index, 0)
+        return self.place(access.tensor).stride(access.subscripts, index)

@@ -1,37 +1,87 @@
-"""The CPU mappings. A task is a box of a kernel's outer points."""
+"""The CPU mappings. A task is a box of a kernel's outer points, and no choice depends on the number of threads."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import math
 
+from tc.ir import walk
+from tc.ir.contraction import recognise
 from tc.ir.kernel import Kernel
-from tc.loops import Nest
+from tc.ir.program import Update
 from tc.options import Cpu, Options
-from tc.schedule import serial
 from tc.schedule.context import Context, Mapping
-from tc.schedule.cpu import tiles
-from tc.schedule.emitter import Emitter
+from tc.schedule.cpu import blocking, columns, general, maps, rows, split, tiles
+from tc.schedule.cpu.columns import Columns
+from tc.schedule.cpu.contractions import Packed
+from tc.schedule.cpu.general import General
+from tc.schedule.cpu.rows import Rows
+from tc.schedule.cpu.vectors import VectorEmitter
 
-
-@dataclass(frozen=True)
-class General:
-    kernel: Kernel
-    context: Context[Cpu]
-    tiling: tiles.Tiling
-
-    def lower(self) -> list[Nest]:
-        emitter, task = Emitter(self.context.memory, 1), tiles.task_axis(self.tiling.count)
-        with tiles.each_point(emitter, self.tiling.box(emitter, task).values()) as point:
-            serial.emit_point(emitter, self.kernel, {a: point[a] for a in self.kernel.outer})
-        return [tiles.nest(emitter, task, self.context.target, f"general: each task takes {self.tiling}")]
+_ENOUGH_TASKS = 8
+_MOST_PARTS = 64
+_SHORTEST_PART = 64  # terms, so that the partial results are much less than what is read
+_SHORTEST_PACKED_PART = 512
+_LARGEST_VECTOR_BODY = 1500  # operations
 
 
 def choose(kernel: Kernel, context: Context[Cpu]) -> Mapping:
-    whole = tiles.Tiling({a: a.extent for a in tiles.colliding_axes(kernel)})
-    free = [a for a in kernel.outer if a not in whole.sizes]
-    capacity = tiles.task_points(kernel.points, tiles.point_work(kernel)) // whole.size
-    return General(kernel, context, whole | tiles.Tiling.of(free, capacity))
+    if context.options.vector == 1 or not _has_vector_form(kernel):
+        return general.choose(kernel, context)
+    if not kernel.has_loop and not kernel.reductions and not any(kernel.output(s).ranges for s in kernel.statements):
+        return maps.choose(kernel, context)
+    whole = _unsplit(kernel, context)
+    if split.can_split(kernel) and (halves := split.split(kernel, _parts(whole), isinstance(whole, Packed))):
+        return split.Split(*(_unsplit(half, context) for half in halves))
+    return whole
 
 
 def accepts(kernel: Kernel, target: Cpu, options: Options) -> bool:
+    """No mapping here runs reductions that have inner axes; on a CPU the next launch finds their results in cache."""
     return False
+
+
+def _has_vector_form(kernel: Kernel) -> bool:
+    if tiles.expression_work(*(s.value for s in kernel.statements)) > _LARGEST_VECTOR_BODY:
+        return False
+    if kernel.has_loop:
+        return True
+    inner = tiles.inner_ranges(kernel)
+    dependent = not {r.index for r in inner}.isdisjoint(walk.variables(*(end for r in inner for end in (r.lo, r.hi))))
+    scatters = any(isinstance(s, Update) and s.op and kernel.output(s).ranges for s in kernel.statements)
+    return not (dependent or scatters or any(map(kernel.inner, kernel.reductions)))
+
+
+def _unsplit(kernel: Kernel, context: Context[Cpu]) -> Columns | General | Packed | Rows:
+    """Puts the lanes where a term of the longest reduction costs least."""
+    emitter = VectorEmitter(kernel, context)
+    if kernel.has_loop:
+        axes, cycles = columns.best_axis(emitter, kernel, columns.accesses_of(kernel))
+        return general.choose(kernel, context) if cycles == math.inf else columns.choose(kernel, context, axes)
+    reductions = kernel.substituted()[0]
+    if not reductions:
+        return rows.choose(kernel, context, kernel.outer)
+    main = max(reductions, key=lambda r: tiles.likely_volume(r.ranges))
+    term = walk.substitute(main.value, columns.placeholders(reductions))
+    axes, across = columns.best_axis(emitter, kernel, [term])
+    along = rows.cycles(emitter, main, term)
+    contraction = recognise(kernel)
+    if contraction and not tiles.colliding_axes(kernel) and not any(o.ranges for o in kernel.substituted()[1]):
+        packed, cycles = blocking.choose(kernel, context, contraction)
+        if cycles < len(reductions) * min(across, along):
+            return packed
+    return columns.choose(kernel, context, axes) if across < along else rows.choose(kernel, context, kernel.outer)
+
+
+def _parts(mapping: Columns | General | Packed | Rows) -> int:
+    """How many parts to cut the reductions into."""
+    kernel = mapping.kernel
+    length = tiles.likely_volume(kernel.reductions[0].ranges)
+    if mapping.context.options.split:
+        return max(1, min(mapping.context.options.split, length, (1 << 24) // kernel.points))
+    packed = isinstance(mapping, Packed)
+    tasks = (mapping.tasks if isinstance(mapping, Packed) else mapping.tiling).count
+    if tasks >= (_ENOUGH_TASKS // 2 if packed else _ENOUGH_TASKS):
+        return 1
+    affordable = kernel.points * tiles.point_work(kernel) // (tiles.TASK_WORK * tasks * (16 if packed else 1))
+    most = _ENOUGH_TASKS if packed else _MOST_PARTS
+    return max(1, min(most // tasks, affordable, length // (_SHORTEST_PACKED_PART if packed else _SHORTEST_PART)))

@@ -7,12 +7,11 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
+from tc.diagnostics import Origin
 from tc.ir import build, walk
-from tc.ir.expr import MATH, Expr, Load, Op, Var, axis
+from tc.ir.expr import MATH, Const, Expr, Load, Op, Var, axis
 from tc.ir.kernel import Kernel
-from tc.ir.program import Call, Loop, Node, Range, Update, domain, volume
-from tc.loops import Nest
-from tc.options import Cpu
+from tc.ir.program import Call, Loop, Node, Range, Statement, Update, domain, volume
 from tc.schedule.emitter import Emitter
 
 Point = dict[Expr, Expr]
@@ -20,6 +19,7 @@ Point = dict[Expr, Expr]
 TASK_WORK = 1 << 17  # operations on single elements, some microseconds' worth: less does not pay for a second thread
 _MOST_TASKS = 4096
 _MATH_WORK = 12
+_COSTLY = MATH.keys() - {"fabs", "fma", "fmax", "fmin", "copysign"}
 _UNKNOWN_LENGTH = 64  # assumed of a range that is read from data, or that a scalar leaves unbounded
 
 
@@ -38,6 +38,11 @@ class Span:
     @property
     def most(self) -> int:
         return self.count.bounds[1]
+
+    @property
+    def position(self) -> Expr:
+        """Of the index in the span."""
+        return build.sub(self.index, self.start)
 
 
 @dataclass(frozen=True)
@@ -73,12 +78,15 @@ class Tiling:
     def size(self) -> int:
         return math.prod(self.sizes.values())
 
-    def box(self, emitter: Emitter, position: Expr) -> dict[Var, Span]:
-        spans = {}
+    def task(self) -> Var:
+        return axis("task", self.count)
+
+    def box(self, emitter: Emitter, position: Expr) -> list[Span]:
+        spans = []
         for (index, size), tile in zip(self.sizes.items(), build.unflatten(position, self.counts)):
             start = build.mul(emitter.let(tile, f"{index.name}_tile"), size)
             count = emitter.let(build.op("min", build.sub(index.extent, start), size), f"{index.name}_count")
-            spans[index] = Span(index, start, count)
+            spans.append(Span(index, start, count))
         return spans
 
 
@@ -95,26 +103,64 @@ def even_share(extent: int, most: int, multiple: int = 1) -> int:
     return min(extent, rounded_up(ceiling(extent, ceiling(extent, rounded_up(most, multiple))), multiple))
 
 
+def span_of(emitter: Emitter, over: Range, point: Point) -> Span:
+    """The range's bounds may mention only what `point` has."""
+    lo, hi = (emitter.let(end, "bound") for end in emitter.values(walk.rewrite_all([over.lo, over.hi], given=point)))
+    return Span(over.index, lo, emitter.let(build.op("max", build.sub(hi, lo), 0), f"{over.index.name}_count"))
+
+
 @contextmanager
-def each_point(emitter: Emitter, spans: Iterable[Span]) -> Iterator[Point]:
-    """Serial loops over a box."""
+def each_point(emitter: Emitter, spans: Sequence[Span], unrolled: int = 0) -> Iterator[Point]:
+    """Serial loops over a box. The innermost are unrolled, as far as `unrolled` points."""
+    point: Point = {}
     with ExitStack() as loops:
-        yield {s.index: build.add(s.start, loops.enter_context(emitter.loop(s.index.name, 0, s.count))) for s in spans}
+        for n, span in enumerate(spans):
+            inside = math.prod(build.known(s.count) or math.inf for s in spans[n:])
+            position = emitter.loop(span.index.name, 0, span.count, unroll=0 if inside <= unrolled else None)
+            point[span.index] = build.add(span.start, loops.enter_context(position))
+        yield point
 
 
-def task_axis(count: int) -> Var:
-    return axis("task", count)
+@contextmanager
+def each_block(emitter: Emitter, spans: Sequence[Span], capacity: int) -> Iterator[list[Span]]:
+    """Serial loops over parts of a box, each of `capacity` points at most."""
+    sizes: list[int] = []
+    for span in reversed(spans):
+        sizes.insert(0, max(1, min(span.most, capacity)))
+        capacity //= max(1, span.most)
+    block = []
+    with ExitStack() as loops:
+        for span, size in zip(spans, sizes):
+            if size >= span.most:
+                block.append(span)
+                continue
+            parts = build.div(build.add(span.count, size - 1), size)
+            first = build.mul(loops.enter_context(emitter.loop(f"{span.index.name}_block", 0, parts)), size)
+            count = build.const(1) if size == 1 else build.op("min", build.sub(span.count, first), size)
+            block.append(Span(span.index, build.add(span.start, first), emitter.let(count, f"{span.index.name}_count")))
+        yield block
 
 
-def nest(emitter: Emitter, task: Var, target: Cpu, mapping: str) -> Nest:
-    kind = mapping.partition(":")[0]
-    return Nest(kind, task, axis("thread", 1), emitter.finish(), mapping, vector_bytes=target.vector_bytes)
+def origins(statements: Iterable[Statement]) -> list[Origin]:
+    return [origin for s in statements for origin in (*s.absorbed, s.origin)]
+
+
+def largest_first(accesses: Iterable[Load]) -> list[Load]:
+    return sorted(accesses, key=lambda access: -access.tensor.size)
+
+
+def data_nodes(*roots: Expr) -> Iterator[Expr]:
+    """Leaves out subscripts, whose arithmetic loops mostly do once."""
+    return walk.nodes(*roots, children=lambda node: () if isinstance(node, Load) else node.children)
 
 
 def expression_work(*roots: Expr) -> int:
-    """Index arithmetic is left out, since loops do most of it once."""
-    costly = walk.nodes(*roots, children=lambda node: () if isinstance(node, Load) else node.children)
-    return sum(_MATH_WORK if isinstance(n, Op) and n.name in MATH else 1 for n in costly)
+    operations = (node for node in data_nodes(*roots) if not isinstance(node, Const | Var))
+    return max(1, sum(_MATH_WORK if isinstance(n, Op) and n.name in _COSTLY else 1 for n in operations))
+
+
+def inner_ranges(kernel: Kernel) -> list[Range]:
+    return [r for s in kernel.statements for r in domain(s) if r.index not in kernel.outer]
 
 
 def likely_volume(ranges: Iterable[Range]) -> int:
@@ -148,3 +194,10 @@ def colliding_axes(kernel: Kernel) -> list[Var]:
     scatters = [s for s in kernel.statements if isinstance(s, Update) and s.op]
     apart = [{next(iter(t)) for s in u.subscripts if len(t := build.linear(s).terms) == 1} for u in scatters]
     return [index for index in kernel.outer if any(index not in own for own in apart)]
+
+
+def task_tiling(kernel: Kernel, axes: Sequence[Var], least: int = 1, multiple: int = 1) -> Tiling:
+    """Boxes of the outer `axes` that are enough work for a task, and have `least` points that do not collide."""
+    whole = Tiling({index: index.extent for index in colliding_axes(kernel)})
+    capacity = max(least, task_points(kernel.points, point_work(kernel)) // whole.size)
+    return whole | Tiling.of([index for index in axes if index not in whole.sizes], capacity, multiple)

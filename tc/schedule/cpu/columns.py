@@ -1,0 +1,223 @@
+"""Reductions and loops with the lanes along an outer axis, so that each lane runs one point from start to end."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from tc.ir import build, walk
+from tc.ir.expr import Expr, Load, Tensor, Var
+from tc.ir.kernel import Kernel, Output
+from tc.ir.program import Reduce
+from tc.loops import Element, Nest
+from tc.options import Cpu
+from tc.schedule import serial
+from tc.schedule.context import Context
+from tc.schedule.cpu import maps, tiles
+from tc.schedule.cpu.tiles import Point, Span, Tiling
+from tc.schedule.cpu.totals import in_blocks, monoid_for
+from tc.schedule.cpu.vectors import VectorEmitter, may_repeat
+from tc.schedule.emitter import element
+from tc.schedule.monoids import Monoid, State
+from tc.schedule.serial import Accumulator
+
+_STRIP = 1024  # points
+_STREAMS = 8  # rows that a strip reads at once
+_SHORT = 32  # terms, whose rows the processor can follow all at once
+_UNROLLED_WORK = 256
+
+
+@dataclass(frozen=True)
+class Columns:
+    """The totals are kept in `registers` for each, or with `strips` in a buffer as wide as the task's box.
+
+    A strip reads whole rows in turn, where registers would read a few lines from each of many.
+    """
+
+    kernel: Kernel
+    context: Context[Cpu]
+    tiling: Tiling  # the lanes lie along its last axis
+    registers: int
+    strips: bool
+
+    def lower(self) -> list[Nest]:
+        emitter, task = VectorEmitter(self.kernel, self.context), self.tiling.task()
+        spans = self.tiling.box(emitter, task)
+        if self.kernel.has_loop:
+            self._loops(emitter, spans)
+        else:
+            _Reductions(self, emitter, spans).emit()
+        kind = "loop" if self.kernel.has_loop else "columns"
+        kept = "a strip of memory" if self.strips else f"{self.registers} vectors"
+        return [emitter.nest(task, f"{kind}: a task takes {self.tiling}, in {kept} along {spans[-1].index.name}")]
+
+    def _loops(self, emitter: VectorEmitter, spans: Sequence[Span]) -> None:
+        with tiles.each_point(emitter, spans[:-1]) as point, emitter.side_by_side(self.registers) as lane:
+
+            def run(index: Expr) -> None:
+                at = {**point, spans[-1].index: index}
+                serial.emit_point(emitter, self.kernel, {a: at[a] for a in self.kernel.outer})
+
+            emitter.sweep(spans[-1], lane, run, tiles.point_work(self.kernel))
+
+
+def accesses_of(kernel: Kernel) -> list[Expr]:
+    """What the kernel computes and writes, with a variable standing for each of its reductions' results."""
+    if kernel.has_loop:
+        outputs = [kernel.output(s) for s in kernel.statements]
+        return maps.roots_of(outputs)
+    reductions, outputs = kernel.substituted()
+    results = placeholders(reductions)
+    terms = [e for r in reductions for e in r.expressions]
+    ends = [end for o in outputs for r in o.ranges for end in (r.lo, r.hi)]
+    computed = [e for o in outputs for e in (o.value, o.predicate)]
+    stores = [Load(o.tensor, tuple(walk.rewrite_all(o.subscripts, given=results))) for o in outputs]
+    return [*walk.rewrite_all([*terms, *ends, *computed], given=results), *stores]
+
+
+def placeholders(reductions: Sequence[Reduce]) -> Point:
+    return {_result(r): Var(r.target.name, r.target.dtype) for r in reductions}
+
+
+def _result(reduction: Reduce) -> Expr:
+    return build.load(reduction.target, reduction.axes)
+
+
+class _Reductions:
+    def __init__(self, mapping: Columns, emitter: VectorEmitter, spans: Sequence[Span]) -> None:
+        self.mapping, self.emitter = mapping, emitter
+        self.reductions, self.outputs = mapping.kernel.substituted()
+        self.roots = accesses_of(mapping.kernel)
+        serial_spans = [span for span in spans if span.index in tiles.colliding_axes(mapping.kernel)]
+        joined, self.values = emitter.joined(spans[len(serial_spans) :], self.roots)
+        *self.loops, self.along = serial_spans + joined
+
+    def emit(self) -> None:
+        emitter = self.emitter
+        with tiles.each_point(emitter, self.loops) as looped:
+            point = {**self.values, **looped}
+            if self.mapping.strips:
+                self._in_strips(point)
+                return
+            with emitter.side_by_side(self.mapping.registers) as lane:
+                work, repeatable = tiles.point_work(self.mapping.kernel), may_repeat(emitter, self.mapping.kernel)
+                emitter.sweep(self.along, lane, lambda i: self._point({**point, self.along.index: i}), work, repeatable)
+
+    def _spans(self, reduction: Reduce, point: Point) -> list[Span]:
+        spans = [tiles.span_of(self.emitter, r, point) for r in reduction.ranges]
+        return self.emitter.in_memory_order(spans, tiles.largest_first(walk.loads(reduction.value)))
+
+    def _point(self, point: Point) -> None:
+        emitter = self.emitter
+        for reduction in self.reductions:
+            emitter.comment(tiles.origins([reduction]))
+            monoid = monoid_for(reduction)
+            state = self._reduce(monoid, self._spans(reduction, point), point)
+            point[_result(reduction)] = emitter.let(monoid.finish(state)[0], reduction.target.name)
+        self._store(point, lambda outputs, at: emitter.store([output.at(at) for output in outputs]))
+
+    def _store(self, point: Point, store: Callable[[Sequence[Output], Point], None]) -> None:
+        emitter = self.emitter
+        emitter.comment(tiles.origins(s for s in self.mapping.kernel.statements if not isinstance(s, Reduce)))
+        if single := [output for output in self.outputs if not output.ranges]:
+            store(single, point)
+        for output in (output for output in self.outputs if output.ranges):
+            with tiles.each_point(emitter, [tiles.span_of(emitter, r, point) for r in output.ranges]) as inner:
+                store([output], {**point, **inner})
+
+    def _reduce(self, monoid: Monoid, spans: Sequence[Span], point: Point) -> State:
+        emitter = self.emitter
+
+        def take(total: Accumulator, block: Sequence[Span]) -> None:
+            unrolled = _UNROLLED_WORK // (tiles.expression_work(*monoid.terms) * self.mapping.registers)
+            with tiles.each_point(emitter, block, min(unrolled, 9)) as at:
+                total.set(monoid.absorb(total.cells, [tuple(walk.rewrite_all(monoid.terms, given={**point, **at}))]))
+
+        def merge(total: Accumulator, part: Accumulator) -> None:
+            total.set(monoid.merge(total.cells, part.cells))
+
+        return in_blocks(emitter, spans, monoid.drifts or None, lambda: Accumulator(emitter, monoid), take, merge).cells
+
+    def _in_strips(self, point: Point) -> None:
+        results: Point = {}
+        for reduction in self.reductions:
+            self.emitter.comment(tiles.origins([reduction]))
+            monoid = monoid_for(reduction)
+            results[_result(reduction)] = self._strip(monoid, self._spans(reduction, point), point, results)
+
+        def store(outputs: Sequence[Output], at: Point) -> None:
+            self._sweep(at, results, lambda here: self.emitter.store([output.at(here) for output in outputs]))
+
+        self._store(point, store)
+
+    def _sweep(self, point: Point, results: Point, body: Callable[[Point], None]) -> None:
+        def run(index: Expr) -> None:
+            at = {**point, self.along.index: index}
+            body({**at, **{result: walk.substitute(value, at) for result, value in results.items()}})
+
+        with self.emitter.side_by_side(self.mapping.registers) as lane:
+            self.emitter.sweep(self.along, lane, run, tiles.point_work(self.mapping.kernel))
+
+    def _strip(self, monoid: Monoid, spans: Sequence[Span], point: Point, results: Point) -> Expr:
+        """Returns the result, in terms of the lanes' axis."""
+        emitter, along = self.emitter, self.along
+
+        def cells(strip: Sequence[Tensor], at: Point) -> tuple[Element, ...]:
+            return tuple(element(emitter.place(t).array, walk.substitute(along.position, at)) for t in strip)
+
+        def combine(strip: Sequence[Tensor], at: Point, state: State) -> None:
+            merged = monoid.merge(cells(strip, at), state)
+            for cell, value in zip(cells(strip, at), emitter.values(merged, keep=merged)):
+                emitter.assign(cell, value)
+
+        def start() -> list[Tensor]:
+            strip = [emitter.buffer(monoid.targets[0].name, e.dtype, [], [along.most]) for e in monoid.identity]
+
+            def clear(at: Point) -> None:
+                for cell, value in zip(cells(strip, at), monoid.identity):
+                    emitter.assign(cell, value)
+
+            self._sweep(point, {}, clear)
+            return strip
+
+        def take(strip: list[Tensor], block: Sequence[Span]) -> None:
+            with tiles.each_block(emitter, block, _STREAMS) as rows:
+                self._sweep(point, results, lambda at: combine(strip, at, self._reduce(monoid, rows, at)))
+
+        def merge(strip: list[Tensor], part: list[Tensor]) -> None:
+            self._sweep(point, {}, lambda at: combine(strip, at, cells(part, at)))
+
+        total = in_blocks(emitter, spans, _STREAMS if monoid.drifts else None, start, take, merge)
+        return monoid.finish(cells(total, {}))[0]
+
+
+def best_axis(emitter: VectorEmitter, kernel: Kernel, terms: Sequence[Expr]) -> tuple[list[Var], float]:
+    """The outer axes with the best one for the lanes last, and what a term then costs; infinity if none will do."""
+    roots = accesses_of(kernel)
+    ordered = emitter.in_memory_order(map(Span.whole, kernel.outer), tiles.largest_first(walk.loads(*roots)))
+    bounding = walk.variables(*(end for r in tiles.inner_ranges(kernel) for end in (r.lo, r.hi)))
+    spans = [s for s in emitter.joined(ordered, roots)[0] if s.index not in (*bounding, *tiles.colliding_axes(kernel))]
+    cycles, along = min(((emitter.cycles(s, terms), s) for s in reversed(spans)), key=lambda c: c[0], default=(0, None))
+    if along is None:
+        return [s.index for s in ordered], math.inf
+    return sorted((s.index for s in ordered), key=lambda index: index is along.index), cycles
+
+
+def choose(kernel: Kernel, context: Context[Cpu], axes: Sequence[Var]) -> Columns:
+    emitter = VectorEmitter(kernel, context)
+    width = emitter.joined(list(map(Span.whole, axes)), accesses_of(kernel))[0][-1].most
+    length = max((tiles.likely_volume(r.ranges) for r in kernel.reductions), default=1)
+    size = tiles.expression_work(*(s.value for s in kernel.statements))
+    most = (
+        1 if length <= 9 and not kernel.has_loop else 8 if size <= 6 else 4 if size <= 40 else 2 if size <= 200 else 1
+    )
+    vectors = tiles.ceiling(width, emitter.lanes)
+    registers = tiles.even_share(vectors, context.options.unroll or most)
+    large = max((t.nbytes for t in kernel.inputs), default=0) > 1 << 18
+    streamed = any(emitter.stride(x, axes[-1]) == 1 for r in kernel.reductions for x in walk.loads(r.value))
+    strips = not kernel.has_loop and large and streamed and length > _SHORT and vectors > 2 * registers
+    least = step = registers * emitter.lanes
+    if strips:
+        least, registers = min(width, _STRIP), min(registers, 2)
+    return Columns(kernel, context, tiles.task_tiling(kernel, axes, least, step), registers, strips)

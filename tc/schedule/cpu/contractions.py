@@ -1,0 +1,187 @@
+"""Matrix products, convolutions and their kin: packed operands, a register micro-kernel and a fused epilogue.
+
+A task has a box of the batch, the rows and the columns. Boxes keep the kernel's own axes, so packing and the epilogue
+are ordinary maps; only the micro-kernel sees flat rows and columns. The lanes lie along the columns.
+
+    for each block of the depth
+        pack the right operands as [depth][columns], and the left ones as [rows][depth] unless they serve in place
+        for each few rows, for each few vectors of columns
+            totals[rows][columns] += the block's terms, summed in registers
+    store the outputs, from the totals
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tc.ir import build, walk
+from tc.ir.contraction import Contraction
+from tc.ir.expr import Expr, Load, Tensor
+from tc.ir.kernel import Kernel, Output
+from tc.ir.program import Map, Reduce, identity
+from tc.loops import Element, Nest
+from tc.options import Cpu
+from tc.schedule.context import Context
+from tc.schedule.cpu import tiles
+from tc.schedule.cpu.maps import BoxMap
+from tc.schedule.cpu.tiles import Point, Span, Tiling
+from tc.schedule.cpu.vectors import VectorEmitter, may_repeat
+from tc.schedule.emitter import element
+
+
+@dataclass(frozen=True)
+class Packed:
+    kernel: Kernel
+    context: Context[Cpu]
+    contraction: Contraction
+    batch: Tiling
+    rows: Tiling
+    columns: Tiling
+    depth: Tiling
+    in_place: frozenset[Expr]  # the left operands that are not packed
+    height: int  # rows of the micro-kernel
+    registers: int  # and its vectors of columns
+
+    @property
+    def tasks(self) -> Tiling:
+        return self.batch | self.rows | self.columns
+
+    def lower(self) -> list[Nest]:
+        emitter, task = VectorEmitter(self.kernel, self.context), self.tasks.task()
+        _Task(self, emitter, self.tasks.box(emitter, task)).emit()
+        micro = f"{self.height} rows x {self.registers} vectors in registers"
+        return [emitter.nest(task, f"contraction: a task takes {self.tasks}, {self.depth} at a time, {micro}")]
+
+
+def _points(spans: Sequence[Span]) -> Expr:
+    """Only the first span that is longer than 1 can be ragged, so a box's points are the first of a whole one's."""
+    total: Expr = build.const(1)
+    for span in spans:
+        total = build.mul(total, span.count)
+    return total
+
+
+def _own(tensor: Tensor, spans: Sequence[Span]) -> Load:
+    return Load(tensor, tuple(span.position for span in spans))
+
+
+class _Task:
+    def __init__(self, mapping: Packed, emitter: VectorEmitter, box: Sequence[Span]) -> None:
+        self.mapping, self.emitter, self.contraction = mapping, emitter, mapping.contraction
+        self.batch, self.rows, self.columns = (
+            [span for span in box if span.index in tiling.sizes]
+            for tiling in (mapping.batch, mapping.rows, mapping.columns)
+        )
+        self.width = mapping.registers * emitter.lanes
+        self.pitch = tiles.rounded_up(mapping.columns.size, self.width)
+        rows, columns, depth = (list(t.sizes.values()) for t in (mapping.rows, mapping.columns, mapping.depth))
+        self.totals = [
+            emitter.buffer(a.statement.target.name, a.statement.target.dtype, rows, columns, self.pitch)
+            for a in self.contraction.accumulations
+        ]
+        packed = [operand for operand in self.contraction.left if operand not in mapping.in_place]
+        self.left = {e: emitter.buffer("left", e.dtype, rows, depth) for e in packed}
+        self.right = {e: emitter.buffer("right", e.dtype, depth, columns, self.pitch) for e in self.contraction.right}
+
+    def emit(self) -> None:
+        emitter, mapping = self.emitter, self.mapping
+        self._clear_padding()
+        with tiles.each_point(emitter, self.batch) as point:
+            emitter.comment(tiles.origins(a.statement for a in self.contraction.accumulations))
+            with emitter.loop("block", 0, mapping.depth.count) as block:
+                depth = mapping.depth.box(emitter, block)
+                for operand, panel in self.right.items():
+                    self._pack(walk.substitute(operand, point), panel, [*depth, *self.columns])
+                for operand, panel in self.left.items():
+                    self._pack(walk.substitute(operand, point), panel, [*self.rows, *depth])
+                self._multiply(point, depth, build.lt(0, block))
+            self._epilogue(point)
+
+    def _clear_padding(self) -> None:
+        """The columns past the last are computed and ignored, and a subnormal left there could make that slow."""
+        emitter, count = self.emitter, _points(self.columns)
+        last = build.mul(build.div(count, self.width), self.width)
+        with emitter.when(build.lt(0, build.mod(count, self.width))):
+            for panel in self.right.values():
+                placement, depth = emitter.place(panel), self.mapping.depth
+                with emitter.loop("row", 0, depth.size) as row, emitter.side_by_side(self.mapping.registers) as lane:
+                    offset = build.add(build.mul(row, placement.strides[len(depth.sizes) - 1]), last, lane)
+                    emitter.assign(element(placement.array, offset), build.const(0, panel.dtype))
+
+    def _pack(self, operand: Expr, panel: Tensor, spans: Sequence[Span]) -> None:
+        BoxMap.of(self.emitter, spans, [packing(self.contraction, _own(panel, spans), operand)]).emit(self.emitter)
+
+    def _multiply(self, point: Point, depth: Sequence[Span], continues: Expr) -> None:
+        emitter, height = self.emitter, self.mapping.height
+        count = _points(self.rows)
+        with emitter.loop("rows", 0, build.div(build.add(count, height - 1), height)) as group:
+            # Past the last row, the micro-kernel repeats it.
+            wanted = (build.add(build.mul(group, height), n) for n in range(height))
+            rows = [emitter.coordinate(build.op("min", row, build.sub(count, 1)), "row") for row in wanted]
+            points = [{**point, **self._row_point(row)} for row in rows]
+            vectors = build.div(build.add(_points(self.columns), self.width - 1), self.width)
+            with emitter.loop("columns", 0, vectors) as n, emitter.side_by_side(self.mapping.registers) as lane:
+                column = build.add(build.mul(n, self.width), lane)
+                self._keep(self._micro_kernel(point, points, column, depth), rows, column, continues)
+
+    def _row_point(self, row: Expr) -> Point:
+        positions = build.unflatten(row, list(self.mapping.rows.sizes.values()))
+        return {s.index: build.add(s.start, self.emitter.let(p, s.index.name)) for s, p in zip(self.rows, positions)}
+
+    def _micro_kernel(
+        self, point: Point, rows: Sequence[Point], column: Expr, depth: Sequence[Span]
+    ) -> list[list[Element]]:
+        """Returns the registers of each row, one for each accumulation."""
+        emitter, contraction = self.emitter, self.contraction
+        statements = [a.statement for a in contraction.accumulations]
+        cells = [[emitter.mutable(s.target.name, identity(s.op, s.target.dtype)) for s in statements] for _ in rows]
+        flat = [*[build.const(0)] * (len(self.columns) - 1), column]
+        right = {e: Load(panel, (*(span.position for span in depth), *flat)) for e, panel in self.right.items()}
+        left = {e: _own(self.left[e], [*self.rows, *depth]) if e in self.left else e for e in contraction.left}
+        steps, joined = emitter.joined(depth, [*left.values(), *right.values()])
+        with tiles.each_point(emitter, steps, self.mapping.context.options.unroll or 4) as step:
+            at = {**joined, **step}
+            shared = dict(zip(right, emitter.values(walk.rewrite_all(right.values(), given=at))))
+            for row, totals in zip(rows, cells):
+                own = dict(zip(left, emitter.values(walk.rewrite_all(left.values(), given={**row, **at}))))
+                for accumulation, total in zip(contraction.accumulations, totals):
+                    emitter.assign(total, emitter.value(accumulation.step(total, {**point, **shared, **own})))
+        return cells
+
+    def _keep(self, cells: Sequence[Sequence[Element]], rows: Sequence[Expr], column: Expr, continues: Expr) -> None:
+        """Everything is read before anything is written, because a row may be there twice."""
+        emitter = self.emitter
+        pairs: list[tuple[Reduce, Element, Element]] = []
+        for row, totals in zip(rows, cells):
+            for accumulation, tensor, total in zip(self.contraction.accumulations, self.totals, totals):
+                placement = emitter.place(tensor)
+                offset = build.add(build.mul(row, placement.strides[len(self.rows) - 1]), column)
+                pairs.append((accumulation.statement, element(placement.array, offset), total))
+        with emitter.when(continues):
+            for statement, kept, total in pairs:
+                emitter.assign(total, build.op(statement.op, kept, total))
+        for _, kept, total in pairs:
+            emitter.assign(kept, total)
+
+    def _epilogue(self, point: Point) -> None:
+        emitter, kernel, spans = self.emitter, self.mapping.kernel, [*self.rows, *self.columns]
+        emitter.comment(tiles.origins(s for s in kernel.statements if not isinstance(s, Reduce)))
+        outputs = [
+            output.at(point) for output in finished(kernel, self.contraction, [_own(t, spans) for t in self.totals])
+        ]
+        BoxMap.of(emitter, spans, outputs, tiles.colliding_axes(kernel)).emit(emitter, may_repeat(emitter, kernel))
+
+
+def finished(kernel: Kernel, contraction: Contraction, totals: Sequence[Expr]) -> list[Output]:
+    """The kernel's outputs, in terms of the totals."""
+    results: Point = {
+        build.load(a.statement.target, a.statement.axes): a.finish(total)
+        for a, total in zip(contraction.accumulations, totals)
+    }
+    return [output.at(results) for output in kernel.substituted()[1]]
+
+
+def packing(contraction: Contraction, place: Load, operand: Expr) -> Output:
+    copy = Map(place.tensor, (), operand, contraction.accumulations[0].statement.origin)
+    return Output(copy, (), place.subscripts, operand)

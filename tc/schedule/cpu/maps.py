@@ -1,0 +1,160 @@
+"""Maps, stencils, gathers, scatters and transposes: stores for each point of a box, with no reduction."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tc.ir import build, walk
+from tc.ir.expr import Expr, Load, Var
+from tc.ir.kernel import Kernel, Output
+from tc.loops import Address, Invoke, Nest, Primitive
+from tc.options import Cpu
+from tc.schedule.context import Context
+from tc.schedule.cpu import tiles
+from tc.schedule.cpu.tiles import Point, Span, Tiling
+from tc.schedule.cpu.vectors import VectorEmitter, may_repeat
+from tc.schedule.emitter import always_evaluated
+
+_TRANSPOSE = Primitive("tc_transpose", "cpu/transpose.h")
+_TRANSPOSE_CYCLES = 3.0  # for a vector
+_SIDE = 64  # of a tile that is transposed
+_LARGEST_TRANSPOSED = 1 << 16
+
+
+def written(output: Output) -> Load:
+    return Load(output.tensor, output.subscripts)
+
+
+def roots_of(outputs: Sequence[Output]) -> list[Expr]:
+    """All that the outputs access and compute, with what they write first."""
+    return [*map(written, outputs), *(e for output in outputs for e in (output.value, output.predicate))]
+
+
+@dataclass(frozen=True)
+class BoxMap:
+    """The lanes lie `along` one span. The `turned` loads are contiguous `across` another, and are transposed first."""
+
+    outputs: tuple[Output, ...]
+    loops: tuple[Span, ...]
+    along: Span | None = None
+    across: Span | None = None
+    turned: tuple[Load, ...] = ()
+    cycles: float = 1.0  # for each point
+
+    @classmethod
+    def of(
+        cls, emitter: VectorEmitter, spans: Sequence[Span], outputs: Sequence[Output], serial: Sequence[Var] = ()
+    ) -> BoxMap:
+        """The points of the `serial` axes are run in order."""
+        roots = roots_of(outputs)
+        ordered = emitter.in_memory_order(spans, [*map(written, outputs), *walk.loads(*roots)])
+        free, values = emitter.joined([s for s in ordered if s.index not in serial], roots)
+        loops = [*(s for s in spans if s.index in serial), *free]
+        placed = tuple(output.at(values) for output in outputs)
+        choices = [cls._along(emitter, loops, span, placed) for span in reversed(free)]
+        return min(choices, key=lambda choice: choice.cycles, default=cls(placed, tuple(loops)))
+
+    @classmethod
+    def _along(cls, emitter: VectorEmitter, loops: Sequence[Span], along: Span, outputs: tuple[Output, ...]) -> BoxMap:
+        roots = roots_of(outputs)
+        unguarded = [o.value for o in outputs if o.predicate is build.TRUE]
+        scattered = [
+            load
+            for load in walk.nodes(*unguarded, children=always_evaluated)
+            if isinstance(load, Load)
+            and load.dtype.bytes == 4
+            and along.most >= emitter.lanes
+            and not walk.loads(*load.subscripts)
+            and not walk.has_checks(load)
+            and not emitter.memory.is_updated(load.tensor)
+            and abs(emitter.stride(load, along.index) or 0) >= 4
+        ]
+        groups = [
+            (span, tuple(load for load in scattered if emitter.stride(load, span.index) == 1))
+            for span in loops
+            if span.most >= 4
+        ]
+        across, turned = max([(None, ()), *groups], key=lambda group: len(group[1]))
+        known: dict[Expr, float] = dict.fromkeys(turned, _TRANSPOSE_CYCLES)
+        known.update(
+            {store: 3.0 * emitter.lanes for store in map(written, outputs) if emitter.stride(store, along.index) != 1}
+        )
+        rest = tuple(span for span in loops if span is not along and span is not across)
+        return cls(outputs, rest, along, across, turned, emitter.cycles(along, roots, known))
+
+    def emit(self, emitter: VectorEmitter, repeatable: bool = True) -> None:
+        with tiles.each_point(emitter, self.loops) as point:
+            outputs = [output.at(point) for output in self.outputs]
+            if self.along is None:
+                emitter.store(outputs)
+            elif self.across is None:
+                _sweep(emitter, self.along, outputs, repeatable)
+            else:
+                self._transposed(emitter, point, self.along, self.across, repeatable)
+
+    def _transposed(self, emitter: VectorEmitter, point: Point, along: Span, across: Span, repeatable: bool) -> None:
+        def transpose(target: Load, source: Load, along: Span, across: Span) -> None:
+            corner = {**point, along.index: along.start, across.index: across.start}
+            arguments: list[Expr] = []
+            for access, slow in ((target, across), (source, along)):
+                placement = emitter.place(access.tensor)
+                offset = placement.offset(walk.rewrite_all(access.subscripts, given=corner)).expr()
+                stride = build.const(emitter.stride(access, slow.index) or 0)
+                arguments += [Address(placement.array, offset, access is target), stride]
+            emitter.emit(Invoke(_TRANSPOSE, (*arguments, along.count, across.count)))
+
+        first = self.outputs[0]
+        if len(self.outputs) == 1 and first.value in self.turned and first.tensor in emitter.local:
+            transpose(written(first), self.turned[0], along, across)
+            return
+        with tiles.each_block(emitter, [across, along], _LARGEST_TRANSPOSED) as (rows, columns):
+            staged: Point = {}
+            for load in self.turned:
+                tile = emitter.buffer(f"{load.tensor.name}_turned", load.dtype, [rows.most], [columns.most])
+                staged[load] = copy = Load(tile, (rows.position, columns.position))
+                transpose(copy, load, columns, rows)
+            with tiles.each_point(emitter, [rows]) as row:
+                _sweep(emitter, columns, [o.at(staged).at({**point, **row}) for o in self.outputs], repeatable)
+
+
+def _sweep(emitter: VectorEmitter, span: Span, outputs: Sequence[Output], repeatable: bool) -> None:
+    def store(index: Expr) -> None:
+        emitter.store([output.at({span.index: index}) for output in outputs])
+
+    registers = min(emitter.options.unroll or 1, tiles.ceiling(span.most, emitter.lanes))
+    with emitter.side_by_side(registers) as lane:
+        emitter.sweep(span, lane, store, tiles.expression_work(*roots_of(outputs)), repeatable)
+
+
+@dataclass(frozen=True)
+class Pointwise:
+    kernel: Kernel
+    context: Context[Cpu]
+    tiling: Tiling
+
+    def lower(self) -> list[Nest]:
+        kernel, emitter, task = self.kernel, VectorEmitter(self.kernel, self.context), self.tiling.task()
+        emitter.comment(tiles.origins(kernel.statements))
+        spans = self.tiling.box(emitter, task)
+        box = BoxMap.of(emitter, spans, kernel.substituted()[1], tiles.colliding_axes(kernel))
+        box.emit(emitter, may_repeat(emitter, kernel))
+        along = f", in vectors along {box.along.index.name}" if box.along else ""
+        return [emitter.nest(task, f"{'transpose' if box.turned else 'map'}: a task takes {self.tiling}{along}")]
+
+
+def choose(kernel: Kernel, context: Context[Cpu]) -> Pointwise:
+    """For a kernel with no reduction and no inner axes."""
+    emitter, outputs = VectorEmitter(kernel, context), kernel.substituted()[1]
+    accesses = [*map(written, outputs), *walk.loads(*roots_of(outputs))]
+    fixed = Tiling({a: a.extent for a in tiles.colliding_axes(kernel)})
+    axes = [
+        s.index for s in emitter.in_memory_order(map(Span.whole, kernel.outer), accesses) if s.index not in fixed.sizes
+    ]
+    capacity = tiles.task_points(kernel.points, tiles.point_work(kernel))
+    crossing = [a for a in axes[:-1] for x in accesses if emitter.stride(x, a) == 1 and emitter.stride(x, axes[-1])]
+    if crossing:  # what is read down its columns is read a few lines at a time
+        fixed |= Tiling.of(crossing[:1], _SIDE, 16)
+        capacity = max(capacity, _SIDE * fixed.size)
+    free = [a for a in axes if a not in fixed.sizes]
+    return Pointwise(kernel, context, fixed | Tiling.of(free, max(_SIDE, capacity // fixed.size), 16))

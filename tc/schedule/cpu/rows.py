@@ -1,0 +1,240 @@
+"""Reductions with the lanes along what is reduced, and the kernels that make several passes over each row."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from tc.ir import build, walk
+from tc.ir.expr import Check, Const, Expr, Load, Tensor, Var
+from tc.ir.kernel import Kernel, Output, value_at
+from tc.ir.program import Map, Range, Reduce, Statement, dense_strides
+from tc.loops import Array, Nest
+from tc.options import Cpu
+from tc.poly.passes import Nested, passes
+from tc.schedule.context import Context
+from tc.schedule.cpu import maps, tiles
+from tc.schedule.cpu.tiles import Point, Span, Tiling
+from tc.schedule.cpu.totals import in_blocks, monoid_for
+from tc.schedule.cpu.vectors import LINE_BYTES, VectorEmitter, may_repeat
+from tc.schedule.emitter import element
+from tc.schedule.memory import Placement
+from tc.schedule.monoids import Monoid, State
+from tc.schedule.serial import Accumulator
+
+_LARGEST_KEPT = 1 << 20  # bytes of a row that is kept for later passes; a longer one is computed again
+_MERGE_CYCLES = 12.0  # to merge the lanes of a total
+
+
+@dataclass(frozen=True)
+class Rows:
+    kernel: Kernel
+    context: Context[Cpu]
+    tiling: Tiling
+    passes: tuple[tuple[Statement, ...], ...]  # the statements of a pass have the same inner indices
+
+    def lower(self) -> list[Nest]:
+        kernel, emitter, task = self.kernel, VectorEmitter(self.kernel, self.context), self.tiling.task()
+        for statement in (s for group in self.passes for s in group if _is_kept(kernel, s)):
+            assert isinstance(statement, Map)
+            shape = [1 if a in kernel.outer else a.extent for a in statement.axes]
+            array = emitter.shared(statement.target.name, statement.target.dtype, math.prod(shape), LINE_BYTES)
+            strides = tuple(stride * (n > 1) for stride, n in zip(dense_strides(shape), shape))
+            emitter.local[statement.target] = Placement(array, strides)
+        with tiles.each_point(emitter, self.tiling.box(emitter, task)) as point:
+            for group in self.passes:
+                emitter.comment(tiles.origins(group))
+                if any(isinstance(s, Reduce) for s in group):
+                    point.update(_Pass(emitter, kernel, group, point).emit())
+                else:
+                    _store(emitter, kernel, group, point)
+        return [emitter.nest(task, f"rows: a task takes {self.tiling}, in {len(self.passes)} passes over each")]
+
+
+def _is_kept(kernel: Kernel, statement: Statement) -> bool:
+    return isinstance(statement, Map) and statement.target not in kernel.stored and bool(kernel.inner(statement))
+
+
+def _ranges(kernel: Kernel, statement: Statement) -> list[Range]:
+    return list(statement.ranges if isinstance(statement, Reduce) else kernel.output(statement).ranges)
+
+
+def _outputs(kernel: Kernel, group: Sequence[Statement]) -> tuple[list[Output], Point]:
+    """The stores of a pass, and for each element that it stores the value, which its own statements use instead."""
+    outputs: list[Output] = []
+    values: Point = {}
+    for statement in (s for s in group if not isinstance(s, Reduce)):
+        outputs.append(kernel.output(statement).at(values))
+        if isinstance(statement, Map):
+            values[maps.written(outputs[-1])] = outputs[-1].value
+    return outputs, values
+
+
+def _hoisted(emitter: VectorEmitter, roots: Sequence[Expr], spans: Sequence[Span]) -> Point:
+    """Computes now the floats that are the same all along the row."""
+    moving: set[Expr] = {span.index for span in spans}
+    found: Point = {}
+    for node in walk.nodes(*roots):
+        if isinstance(node, Load | Check):
+            moving.add(node)
+        if not moving.isdisjoint(node.children):
+            moving.add(node)
+            fixed = (
+                c for c in node.children if c not in moving and c.dtype.is_float and not isinstance(c, Var | Const)
+            )
+            found.update({child: emitter.let(emitter.value(child)) for child in fixed if child not in found})
+    return found
+
+
+def _store(emitter: VectorEmitter, kernel: Kernel, group: Sequence[Statement], point: Point) -> None:
+    outputs = [output.at(point) for output in _outputs(kernel, group)[0]]
+    spans = [tiles.span_of(emitter, r, point) for r in _ranges(kernel, group[0])]
+    fixed = _hoisted(emitter, [output.value for output in outputs], spans)
+    maps.BoxMap.of(emitter, spans, [output.at(fixed) for output in outputs]).emit(emitter, may_repeat(emitter, kernel))
+
+
+class _Pass:
+    """One sweep of a row by some reductions, and by the maps that share it."""
+
+    def __init__(self, emitter: VectorEmitter, kernel: Kernel, group: Sequence[Statement], point: Point) -> None:
+        self.emitter = emitter
+        self.monoids = [monoid_for(s) for s in group if isinstance(s, Reduce)]
+        spans = [tiles.span_of(emitter, r, point) for r in _ranges(kernel, group[0])]
+        self.outputs, values = _outputs(kernel, group)
+        self.terms = [tuple(walk.rewrite_all(monoid.terms, given=values)) for monoid in self.monoids]
+        self._substitute(point)
+        self._substitute(_hoisted(emitter, self.roots, spans))
+        self.spans, joined = along_a_row(emitter, spans, self.roots)
+        self._substitute(joined)
+        self.work = tiles.expression_work(*self.roots)
+
+    @property
+    def roots(self) -> list[Expr]:
+        return [*(term for terms in self.terms for term in terms), *maps.roots_of(self.outputs)]
+
+    def _substitute(self, point: Point) -> None:
+        self.outputs = [output.at(point) for output in self.outputs]
+        self.terms = [tuple(walk.rewrite_all(terms, given=point)) for terms in self.terms]
+
+    def emit(self) -> Point:
+        """Returns the value of each reduction's target."""
+        emitter, results = self.emitter, {}
+        for monoid, state in zip(self.monoids, self._states() if self.spans else self._single()):
+            (reduction,) = monoid.reductions
+            result = emitter.let(monoid.finish(state)[0], reduction.target.name)
+            results[build.load(reduction.target, reduction.axes)] = result
+        return results
+
+    def _single(self) -> list[State]:
+        totals = self._start()
+        self._absorb(totals, {})
+        return [total.cells for total in totals]
+
+    def _states(self) -> list[State]:
+        emitter = self.emitter
+        vectors = tiles.ceiling(self.spans[-1].most, emitter.lanes)
+        # Several totals hide the latency of an addition, unless the terms are enough work to do that.
+        wanted = emitter.options.unroll or (1 if vectors < 8 or self.work > 60 else 2 if self.work > 12 else 4)
+        registers = min(wanted, vectors)
+        size = registers * emitter.lanes
+        saved = [[emitter.registers("lanes", e.dtype, size) for e in monoid.identity] for monoid in self.monoids]
+        with emitter.side_by_side(registers) as lane:
+            unit = size if any(monoid.drifts for monoid in self.monoids) else None
+            totals = in_blocks(emitter, self.spans, unit, self._start, functools.partial(self._take, lane), self._merge)
+            for arrays, total in zip(saved, totals):
+                for array, cell in zip(arrays, total.cells):
+                    emitter.assign(element(array, lane), cell)
+        return [self._across(monoid, arrays) for monoid, arrays in zip(self.monoids, saved)]
+
+    def _start(self) -> list[Accumulator]:
+        return [Accumulator(self.emitter, monoid) for monoid in self.monoids]
+
+    def _take(self, lane: Var, totals: list[Accumulator], block: Sequence[Span]) -> None:
+        *slower, along = block
+        with tiles.each_point(self.emitter, slower) as at:
+            self.emitter.sweep(along, lane, lambda index: self._absorb(totals, {**at, along.index: index}), self.work)
+
+    def _absorb(self, totals: Sequence[Accumulator], at: Point) -> None:
+        outputs = [output.at(at) for output in self.outputs]
+        states = [
+            total.monoid.absorb(total.cells, [tuple(walk.rewrite_all(terms, given=at))])
+            for total, terms in zip(totals, self.terms)
+        ]
+        known: Point = {}
+        roots = [*(e for state in states for e in state), *(o.value for o in outputs if o.predicate is build.TRUE)]
+        self.emitter.values(roots, known, keep=roots)
+        for total, state in zip(totals, states):
+            total.set(state, known)
+        self.emitter.store(outputs, known)
+
+    def _merge(self, totals: list[Accumulator], parts: list[Accumulator]) -> None:
+        for total, part in zip(totals, parts):
+            total.set(total.monoid.merge(total.cells, part.cells))
+
+    def _across(self, monoid: Monoid, arrays: Sequence[Array]) -> State:
+        """Merges the registers, and then the lanes of the last one."""
+        emitter = self.emitter
+
+        def merged(positions: Sequence[Expr | int]) -> State:
+            if len(positions) == 1:
+                return tuple(element(array, positions[0]) for array in arrays)
+            state = monoid.merge(merged(positions[::2]), merged(positions[1::2]))
+            return tuple(emitter.values(state, keep=state))
+
+        if arrays[0].size > emitter.lanes:
+            with emitter.side_by_side() as lane:
+                state = merged([build.add(lane, first) for first in range(0, arrays[0].size, emitter.lanes)])
+                for array, value in zip(arrays, state):
+                    emitter.assign(element(array, lane), value)
+        return merged(range(emitter.lanes))
+
+
+def along_a_row(emitter: VectorEmitter, spans: Sequence[Span], roots: Sequence[Expr]) -> tuple[list[Span], Point]:
+    """As `joined`, in the order of memory but with the best span for the lanes last."""
+    joined, values = emitter.joined(emitter.in_memory_order(spans, tiles.largest_first(walk.loads(*roots))), roots)
+    best = min(reversed(joined), key=lambda span: emitter.cycles(span, roots), default=None)
+    return sorted(joined, key=lambda span: span is best), values
+
+
+def cycles(emitter: VectorEmitter, reduction: Reduce, value: Expr) -> float:
+    """What one term of the reduction costs."""
+    spans = [Span(r.index, build.const(0), build.const(tiles.likely_volume([r]))) for r in reduction.ranges]
+    joined = along_a_row(emitter, spans, [value])[0]
+    if not joined:
+        return math.inf
+    return emitter.cycles(joined[-1], [value]) + _MERGE_CYCLES / max(1, tiles.likely_volume(reduction.ranges))
+
+
+def _statements(kernel: Kernel) -> list[Statement]:
+    """With the maps written out that are not worth keeping, and a statement to store each result that is needed."""
+    written_out: dict[Tensor, Map] = {}
+
+    def expand(node: Expr) -> Expr | None:
+        found = written_out.get(node.tensor) if isinstance(node, Load) else None
+        return found and value_at(found, node.children)
+
+    statements: list[Statement] = []
+    for original in kernel.statements:
+        statement = original.rewritten(lambda roots: walk.rewrite_all(roots, expand))
+        target, stored = statement.target, statement.target in kernel.stored
+        if isinstance(statement, Map):
+            row_bytes = target.nbytes // kernel.points
+            if not kernel.inner(statement) or (row_bytes > _LARGEST_KEPT and not stored):
+                written_out[target] = statement
+                if not stored:
+                    continue
+        elif isinstance(statement, Reduce) and stored:
+            private = replace(statement, target=replace(target))
+            statements.append(private)
+            value = build.load(private.target, statement.axes)
+            statement = written_out[target] = Map(target, statement.axes, value, statement.origin)
+        statements.append(statement)
+    return statements
+
+
+def choose(kernel: Kernel, context: Context[Cpu], axes: Sequence[Var]) -> Rows:
+    statements = _statements(kernel)
+    nested = [Nested(s, tuple(_ranges(kernel, s))) for s in statements]
+    return Rows(kernel, context, tiles.task_tiling(kernel, axes), tuple(map(tuple, passes(nested))))

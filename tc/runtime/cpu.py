@@ -60,11 +60,12 @@ def _units(plan: Plan) -> list[dict[str, str]]:
     return units
 
 
-def _load(plan: Plan, threads: int) -> dict[str, int]:
-    """The address of each kernel. ctypes never unloads a library, so they stay valid."""
+def _load(plan: Plan, threads: int, owner: object) -> dict[str, int]:
+    """The address of each kernel, valid while `owner` lives."""
 
     def load(unit: dict[str, str]) -> dict[str, int]:
         library = toolchain.load_library("\n".join([plan.prelude, *unit.values()]), "c", plan.options)
+        toolchain.unload_with(owner, library)
         return {name: ctypes.cast(library[name], ctypes.c_void_p).value or 0 for name in unit}
 
     units = _units(plan)
@@ -118,7 +119,7 @@ class CpuExecutor:
 
     def __init__(self, plan: Plan) -> None:
         threads = thread_count()
-        table = _Table(plan, _load(plan, threads))
+        table = _Table(plan, _load(plan, threads, self))
         given = table.slots
         steps = table.steps(plan.launches)
         self._task_bytes = max((launch.shared_bytes for launch in launches_of(plan.launches)), default=0)

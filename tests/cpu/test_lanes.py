@@ -1,0 +1,70 @@
+"""Operations in vectors give the bits that they give one element at a time, and our own functions are accurate."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+import scipy.special
+
+import tc
+
+EXACT = {"exp": np.exp, "log": np.log, "tanh": np.tanh, "erf": scipy.special.erf}
+SPECIAL = [0, -0.0, np.inf, -np.inf, np.nan, 1, -1, 1e-45, -1e-40, 88.72283, 88.72284, -87.4, -103.9, -104.1, 3e38, 2**31, 65520]  # fmt: skip
+
+
+def floats(step):
+    """Every `step`th float, and those at the edges."""
+    spread = np.arange(0, 1 << 32, step, dtype=np.int64).astype(np.uint32).view(np.float32)
+    return np.concatenate([np.float32(SPECIAL), spread, np.linspace(-12, 12, len(spread) // 4, dtype=np.float32)])
+
+
+def units_in_last_place(name, x):
+    got = tc.define(f"def f(float(N) X) -> (Y) {{ Y(i) = {name}(X(i)) }}").f(x, backend="cpu")
+    with np.errstate(all="ignore"):
+        exact = EXACT[name](x.astype(np.float64))
+        rounded = exact.astype(np.float32)
+    finite = np.isfinite(rounded)
+    np.testing.assert_array_equal(got[~finite], rounded[~finite])
+    np.testing.assert_array_equal(np.signbit(got[finite]), np.signbit(rounded[finite]))
+    return (np.abs(got[finite] - exact[finite]) / np.spacing(np.minimum(np.abs(rounded[finite]), 3e38))).max()
+
+
+@pytest.mark.parametrize("step", [4099, pytest.param(199, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", EXACT)
+def test_own_functions_are_within_four_units(name, step):
+    assert units_in_last_place(name, floats(step)) < 4
+
+
+def bits(array):
+    """With every NaN alike."""
+    return np.where(array != array, array.dtype.type(1), array).view(f"u{array.itemsize}"), array != array
+
+
+def assert_lanes_match_scalars(types, expressions, x, y):
+    names = ", ".join(f"R{n}" for n in range(len(expressions)))
+    statements = "\n".join(f"R{n}(i) = {e} where x = X(i), y = Y(i), exists X(i)" for n, e in enumerate(expressions))
+    function = tc.define(f"def f({types}(N) X, {types}(N) Y) -> ({names}) {{ {statements} }}").f
+    scalars = function(x, y, backend="cpu", options=tc.Options(vector=1))
+    for expression, vector, scalar in zip(expressions, function(x, y, backend="cpu"), scalars, strict=True):
+        np.testing.assert_array_equal(bits(vector), bits(scalar), expression)
+
+
+@pytest.mark.parametrize("name", ["float", "double", "half", "bfloat16"])
+def test_floats(name):
+    dtype = {"float": np.float32, "double": np.float64, "half": np.float16, "bfloat16": ml_dtypes.bfloat16}[name]
+    with np.errstate(all="ignore"):
+        values = floats(1 << 26).astype(dtype)
+    unary = [f"{f}(x)" for f in (*EXACT, "sqrt", "rsqrt", "fabs", "floor", "isnan", "isinf", "half", "bfloat16", "bool")]
+    binary = [f"{f}(x, y)" for f in ("min", "max", "fmin", "fmax", "copysign")]
+    others = ["int32(x)", "uint8(x)", "int16(x)", "int64(x)", "x / y", "-x", "x < y ? x : y * i", "fma(x, y, x)"]
+    assert_lanes_match_scalars(name, unary + binary + others, np.repeat(values, len(values))[1:], np.tile(values, len(values))[1:])
+
+
+@pytest.mark.parametrize("name", ["int8", "uint16", "int32", "uint32", "int64", "uint64"])
+def test_integers(name):
+    limits = np.iinfo(name)
+    values = np.array([limits.min, limits.min + 1, 0, 1, 2, 7, 31, 33, 100, limits.max - 6, limits.max], name)
+    values = np.concatenate([values, ~values[2:]])
+    operators = [f"x {symbol} y" for symbol in ("+", "-", "*", "/", "&", "^", "<", "==", ">>")]
+    others = ["x / 4", "x % 8", "i % 7", "x << 3", "x >> 2", "-x", "~x", "abs(x)", "min(x, y)", "max(x, y)"]
+    casts = ["int8(x)", "uint16(x)", "uint32(x)", "int64(x)", "float(x)", "(x < y) + (x > 1 && y > 1)"]
+    assert_lanes_match_scalars(name, operators + others + casts, np.repeat(values, len(values))[1:], np.tile(values, len(values))[1:])

@@ -91,6 +91,10 @@ class Primitive:
     header: str
 
 
+# In a loop over one register's lanes, with no guard: `(value, n)` is the value that lane `lane ^ n` has.
+EXCHANGE = Primitive("tc_shuffle", "cpu/vector.h")
+
+
 @dataclass(frozen=True, eq=False)
 class Intrinsic(Expr):
     """A primitive that gives a value."""

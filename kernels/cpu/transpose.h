@@ -17,12 +17,12 @@
 TC_FUNCTION void tc_transpose_block(float* to, long long to_stride, const float* from, long long stride) {
   tc_floats a = TC_LOAD_QUADS(from, 4 * stride), b = TC_LOAD_QUADS(from + stride, 4 * stride);
   tc_floats c = TC_LOAD_QUADS(from + 2 * stride, 4 * stride), d = TC_LOAD_QUADS(from + 3 * stride, 4 * stride);
-  tc_floats ab_low = TC_SHUFFLE(a, b, TC_EACH_QUAD(TC_LOW_ONES)), ab_high = TC_SHUFFLE(a, b, TC_EACH_QUAD(TC_HIGH_ONES));
-  tc_floats cd_low = TC_SHUFFLE(c, d, TC_EACH_QUAD(TC_LOW_ONES)), cd_high = TC_SHUFFLE(c, d, TC_EACH_QUAD(TC_HIGH_ONES));
-  *(tc_ints_at*)to = (tc_ints)TC_SHUFFLE(ab_low, cd_low, TC_EACH_QUAD(TC_LOW_TWOS));
-  *(tc_ints_at*)(to + to_stride) = (tc_ints)TC_SHUFFLE(ab_low, cd_low, TC_EACH_QUAD(TC_HIGH_TWOS));
-  *(tc_ints_at*)(to + 2 * to_stride) = (tc_ints)TC_SHUFFLE(ab_high, cd_high, TC_EACH_QUAD(TC_LOW_TWOS));
-  *(tc_ints_at*)(to + 3 * to_stride) = (tc_ints)TC_SHUFFLE(ab_high, cd_high, TC_EACH_QUAD(TC_HIGH_TWOS));
+  tc_floats ab_low = tc_shuffle(a, b, TC_EACH_QUAD(TC_LOW_ONES)), ab_high = tc_shuffle(a, b, TC_EACH_QUAD(TC_HIGH_ONES));
+  tc_floats cd_low = tc_shuffle(c, d, TC_EACH_QUAD(TC_LOW_ONES)), cd_high = tc_shuffle(c, d, TC_EACH_QUAD(TC_HIGH_ONES));
+  *(tc_ints_at*)to = (tc_ints)tc_shuffle(ab_low, cd_low, TC_EACH_QUAD(TC_LOW_TWOS));
+  *(tc_ints_at*)(to + to_stride) = (tc_ints)tc_shuffle(ab_low, cd_low, TC_EACH_QUAD(TC_HIGH_TWOS));
+  *(tc_ints_at*)(to + 2 * to_stride) = (tc_ints)tc_shuffle(ab_high, cd_high, TC_EACH_QUAD(TC_LOW_TWOS));
+  *(tc_ints_at*)(to + 3 * to_stride) = (tc_ints)tc_shuffle(ab_high, cd_high, TC_EACH_QUAD(TC_HIGH_TWOS));
 }
 
 // The last block along each axis overlaps the one before it.

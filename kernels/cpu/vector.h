@@ -29,9 +29,9 @@ typedef int tc_int_at __attribute__((may_alias));
 #define tc_convert(V, x) __builtin_convertvector(x, V)
 #define tc_mix(m, a, b) (((m) & (a)) | (~(m) & (b)))  // for vectors that do not fill exactly one register
 #if defined(__clang__)
-#define TC_SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#define tc_shuffle(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
 #else
-#define TC_SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (tc_ints){__VA_ARGS__})
+#define tc_shuffle(a, b, ...) __builtin_shuffle(a, b, (__typeof__((a) == (a))){__VA_ARGS__})
 #endif
 
 #ifdef TC_SIGNS
@@ -75,13 +75,13 @@ TC_FUNCTION void tc_store_masked(void* at, tc_ints m, tc_ints x) {
 
 // Every other element of 4 bytes. The second load starts one early, so that it ends at the last that is wanted.
 TC_FUNCTION tc_ints tc_load_alternate(const void* at) {
-  return TC_SHUFFLE(*(const tc_ints_at*)at, *(const tc_ints_at*)((const int*)at + TC_LANES - 1), TC_EVENS);
+  return tc_shuffle(*(const tc_ints_at*)at, *(const tc_ints_at*)((const int*)at + TC_LANES - 1), TC_EVENS);
 }
 
 TC_FUNCTION tc_ints tc_load_alternate_masked(const void* at, tc_ints m) {
-  tc_ints low = tc_load_masked(at, TC_SHUFFLE(m, (tc_ints){0}, TC_SPREAD_LOW));
-  tc_ints high = tc_load_masked((const int*)at + TC_LANES - 1, TC_SHUFFLE(m, (tc_ints){0}, TC_SPREAD_HIGH));
-  return TC_SHUFFLE(low, high, TC_EVENS);
+  tc_ints low = tc_load_masked(at, tc_shuffle(m, (tc_ints){0}, TC_SPREAD_LOW));
+  tc_ints high = tc_load_masked((const int*)at + TC_LANES - 1, tc_shuffle(m, (tc_ints){0}, TC_SPREAD_HIGH));
+  return tc_shuffle(low, high, TC_EVENS);
 }
 
 // `tc_larger(a, b)` is `a > b ? a : b`, which is one instruction on x86.

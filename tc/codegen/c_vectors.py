@@ -14,8 +14,8 @@ from tc.codegen.c_lanes import Lanes, lane_stride, varies
 from tc.codegen.expressions import ATOM, BITWISE, INFIX, TERNARY, UNARY, Code, ExpressionPrinter, infix, machine_type
 from tc.ir import build, walk
 from tc.ir.dtypes import BF16, BOOL, F16, F32, I32, I64, U8, U16, U32, U64, DType
-from tc.ir.expr import COMPARISONS, Cast, Check, Expr, Op, Select, Var
-from tc.loops import Array, Element
+from tc.ir.expr import COMPARISONS, Cast, Check, Const, Expr, Op, Select, Var
+from tc.loops import EXCHANGE, Array, Element, Intrinsic
 
 OWN_MATH = ("exp", "log", "tanh", "erf")  # of floats
 _REGISTER_OPS = ("min", "max", "fmin", "fmax", "fabs", "copysign", "sqrt", "rsqrt", "fma")  # of floats and doubles
@@ -137,10 +137,10 @@ class VectorPrinter:
         return value if value.dtype is dtype else Code(f"({self.type_name(dtype)}){value.at(UNARY)}", UNARY, dtype)
 
     def _touches_memory(self, *roots: Expr) -> bool:
-        return any(
-            isinstance(node, Check)
-            or (isinstance(node, Element) and node.array.size + (node.array.space == "global") > 1)
-            for node in walk.nodes(*roots)
+        nodes = list(walk.nodes(*roots))
+        arrays = (node.array for node in nodes if isinstance(node, Element))
+        return any(isinstance(node, Check) for node in nodes) or any(
+            a.space != "register" or a.size > 1 for a in arrays
         )
 
     def _uniform(self, e: Expr, dtype: DType) -> Code:
@@ -163,6 +163,9 @@ class VectorPrinter:
                 found = self._load(e, dtype)
             case Select():
                 found = self._select(e, dtype)
+            case Intrinsic(primitive, (value, Const(distance))) if primitive == EXCHANGE:
+                sources = (str(lane ^ int(distance)) for lane in range(self.width))
+                found = self._call(primitive.name, dtype, *[self.typed(value, dtype).text] * 2, *sources)
             case Cast(value):
                 found = self._cast(value, machine_type(e.dtype, e.bounds))
             case Op():

@@ -17,6 +17,8 @@ from tc.ir import build, walk
 from tc.ir.expr import Expr, Var
 from tc.ir.program import Map, Range, Statement, Update, volume
 
+_ENDS: tuple[object, ...] = (isl.schedule_node_type.band, isl.schedule_node_type.leaf)
+
 
 @dataclass(frozen=True)
 class Nested:
@@ -103,7 +105,7 @@ class _Problem:
 
 def _bands(node: isl.ScheduleNode) -> Iterator[list[int]]:
     """The statements under each outermost loop, and those under none, in the order that they run."""
-    if node.get_type() in (isl.schedule_node_type.band, isl.schedule_node_type.leaf):
+    if node.get_type() in _ENDS:
         sets = node.get_domain().get_set_list()
         yield sorted(int(sets.get_at(n).get_tuple_name()[1:]) for n in range(sets.n_set()))
         return

@@ -53,10 +53,14 @@ def test_floats(name):
     dtype = {"float": np.float32, "double": np.float64, "half": np.float16, "bfloat16": ml_dtypes.bfloat16}[name]
     with np.errstate(all="ignore"):
         values = floats(1 << 26).astype(dtype)
-    unary = [f"{f}(x)" for f in (*EXACT, "sqrt", "rsqrt", "fabs", "floor", "isnan", "isinf", "half", "bfloat16", "bool")]
+    unary = [
+        f"{f}(x)" for f in (*EXACT, "sqrt", "rsqrt", "fabs", "floor", "isnan", "isinf", "half", "bfloat16", "bool")
+    ]
     binary = [f"{f}(x, y)" for f in ("min", "max", "fmin", "fmax", "copysign")]
     others = ["int32(x)", "uint8(x)", "int16(x)", "int64(x)", "x / y", "-x", "x < y ? x : y * i", "fma(x, y, x)"]
-    assert_lanes_match_scalars(name, unary + binary + others, np.repeat(values, len(values))[1:], np.tile(values, len(values))[1:])
+    assert_lanes_match_scalars(
+        name, unary + binary + others, np.repeat(values, len(values))[1:], np.tile(values, len(values))[1:]
+    )
 
 
 @pytest.mark.parametrize("name", ["int8", "uint16", "int32", "uint32", "int64", "uint64"])
@@ -67,4 +71,6 @@ def test_integers(name):
     operators = [f"x {symbol} y" for symbol in ("+", "-", "*", "/", "&", "^", "<", "==", ">>")]
     others = ["x / 4", "x % 8", "i % 7", "x << 3", "x >> 2", "-x", "~x", "abs(x)", "min(x, y)", "max(x, y)"]
     casts = ["int8(x)", "uint16(x)", "uint32(x)", "int64(x)", "float(x)", "(x < y) + (x > 1 && y > 1)"]
-    assert_lanes_match_scalars(name, operators + others + casts, np.repeat(values, len(values))[1:], np.tile(values, len(values))[1:])
+    assert_lanes_match_scalars(
+        name, operators + others + casts, np.repeat(values, len(values))[1:], np.tile(values, len(values))[1:]
+    )

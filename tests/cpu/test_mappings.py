@@ -120,7 +120,9 @@ def test_a_row_is_read_in_three_passes():
 def test_long_sums_do_not_drift(source, shapes):
     arrays = [np.full(shape, 0.1, np.float32) for shape in shapes]
     exact = max(shapes[0]) * float(np.float32(0.1)) ** len(shapes)
-    np.testing.assert_allclose(tc.define(source).f(*arrays, backend="cpu", options=tc.Options(split=1)), exact, rtol=2e-5)
+    np.testing.assert_allclose(
+        tc.define(source).f(*arrays, backend="cpu", options=tc.Options(split=1)), exact, rtol=2e-5
+    )
 
 
 def test_a_bad_subscript_in_one_lane_is_reported():

@@ -27,6 +27,8 @@ _TASK_TERMS = 1 << 19
 _ENOUGH_TASKS = 16
 _FEWEST_ROWS = 96  # that a box is cut down to for the sake of more tasks
 
+_Micro = tuple[float, int, int]  # a micro-kernel's cost, rows and vectors
+
 
 def choose(kernel: Kernel, context: Context[Cpu], contraction: Contraction) -> tuple[Packed, float]:
     """The mapping, and its cycles for each term."""
@@ -65,19 +67,19 @@ class _Orientation:
             return False
         return abs(strides[-1] or 0) <= 16 or operand.tensor.nbytes <= _SMALL_OPERAND
 
-    def _micro_kernels(self) -> Iterator[tuple[int, int, float]]:
-        """Rows, vectors, and the cycles for one step of the depth."""
+    def _micro_kernels(self) -> Iterator[_Micro]:
+        """With the cycles for one step of the depth."""
         c = self.contraction
         general = [a for a in c.accumulations if a.value is not None]
         stand_ins = {operand: Var("operand", operand.dtype) for operand in (*c.left, *c.right)}
-        work = sum(len(a.products) for a in c.accumulations)
+        work: float = sum(len(a.products) for a in c.accumulations)
         work += sum(0.6 * (1 + tiles.expression_work(walk.substitute(a.value, stand_ins))) for a in general if a.value)
         spare = self.context.target.vector_registers - len(c.left) - 2 * bool(general)
         for height in range(1, 9):
             for registers in range(1, 5):
                 if (height * len(c.accumulations) + len(c.right)) * registers <= spare or height == registers == 1:
                     loads = height * len(c.left) + registers * len(c.right)
-                    yield height, registers, max(height * registers * work / 2, loads / 2, 4) + 0.06 * loads
+                    yield max(height * registers * work / 2, loads / 2, 4) + 0.06 * loads, height, registers
 
     def candidates(self) -> Iterator[tuple[Packed, float]]:
         c, lanes, tile = self.contraction, self.emitter.lanes, self.context.options.tile
@@ -88,21 +90,22 @@ class _Orientation:
         pack_left, pack_right, epilogue = self._map_cycles(tilings[len(tilings) // 2])
         for columns in tilings:
             depth, capacity = self._depth_and_rows(columns)
-
-            def cycles(micro: tuple[int, int, float], columns: Tiling = columns, capacity: int = capacity) -> float:
-                height, registers, step = micro
-                padding = _padded(Tiling.of(c.rows, capacity, height), height) * _padded(columns, registers * lanes)
-                return padding * (step + (12 + 2 * height * registers) / depth.size) / (height * registers * lanes)
-
-            height, registers, _ = best = min(micro_kernels, key=cycles)
+            cycles, height, registers = min(self._cycles(micro, capacity, columns, depth) for micro in micro_kernels)
             rows = Tiling.of(c.rows, capacity, height)
             batch = Tiling.of(c.batch, _TASK_TERMS // (rows.size * columns.size * extent(c.depth)))
-            total = cycles(best) + pack_left / columns.size + pack_right / rows.size + epilogue / extent(c.depth)
+            total = cycles + pack_left / columns.size + pack_right / rows.size + epilogue / extent(c.depth)
             mapping = Packed(
                 self.kernel, self.context, c, batch, rows, columns, depth, self.in_place, height, registers
             )
             few = mapping.tasks.count < _ENOUGH_TASKS and self.kernel.points * extent(c.depth) > 2 * _TASK_TERMS
             yield mapping, total * (1 + few * 0.3 / mapping.tasks.count)
+
+    def _cycles(self, micro: _Micro, capacity: int, columns: Tiling, depth: Tiling) -> _Micro:
+        """From the cycles for a step to those for each term that is wanted."""
+        step, height, registers = micro
+        width = registers * self.emitter.lanes
+        padding = _padded(Tiling.of(self.contraction.rows, capacity, height), height) * _padded(columns, width)
+        return padding * (step + (12 + 2 * height * registers) / depth.size) / (height * width), height, registers
 
     def _depth_and_rows(self, columns: Tiling) -> tuple[Tiling, int]:
         c, tile = self.contraction, self.context.options.tile

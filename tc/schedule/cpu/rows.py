@@ -11,7 +11,7 @@ from tc.ir import build, walk
 from tc.ir.expr import Check, Const, Expr, Load, Tensor, Var
 from tc.ir.kernel import Kernel, Output, value_at
 from tc.ir.program import Map, Range, Reduce, Statement, dense_strides
-from tc.loops import Array, Nest
+from tc.loops import EXCHANGE, Array, Intrinsic, Nest
 from tc.options import Cpu
 from tc.poly.passes import Nested, passes
 from tc.schedule.context import Context
@@ -174,21 +174,22 @@ class _Pass:
             total.set(total.monoid.merge(total.cells, part.cells))
 
     def _across(self, monoid: Monoid, arrays: Sequence[Array]) -> State:
-        """Merges the registers, and then the lanes of the last one."""
+        """Merges the registers, and then the lanes of the one that is left."""
         emitter = self.emitter
 
-        def merged(positions: Sequence[Expr | int]) -> State:
-            if len(positions) == 1:
-                return tuple(element(array, positions[0]) for array in arrays)
-            state = monoid.merge(merged(positions[::2]), merged(positions[1::2]))
-            return tuple(emitter.values(state, keep=state))
+        def merge(a: State, b: State) -> State:
+            merged = monoid.merge(a, b)
+            return tuple(emitter.values(merged, keep=merged))
 
-        if arrays[0].size > emitter.lanes:
-            with emitter.side_by_side() as lane:
-                state = merged([build.add(lane, first) for first in range(0, arrays[0].size, emitter.lanes)])
-                for array, value in zip(arrays, state):
-                    emitter.assign(element(array, lane), value)
-        return merged(range(emitter.lanes))
+        with emitter.side_by_side() as lane:
+            firsts = range(0, arrays[0].size, emitter.lanes)
+            registers: list[State] = [tuple(element(a, build.add(lane, first)) for a in arrays) for first in firsts]
+            state = functools.reduce(merge, registers)
+            for level in range(emitter.lanes.bit_length() - 1):
+                state = merge(state, tuple(Intrinsic(EXCHANGE, (e, build.const(1 << level)), e.dtype) for e in state))
+            for array, value in zip(arrays, state):
+                emitter.assign(element(array, lane), value)
+        return tuple(element(array) for array in arrays)
 
 
 def along_a_row(emitter: VectorEmitter, spans: Sequence[Span], roots: Sequence[Expr]) -> tuple[list[Span], Point]:
@@ -213,7 +214,7 @@ def _statements(kernel: Kernel) -> list[Statement]:
 
     def expand(node: Expr) -> Expr | None:
         found = written_out.get(node.tensor) if isinstance(node, Load) else None
-        return found and value_at(found, node.children)
+        return value_at(found, node.children) if found else None
 
     statements: list[Statement] = []
     for original in kernel.statements:

@@ -53,7 +53,7 @@ class Tiling:
 
     @classmethod
     def of(cls, axes: Sequence[Var], capacity: int, multiple: int = 1) -> Tiling:
-        """Boxes of about `capacity` points, which take the last axes whole. A cut of the very last is at a `multiple`."""
+        """Boxes of about `capacity` points, with the last axes whole. The very last is cut at a `multiple`."""
         sizes = {}
         for index in reversed(axes):
             sizes[index] = even_share(index.extent, max(1, capacity), multiple)

@@ -31,7 +31,10 @@ typedef int tc_int_at __attribute__((may_alias));
 #if defined(__clang__)
 #define tc_shuffle(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
 #else
-#define tc_shuffle(a, b, ...) __builtin_shuffle(a, b, (__typeof__((a) == (a))){__VA_ARGS__})
+#define tc_shuffle(a, b, ...) ({ \
+  typedef __typeof__(((a) == (a))[0]) tc_sources __attribute__((vector_size(sizeof(a)))); \
+  __builtin_shuffle(a, b, (tc_sources){__VA_ARGS__}); \
+})
 #endif
 
 #ifdef TC_SIGNS

@@ -8,7 +8,8 @@ import scipy.special
 import tc
 
 EXACT = {"exp": np.exp, "log": np.log, "tanh": np.tanh, "erf": scipy.special.erf}
-SPECIAL = [0, -0.0, np.inf, -np.inf, np.nan, 1, -1, 1e-45, -1e-40, 88.72283, 88.72284, -87.4, -103.9, -104.1, 3e38, 2**31, 65520]  # fmt: skip
+SPECIAL = [0, -0.0, np.inf, -np.inf, np.nan, 1, -1, 1e-45, -1e-40]
+SPECIAL += [88.72283, 88.72284, -87.4, -103.9, -104.1, 3e38, 2**31, 65520]
 
 
 def floats(step):

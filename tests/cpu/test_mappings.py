@@ -16,7 +16,8 @@ SOFTMAX = """def f<T>(T(N,D) X) -> (Y) {
     top(n) max=! X(n,d)  E(n,d) = exp(X(n,d) - top(n))  s(n) +=! E(n,d)  Y(n,d) = E(n,d) / s(n) }"""
 CONVOLUTION = """def f(float(N,C,H,W) X, float(F,C,P,P) K, int step) -> (O) {
     O(n,m,y,x) +=! (r >= 0 && r < H && s >= 0 && s < W) ? X(n,c,r,s) * K(m,c,p,q) : 0
-        where r = step * y + p - P / 2, s = step * x + q - P / 2, y in 0:(H + step - 1) / step, x in 0:(W + step - 1) / step
+        where r = step * y + p - P / 2, s = step * x + q - P / 2,
+            y in 0:(H + step - 1) / step, x in 0:(W + step - 1) / step
 }"""
 COLUMN_SUM = "def f<T>(T(N,D) X) -> (s) { s(d) +=! X(n,d) }"
 DOT = "def f<T>(T(N) u, T(N) v) -> (s) { s +=! u(i) * v(i) }"
@@ -30,11 +31,25 @@ CASES = {
     "short rows": ("map", "def f(float(N,D) X, float(N) c) -> (O) { O(n,d) = X(n,d) * c(n) }", (50, 3), (50,)),
     "joined axes": ("map", "def f(double(A,B,C) X) -> (O) { O(a,b,c) = sqrt(fabs(X(a,b,c))) }", (9, 5, 3, "f8")),
     "in place": ("map", "def f(inout float(N) X) -> () { X(i) = X(i) * 2 + 1 }", (43,)),
-    "padded": ("map", "def f(half(N) X) -> (O) { O(i) = i > 2 && i < N + 3 ? X(i - 3) : 7 where i in 0:N + 9 }", (37, "f2")),
+    "padded": (
+        "map",
+        "def f(half(N) X) -> (O) { O(i) = i > 2 && i < N + 3 ? X(i - 3) : 7 where i in 0:N + 9 }",
+        (37, "f2"),
+    ),
     "strided": ("map", "def f(float(N) X) -> (O, P) { O(i) = X(2 * i)  P(i) = X(N - 1 - i) }", (77,)),
     "gather": ("map", "def f(float(N) X, int64(M) at) -> (O) { O(i) = X(at(i)) }", (7,), (45, "i8")),
-    "guard read from data": ("map", "def f(float(N) X, int(M) at) -> (O) { O(i) = at(i) < N ? X(at(i)) : -1 }", (3,), (45, "i4")),
-    "scatter": ("map", "def f(float(N,D) X, int(N) at) -> (float(7,D) O) { O(at(n),d) += X(n,d) }", (90, 21), (90, "i4")),
+    "guard read from data": (
+        "map",
+        "def f(float(N) X, int(M) at) -> (O) { O(i) = at(i) < N ? X(at(i)) : -1 }",
+        (3,),
+        (45, "i4"),
+    ),
+    "scatter": (
+        "map",
+        "def f(float(N,D) X, int(N) at) -> (float(7,D) O) { O(at(n),d) += X(n,d) }",
+        (90, 21),
+        (90, "i4"),
+    ),
     "transpose": ("transpose", TRANSPOSE, (203, 131)),
     "transpose of bytes": ("map", TRANSPOSE, (70, 67, "u1")),
     "channels last": ("transpose", "def f(float(N,C,H,W) X) -> (O) { O(n,y,x,c) = X(n,c,y,x) + c }", (2, 19, 5, 7)),
@@ -43,23 +58,44 @@ CASES = {
     "softmax in 64 bits": ("rows", SOFTMAX, (5, 77, "f8")),
     "split dot": ("rows", DOT, (300_007,), (300_007,)),
     "integer dot": ("rows", DOT, (1003, "i1"), (1003, "i1")),
-    "moments": ("rows", """def f(float(N,C,S) X) -> (mu, v, Y) { mu(c) +=! X(n,c,s) / (N * S)
-        v(c) +=! (X(n,c,s) - mu(c)) * (X(n,c,s) - mu(c))  Y(n,c,s) = (X(n,c,s) - mu(c)) * rsqrt(v(c)) }""", (5, 3, 43)),
-    "first of the greatest": ("rows", "def f(int(N,D) X) -> (i, m) { i(n) argmax=! X(n,d)  m(n) min=! X(n,d) }", (9, 131, "i4")),
+    "moments": (
+        "rows",
+        """def f(float(N,C,S) X) -> (mu, v, Y) { mu(c) +=! X(n,c,s) / (N * S)
+        v(c) +=! (X(n,c,s) - mu(c)) * (X(n,c,s) - mu(c))  Y(n,c,s) = (X(n,c,s) - mu(c)) * rsqrt(v(c)) }""",
+        (5, 3, 43),
+    ),
+    "first of the greatest": (
+        "rows",
+        "def f(int(N,D) X) -> (i, m) { i(n) argmax=! X(n,d)  m(n) min=! X(n,d) }",
+        (9, 131, "i4"),
+    ),
     "triangle": ("rows", "def f(float(N,N) X) -> (s) { s(i) +=! X(i,j) where i in 0:N, j in 0:i + 1 }", (75, 75)),
-    "ranges read from data": ("rows", "def f(float(P) X, int(R) at) -> (s) { s(r) +=! X(p) where r in 0:R - 1, p in at(r):at(r + 1) }",
-        (90,), np.int32([0, 0, 3, 40, 38, 90])),
+    "ranges read from data": (
+        "rows",
+        "def f(float(P) X, int(R) at) -> (s) { s(r) +=! X(p) where r in 0:R - 1, p in at(r):at(r + 1) }",
+        (90,),
+        np.int32([0, 0, 3, 40, 38, 90]),
+    ),
     "any": ("rows", "def f(bool(N,D) X) -> (a) { a(n) min=! X(n,d) || d > 1 }", (19, 35, "?")),
-    "up to a position": ("rows", """def f(float(H,L) X, int at) -> (s) {
-        top(h) max=! X(h,u) where u in 0:at + 1  s(h) +=! exp(X(h,u) - top(h)) where u in 0:at + 1 }""", (3, 100), 42),
+    "up to a position": (
+        "rows",
+        """def f(float(H,L) X, int at) -> (s) {
+        top(h) max=! X(h,u) where u in 0:at + 1  s(h) +=! exp(X(h,u) - top(h)) where u in 0:at + 1 }""",
+        (3, 100),
+        42,
+    ),
     "column sum": ("columns", COLUMN_SUM, (40, 37)),
     "column sum in strips": ("columns", COLUMN_SUM, (1031, 275)),
     "column softmax": ("columns", SOFTMAX.replace("(n,d)", "(d,n)"), (300, 275)),
     "column argmin": ("columns", "def f(int(N,D) X) -> (i) { i(d) argmin=! X(n,d) }", (300, 275, "i4")),
     "bags": ("columns", "def f(float(E,D) T, int(B,L) at) -> (O) { O(b,d) +=! T(at(b,l),d) }", (7, 45), (9, 11, "i4")),
-    "padded pool": ("columns", """def f(float(C,H,H) X) -> (O) {
+    "padded pool": (
+        "columns",
+        """def f(float(C,H,H) X) -> (O) {
         O(c,y,x) max=! r >= 0 && r < H && s >= 0 && s < H ? X(c,r,s) : -inf
-        where r = 2 * y + p - 1, s = 2 * x + q - 1, p in 0:3, q in 0:3, y in 0:H / 2, x in 0:H / 2 }""", (3, 38, 38)),
+        where r = 2 * y + p - 1, s = 2 * x + q - 1, p in 0:3, q in 0:3, y in 0:H / 2, x in 0:H / 2 }""",
+        (3, 38, 38),
+    ),
     "scan": ("loop", SCAN, (9, 75), (9, 75)),
     "product": ("contraction", PRODUCT, (131, 301), (301, 77)),
     "product in 64 bits": ("contraction", PRODUCT, (31, 40, "f8"), (40, 27, "f8")),
@@ -67,13 +103,23 @@ CASES = {
     "split product": ("contraction", PRODUCT, (30, 9001), (9001, 33)),
     "linear": ("contraction", LINEAR, (53, 270), (203, 270), (203,)),
     "linear in 16 bits": ("contraction", LINEAR, (53, 70, BF16), (43, 70, BF16), (43, BF16)),
-    "batched": ("contraction", "def f(float(B,K,M) X, float(B,N,K) Y) -> (Z) { Z(b,n,m) +=! X(b,k,m) * Y(b,n,k) }", (7, 18, 26), (7, 21, 18)),
-    "distances": ("contraction", "def f(float(N,D) X, float(C,D) Y) -> (S) { S(n,c) max=! fabs(X(n,d) - Y(c,d)) }", (45, 19), (51, 19)),
+    "batched": (
+        "contraction",
+        "def f(float(B,K,M) X, float(B,N,K) Y) -> (Z) { Z(b,n,m) +=! X(b,k,m) * Y(b,n,k) }",
+        (7, 18, 26),
+        (7, 21, 18),
+    ),
+    "distances": (
+        "contraction",
+        "def f(float(N,D) X, float(C,D) Y) -> (S) { S(n,c) max=! fabs(X(n,d) - Y(c,d)) }",
+        (45, 19),
+        (51, 19),
+    ),
     "convolution": ("contraction", CONVOLUTION, (2, 35, 13, 21), (19, 35, 3, 3), 1),
     "strided convolution": ("contraction", CONVOLUTION, (1, 3, 37, 37), (16, 3, 7, 7), 2),
     "convolution of small images": ("contraction", CONVOLUTION, (3, 9, 5, 5), (40, 9, 3, 3), 1),
     "dependent ranges": ("general", "def f(float(N,N) X) -> (s) { s +=! X(i,j) where i in 0:N, j in 0:i }", (19, 19)),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -116,7 +162,10 @@ def test_a_row_is_read_in_three_passes():
     assert "in 3 passes" in tc.define(SOFTMAX).f.compile(tc.Spec((8, 100), "float32"), backend="cpu").explain()
 
 
-@pytest.mark.parametrize(("source", "shapes"), [(DOT, [(1 << 22,)] * 2), (COLUMN_SUM, [(1 << 18, 16)]), (PRODUCT, [(8, 1 << 18), (1 << 18, 16)])])  # fmt: skip
+@pytest.mark.parametrize(
+    ("source", "shapes"),
+    [(DOT, [(1 << 22,)] * 2), (COLUMN_SUM, [(1 << 18, 16)]), (PRODUCT, [(8, 1 << 18), (1 << 18, 16)])],
+)
 def test_long_sums_do_not_drift(source, shapes):
     arrays = [np.full(shape, 0.1, np.float32) for shape in shapes]
     exact = max(shapes[0]) * float(np.float32(0.1)) ** len(shapes)

@@ -4,7 +4,7 @@
 //   TC_LANES                        floats in a register
 //   TC_EVENS, TC_SPREAD_*           the shuffles of `tc_load_alternate`
 //   TC_EACH_QUAD(pick)              `pick` for each group of four lanes, given where it starts in two operands
-// It may also name instructions for the macros that are tested with #ifdef below.
+// It may also name the registers' constraint, and instructions, for the macros that are tested with #ifdef below.
 
 #define TC_VECTOR(name, T, n) \
   typedef T tc_##name##x##n __attribute__((vector_size(n * sizeof(T)))); \
@@ -53,7 +53,13 @@ TC_FUNCTION bool tc_all(tc_ints m) { return !tc_any(~m); }
 #ifndef TC_BLEND
 #define TC_BLEND tc_mix
 #endif
-TC_FUNCTION tc_ints tc_blend_bits(tc_ints m, tc_ints a, tc_ints b) { return TC_BLEND(m, a, b); }
+TC_FUNCTION tc_ints tc_blend_bits(tc_ints m, tc_ints a, tc_ints b) {
+  tc_ints x = TC_BLEND(m, a, b);
+#if defined(TC_REGISTER) && !defined(__clang__)
+  __asm__("" : "+" TC_REGISTER(x));  // gcc takes exponential time over a chain of blends that it can see through
+#endif
+  return x;
+}
 #define tc_blend(V, m, a, b) ((V)tc_blend_bits((tc_ints)(m), (tc_ints)(a), (tc_ints)(b)))
 
 // Elements of 4 or 8 bytes. Memory is not touched in the lanes that are off, and a load gives 0 there.
@@ -88,9 +94,10 @@ TC_FUNCTION tc_ints tc_load_alternate_masked(const void* at, tc_ints m) {
 }
 
 // `tc_larger(a, b)` is `a > b ? a : b`, which is one instruction on x86.
-#ifdef TC_X86_REGISTERS
-#define TC_PICK(instruction, V, test, a, b) ({ V x; __asm__(instruction " %2, %1, %0" : "=v"(x) : "v"(a), "v"(b)); x; })
-#define TC_ROOT(instruction, f, a) __asm__(instruction " %0, %0" : "+v"(a))
+#if defined(TC_REGISTER) && defined(__AVX__)
+#define TC_PICK(instruction, V, test, a, b) \
+  ({ V x; __asm__(instruction " %2, %1, %0" : "=" TC_REGISTER(x) : TC_REGISTER(a), TC_REGISTER(b)); x; })
+#define TC_ROOT(instruction, f, a) __asm__(instruction " %0, %0" : "+" TC_REGISTER(a))
 #else
 #define TC_PICK(instruction, V, test, a, b) tc_blend(V, a test b, a, b)
 #define TC_ROOT(instruction, f, a) TC_EACH(lane, a) a[lane] = __builtin_sqrt##f(a[lane])

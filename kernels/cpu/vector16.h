@@ -5,7 +5,10 @@
 #define TC_SPREAD_HIGH 4, 2, 4, 3
 #define TC_EACH_QUAD(pick) pick(0, 4)
 
-#if defined(__x86_64__)
+#if defined(__aarch64__)
+#define TC_REGISTER "w"
+#elif defined(__x86_64__)
+#define TC_REGISTER "x"
 #define TC_SIGNS(m) __builtin_ia32_movmskps((tc_floats)(m))
 #endif
 #if defined(__x86_64__) && defined(__FMA__)

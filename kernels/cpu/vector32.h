@@ -6,7 +6,7 @@
 #define TC_EACH_QUAD(pick) pick(0, 8), pick(4, 12)
 
 #if defined(__AVX2__) && defined(__FMA__)
-#define TC_X86_REGISTERS
+#define TC_REGISTER "v"
 #define TC_SIGNS(m) __builtin_ia32_movmskps256((tc_floats)(m))
 #define TC_BLEND(m, a, b) ((tc_ints)__builtin_ia32_blendvps256((tc_floats)(b), (tc_floats)(a), (tc_floats)(m)))
 #define TC_FMA_FLOAT32 __builtin_ia32_vfmaddps256

@@ -6,7 +6,7 @@
 #define TC_EACH_QUAD(pick) pick(0, 16), pick(4, 20), pick(8, 24), pick(12, 28)
 
 #if defined(__AVX512DQ__)
-#define TC_X86_REGISTERS
+#define TC_REGISTER "v"
 #define TC_SIGNS(m) __builtin_ia32_cvtd2mask512(m)
 #define TC_FMA_FLOAT32(a, b, c) __builtin_ia32_vfmaddps512_mask(a, b, c, -1, 4)  // all lanes, the current rounding
 #define TC_FMA_FLOAT64(a, b, c) __builtin_ia32_vfmaddpd512_mask(a, b, c, -1, 4)

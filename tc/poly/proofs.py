@@ -1,0 +1,86 @@
+"""The proofs that checking a program needs: of bounds, of injectivity, and that two regions are apart."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from tc.ir import build, walk
+from tc.ir.expr import Expr, Var
+from tc.ir.program import Range
+
+if TYPE_CHECKING:
+    from tc.poly.model import Model
+
+
+@dataclass(frozen=True)
+class Escape:
+    """A point at which a subscript may be out of bounds."""
+
+    certain: bool  # everything that matters is affine in the ranges' indices, so the point really occurs
+    value: int
+    point: Mapping[Var, int]
+
+
+def _model() -> Model:
+    from tc.poly.model import Model  # isl is slow to load, and most programs need no more than intervals
+
+    return Model()
+
+
+def _needed(ranges: Sequence[Range], roots: Sequence[Expr]) -> list[Range]:
+    """The ranges of the indices that `roots` use, and of those that their bounds use in turn."""
+    used = set(walk.variables(*roots))
+    needed = []
+    for r in reversed(ranges):
+        if r.index in used:
+            needed.append(r)
+            used.update(walk.variables(r.lo, r.hi))
+    return needed
+
+
+def escape(subscript: Expr, extent: int, ranges: Sequence[Range], guards: Sequence[Expr]) -> Escape | None:
+    """`None` if `0 <= subscript < extent` wherever the guards hold. A range's bounds use only earlier indices."""
+    model = _model()
+    value = model.value(subscript)
+    inside = value.ge_set(model.value(build.const(0))).intersect(value.lt_set(model.value(build.const(extent))))
+    outside = model.where(_needed(ranges, [subscript, *guards]), guards).subtract(inside)
+    indices = {r.index for r in ranges}
+    certain = all(symbol in indices for symbol in model.symbols)
+    # The other ranges matter only in that they may be empty there.
+    witness = model.witness(outside.intersect(model.where(ranges)))
+    if witness is None:
+        return None
+    point = {symbol: at for symbol, at in witness.items() if isinstance(symbol, Var) and symbol in indices}
+    found = walk.substitute(subscript, {var: build.const(at) for var, at in point.items()})
+    return Escape(certain and found.bounds[0] == found.bounds[1], found.bounds[0], point)
+
+
+def injective(subscripts: Sequence[Expr], ranges: Sequence[Range], outer: Sequence[Range]) -> bool:
+    """Whether different points of `ranges` give different subscripts, at any one point of `outer`."""
+    twins: dict[Expr, Expr] = {r.index: Var(r.index.name, r.index.dtype, r.index.within) for r in ranges}
+    others = [
+        Range(twin, *walk.rewrite_all([r.lo, r.hi], None, twins))
+        for r, twin in zip(ranges, twins.values())
+        if isinstance(twin, Var)
+    ]
+    model = _model()
+    same = [
+        model.value(a).eq_set(model.value(b)) for a, b in zip(subscripts, walk.rewrite_all(subscripts, None, twins))
+    ]
+    apart = [model.value(index).ne_set(model.value(twin)) for index, twin in twins.items()]
+    clashes = model.where([*outer, *ranges, *others])
+    for part in same:
+        clashes = clashes.intersect(part)
+    return all(clashes.intersect(part).is_empty() for part in apart)
+
+
+def disjoint(first: Sequence[Expr], second: Sequence[Expr], ranges: Sequence[Range]) -> bool:
+    """Whether the two lists of subscripts differ at every point of `ranges`."""
+    model = _model()
+    same = [model.value(a).eq_set(model.value(b)) for a, b in zip(first, second)]
+    meetings = model.where(ranges)
+    for part in same:
+        meetings = meetings.intersect(part)
+    return bool(meetings.is_empty())

@@ -14,7 +14,7 @@ import numpy as np
 from tc.diagnostics import BackendError, Error, InternalError
 from tc.ir.dtypes import BF16, DType
 from tc.options import Gpu
-from tc.plan import Argument, Bound, Launch, Plan, Pointer, Repeat, Scalar, TensorMap, launches_of
+from tc.plan import Bound, Launch, Plan, Pointer, Repeat, Scalar, TensorMap, launches_of
 from tc.runtime import nvrtc, tensor_maps
 from tc.runtime.launch import Runner
 from tc.runtime.places import Place
@@ -149,19 +149,24 @@ class CudaExecutor:
         kernel, grid, block, shared = self._kernels[launch.kernel], launch.grid, launch.block, launch.shared_bytes
         if not all(0 < count <= most for count, most in zip(grid, _MOST_BLOCKS)):  # CuPy would run 0 blocks as 1
             raise InternalError(f"a bug in tc: scheduling gave {launch.kernel} the grid {grid}. Please report it.")
-        getters = [self._getter(argument, slots) for argument in launch.args]
+        # Most arguments are pointers, which are worth sparing a call each.
+        pointers = [(k, self._buffers[a.buffer], a.offset) for k, a in enumerate(launch.args) if isinstance(a, Pointer)]
+        others = [(k, self._getter(a, slots)) for k, a in enumerate(launch.args) if not isinstance(a, Pointer)]
+        blank = [0] * len(launch.args)
 
         def step(addresses: Sequence[int], scalars: Sequence[Any], stream: Any) -> None:
-            kernel(grid, block, [get(addresses, scalars) for get in getters], shared, stream)
+            arguments = blank.copy()
+            for k, n, offset in pointers:
+                arguments[k] = addresses[n] + offset
+            for k, get in others:
+                arguments[k] = get(addresses, scalars)
+            kernel(grid, block, arguments, shared, stream)
 
         return step
 
-    def _getter(self, argument: Argument, slots: Mapping[str, int]) -> _Getter:
+    def _getter(self, argument: Scalar | TensorMap, slots: Mapping[str, int]) -> _Getter:
         """CuPy checks nothing: an `int` goes as 64 bits, and a NumPy scalar or one-element array at its own width."""
         match argument:
-            case Pointer(buffer, offset):
-                n = self._buffers[buffer]
-                return lambda addresses, scalars: addresses[n] + offset
             case Scalar(name, dtype):
                 n, pack = slots[name], _packer(DType(dtype))
                 return lambda addresses, scalars: pack(scalars[n])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import sys
 import tempfile
@@ -18,7 +19,7 @@ def seconds(layers: int, first_width: int) -> float:
     parameters = "".join(f", float(N{n + 1}, N{n}) W{n}, float(N{n + 1}) b{n}" for n in range(layers))
     body = "".join(f"    H = relu(linear(H, W{n}, b{n}))\n" for n in range(layers))
     specs = [tc.Spec((256, widths[0]), "float32")]
-    for inputs, outputs in zip(widths, widths[1:]):
+    for inputs, outputs in itertools.pairwise(widths):
         specs += [tc.Spec((outputs, inputs), "float32"), tc.Spec((outputs,), "float32")]
     with tempfile.TemporaryDirectory() as cache:
         os.environ["TC_CACHE_DIR"] = cache

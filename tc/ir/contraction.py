@@ -266,11 +266,11 @@ def _reads_or_checks(e: Expr) -> bool:
     return any(isinstance(node, Load | Check) for node in walk.nodes(e))
 
 
-def narrowed(operand: Expr) -> Expr:
+def unwidened(operand: Expr) -> Expr:
     """The operand in the 16-bit float type that holds it exactly, if there is one; otherwise as it is."""
     match operand:
         case Cast(value) if value.dtype.is_float and value.dtype.bits == 16:
             return value
-        case Select(condition, then, otherwise) if _is_zero(otherwise) and narrowed(then) is not then:
-            return build.select(condition, narrowed(then), 0)
+        case Select(condition, then, otherwise) if _is_zero(otherwise) and unwidened(then) is not then:
+            return build.select(condition, unwidened(then), 0)
     return operand

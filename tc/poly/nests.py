@@ -9,7 +9,7 @@ from typing import Any
 import islpy as isl
 
 from tc.ir import build, walk
-from tc.ir.dtypes import I64
+from tc.ir.dtypes import BOOL, I64
 from tc.ir.expr import Expr, Var
 from tc.ir.program import Range
 from tc.loops import For, If, Instruction
@@ -59,8 +59,19 @@ def scan(ranges: Sequence[Range], conditions: Sequence[Expr], body: Body) -> lis
         band = band.band_member_set_ast_loop_type(member, isl.ast_loop_type.atomic)
     given = model.as_set(model.context, indices, "point").params()
     tree = isl.AstBuild.from_context(given).node_from_schedule(band.get_schedule())
-    names = {name: build.cast(symbol, I64) for symbol, name in model.symbols.items()}
-    return list(_Translation(names, indices, body).node(tree))
+    return list(_Translation(_names(model), indices, body).node(tree))
+
+
+def expression(model: Model, value: isl.PwAff | isl.Set, given: isl.Set) -> Expr:
+    """A function of the model's symbols, or a condition on them, wherever they lie in `given`."""
+    builder = isl.AstBuild.from_context(given)
+    tree = builder.expr_from_set(value) if isinstance(value, isl.Set) else builder.expr_from_pw_aff(value)
+    result = _Translation(_names(model), (), lambda point: ()).expr(tree)
+    return build.cast(result, BOOL) if isinstance(value, isl.Set) else result
+
+
+def _names(model: Model) -> dict[str, Expr]:
+    return {name: build.cast(symbol, I64) for symbol, name in model.symbols.items()}
 
 
 class _Translation:

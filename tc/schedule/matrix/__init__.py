@@ -2,16 +2,48 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
+from tc.ir.contraction import extent, recognise
 from tc.ir.kernel import Kernel
 from tc.options import Gpu, Options
 from tc.schedule.context import Context, Mapping
+from tc.schedule.matrix import chain_sizes, owned_sizes, sizes
+from tc.schedule.matrix.chain import chain_of
+from tc.schedule.matrix.owned import Owned
+from tc.schedule.matrix.problem import Problem
+from tc.schedule.matrix.streamed import Streamed
+from tc.schedule.matrix.tiled import Tiled
+
+_LEAST_REUSE = 8  # with fewer rows or columns, a trip through shared memory costs more than it saves
 
 
 def choose(kernel: Kernel, context: Context[Gpu]) -> Mapping | None:
     """`None` leaves the kernel to the memory-bound mappings."""
-    return None
+    if composite := _composite(kernel, context.target, context.options):
+        return composite(context)
+    contraction = recognise(kernel)
+    if contraction is None or min(extent(contraction.rows), extent(contraction.columns)) < _LEAST_REUSE:
+        return None
+    outputs = kernel.substituted()[1]
+    if not outputs or any(output.ranges for output in outputs):
+        return None
+    problem = Problem.of(contraction, outputs, context.memory)
+    matrix = sizes.matrix_type(contraction, kernel, context.target, context.options)
+    chosen = sizes.choose_product(problem, matrix, context)
+    return Tiled(kernel, context, problem, *chosen) if chosen else None
 
 
 def accepts(kernel: Kernel, target: Gpu, options: Options) -> bool:
     """Whether a kernel whose reductions have inner axes is better than its parts. If so, `choose` maps it."""
-    return False
+    return _composite(kernel, target, options) is not None
+
+
+def _composite(kernel: Kernel, target: Gpu, options: Options) -> Callable[[Context[Gpu]], Mapping] | None:
+    if kernel.has_loop or not any(map(kernel.inner, kernel.reductions)):
+        return None
+    if (chain := chain_of(kernel)) and (tiles := chain_sizes.choose_sizes(chain, kernel, target, options)):
+        return lambda context: Streamed(kernel, context, chain, tiles)
+    if owned := owned_sizes.choose_sizes(kernel, target, options):
+        return lambda context: Owned(kernel, context, owned)
+    return None

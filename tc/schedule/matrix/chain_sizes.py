@@ -1,0 +1,137 @@
+"""Chooses the tiles of a chain, and whether it beats its parts. It knows no layouts, since fusion asks first."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from tc.ir.contraction import extent, unwidened
+from tc.ir.dtypes import BOOL, F32, DType
+from tc.ir.expr import Expr
+from tc.ir.kernel import Kernel
+from tc.options import Gpu, Options
+from tc.schedule.matrix import sizes
+from tc.schedule.matrix.chain import Chain
+from tc.schedule.matrix.multiplier import Multiplier
+from tc.schedule.matrix.register_tiles import RegisterTiles
+from tc.schedule.matrix.tiles import WARP
+from tc.schedule.matrix.warp_tiles import SIDE, WarpTiles, instruction_depth
+
+_LENGTHS = (128, 64, 32, 16)
+_DEEPEST_RESIDENT = 256
+_MOST_COLUMNS = 1 << 18  # a thread keeps one running total for its share of them
+_SMALL_BLOCK = 1 << 14  # multiply-adds for each row, that take less time than a launch
+_SHORT_SEQUENCE = 2048
+
+
+@dataclass(frozen=True)
+class ChainSizes:
+    first: Multiplier
+    second: Multiplier | None
+    depth: int
+    stages: int
+    is_resident: bool  # the left operand stays in shared memory, and `depth` is all there is
+    is_narrow: bool  # the operands have 16 bits
+
+
+def choose_sizes(chain: Chain, kernel: Kernel, target: Gpu, options: Options) -> ChainSizes | None:
+    """`None` if the parts are better apart. Options that a chain cannot take are left to the other kernels."""
+    first, second = chain.first, chain.second
+    rows, columns, depth = extent(first.rows), extent(first.columns), extent(first.depth)
+    matrix = sizes.matrix_type(first, kernel, target, options)
+    if second and matrix is F32:
+        matrix = None
+    if second and matrix and not _takes_both(chain, matrix):
+        return None
+    is_attention = bool(chain.softmax and second)
+    if rows < (8 if is_attention else 32) or not 8 <= columns <= _MOST_COLUMNS:
+        return None
+    if any(e.dtype is BOOL for r in chain.reductions for e in r.monoid.identity):
+        return None
+    for wanted in (options, Options()):
+        fitting = [s for s in _candidates(chain, matrix, wanted) if _shared_bytes(chain, s) <= target.shared_bytes]
+        if fitting:
+            break
+    else:
+        return None
+    best = min(fitting, key=lambda candidate: _cycles(chain, candidate, target))
+    busy = _blocks(chain, best) / target.multiprocessors
+    if is_attention:
+        return best if rows >= 64 or columns <= _SHORT_SEQUENCE or busy >= 0.25 else None
+    return best if busy >= 0.9 or columns * (depth + (extent(second.axes) if second else 0)) <= _SMALL_BLOCK else None
+
+
+def _takes_both(chain: Chain, matrix: DType) -> bool:
+    """Whether the second product fits the first one's matrix units. A softmax's weights may be rounded."""
+    assert chain.second
+    left, right = chain.second.left, chain.second.right
+    return unwidened(right).dtype is matrix and (chain.is_weighted(left) or unwidened(left).dtype is matrix)
+
+
+def _candidates(chain: Chain, matrix: DType | None, options: Options) -> Iterator[ChainSizes]:
+    """A warp spans a tile's columns, so that rows are reduced by shuffles alone."""
+    unit = instruction_depth(matrix) if matrix else 4
+    whole = -(-extent(chain.first.depth) // unit) * unit
+    depths = [whole] if whole <= _DEEPEST_RESIDENT else []
+    if chain.second is None and whole > 4 * unit:
+        depths.append(4 * unit)
+    shapes = [options.tile[:2]] if options.tile else itertools.product(_LENGTHS, _LENGTHS)
+    counts = [options.threads] if options.threads else [128, 256, 64, 32]
+    for (rows, columns), threads in itertools.product(shapes, counts):
+        for first in sizes.multipliers(chain.first, matrix, rows, columns, threads):
+            second = _second(chain, first)
+            totals = rows * (columns * sizes.words(chain.first) + (second.columns if second else 0)) // threads
+            most = (144 if matrix else 96) if second else 64
+            if first.warps_across == 1 and totals <= most * min(1, 256 / threads):
+                for depth, stages in itertools.product(depths, [options.stages] if options.stages else [2, 1]):
+                    yield ChainSizes(first, second, depth, stages, depth == whole, bool(matrix and matrix.bits == 16))
+
+
+def _second(chain: Chain, first: RegisterTiles | WarpTiles) -> Multiplier | None:
+    if chain.second is None:
+        return None
+    width = extent(chain.second.axes)
+    if isinstance(first, WarpTiles):
+        return WarpTiles(first.rows, -(-width // SIDE) * SIDE, first.threads, 1, first.dtype)
+    across = -(-width // first.lanes_across)
+    across += -across % 4 if across > 2 else 0  # whole vectors
+    return RegisterTiles(first.rows, across * first.lanes_across, first.threads, first.lanes_across, 1, first.dtype)
+
+
+def _shared_bytes(chain: Chain, chosen: ChainSizes) -> int:
+    """For the worse of the layouts that each operand can have."""
+
+    def tile(by: Multiplier, operands: tuple[Expr, ...], length: int, depth: int) -> int:
+        dtypes = [by.stored(operand).dtype for operand in operands]
+        return sum(max(by.lay_out(length, depth, t, way).size for way in (True, False)) * t.bytes + 128 for t in dtypes)
+
+    first, second = chosen.first, chosen.second
+    left = tile(first, chain.first.left, first.rows, chosen.depth)
+    streamed = tile(first, chain.first.right, first.columns, chosen.depth)
+    if second and chain.second:
+        streamed += tile(second, (chain.second.right,), second.columns, first.columns)
+        left += first.left_bytes(chain.second.left.dtype)
+    return left * (1 if chosen.is_resident else chosen.stages) + streamed * chosen.stages
+
+
+def _blocks(chain: Chain, chosen: ChainSizes) -> int:
+    return extent(chain.first.batch) * -(-extent(chain.first.rows) // chosen.first.rows)
+
+
+def _cycles(chain: Chain, chosen: ChainSizes, target: Gpu) -> float:
+    first, second = chosen.first, chosen.second
+    depth = -(-extent(chain.first.depth) // chosen.depth) * chosen.depth
+    loaded = depth * (first.columns + first.rows * (not chosen.is_resident))
+    tile = depth * first.cycles(sizes.operations(chain.first))
+    if second:
+        tile += first.columns * second.cycles(1) + first.rows * (second.columns + 64) / 128  # and the rescaling
+        loaded += first.columns * second.columns
+    tile += loaded * (2 if chosen.is_narrow else 4) / sizes.LOADED_BYTES_A_CYCLE + 30
+    blocks = -(-_blocks(chain, chosen) // target.multiprocessors)
+    together = min(
+        blocks, max(1, target.shared_bytes // (_shared_bytes(chain, chosen) + 1024)), 256 // first.threads or 1
+    )
+    waiting = sizes.LATENCY * (depth // chosen.depth) / together * (1 if chosen.stages == 1 else 0.1)
+    tiles = -(-extent(chain.first.columns) // first.columns)
+    return blocks * tiles * (tile * (1 + 2 / (together * first.threads // WARP)) + waiting)

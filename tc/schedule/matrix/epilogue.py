@@ -1,0 +1,75 @@
+"""Computes a kernel's outputs from a tile of totals in registers, and stores them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+from tc.diagnostics import Origin
+from tc.ir import build, walk
+from tc.ir.expr import Expr, Load, Tensor
+from tc.ir.kernel import Output
+from tc.ir.program import Statement
+from tc.schedule.emitter import Emitter, Known
+from tc.schedule.gpu.tiling import narrowed
+from tc.schedule.matrix.problem import Flat, Point
+from tc.schedule.matrix.tiles import CHUNK_BYTES, Fragment
+
+Held = Callable[[Expr, Expr], Point]  # the registers that stand for nodes, at a thread's row and column
+
+
+@dataclass(frozen=True)
+class Window:
+    """Where a tile lies in the result."""
+
+    batch: Point
+    rows: Flat
+    columns: Flat
+    row: Expr
+    column: Expr
+
+
+def origins(statements: Iterable[Statement]) -> list[Origin]:
+    return [origin for statement in statements for origin in (*statement.absorbed, statement.origin)]
+
+
+def reading(outputs: Sequence[Output], values: dict[Tensor, Expr]) -> list[Output]:
+    """With `values` for the loads of those tensors."""
+
+    def rule(node: Expr) -> Expr | None:
+        return values.get(node.tensor) if isinstance(node, Load) else None
+
+    return [output.with_expressions(walk.rewrite_all(output.expressions, rule)) for output in outputs]
+
+
+def store_tile(emitter: Emitter, outputs: Sequence[Output], totals: Fragment, window: Window, held: Held) -> None:
+    """Padding stores nothing, and evaluates nothing."""
+    columns = window.columns
+    widest = CHUNK_BYTES // min(output.tensor.dtype.bytes for output in outputs)
+    totals = totals.widened(emitter, math.gcd(widest, columns.axes[-1].extent))
+    run = math.gcd(totals.columns.run, columns.extent)
+    with emitter.loop("j", 0, totals.columns.count // run, unroll=0) as group:
+        j = build.mul(group, run)
+        start = build.div(build.add(window.column, totals.columns.at(j)), run)
+        with emitter.when(build.lt(start, columns.extent // run)):
+            start = build.mul(narrowed(emitter, "column", start, columns.extent // run), run)
+            points = [window.batch | columns.point(build.add(start, n)) for n in range(run)]
+            lanes = [[output.at(point) for output in outputs] for point in points]
+            known = _read_once(emitter, [output for lane in lanes for output in lane], window.rows)
+            with emitter.loop("i", 0, totals.rows.count, unroll=0) as i:
+                row = build.add(window.row, totals.rows.at(i))
+                with emitter.when(build.lt(row, window.rows.extent)):
+                    point = window.rows.point(narrowed(emitter, "row", row, window.rows.extent))
+                    cells = [point | held(i, build.add(j, n)) for n in range(run)]
+                    emitter.store([output.at(at) for lane, at in zip(lanes, cells) for output in lane], known)
+
+
+def _read_once(emitter: Emitter, outputs: Sequence[Output], rows: Flat) -> Known:
+    """Loads what all rows share, such as a bias."""
+    loads = walk.loads(*(e for output in outputs for e in output.expressions))
+    plain = [load for load in loads if not walk.loads(*load.subscripts) and not walk.has_checks(load)]
+    shared = [load for load in plain if emitter.may_speculate(load) and set(rows.axes).isdisjoint(walk.variables(load))]
+    known = Known()
+    emitter.values(shared, known, keep=shared)
+    return known

@@ -1,0 +1,116 @@
+"""Whether a kernel is better run by blocks that each own a few outer points, and how many points and threads."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from tc.ir import walk
+from tc.ir.contraction import extent, mentions
+from tc.ir.expr import Cast, Load, Op, Var
+from tc.ir.kernel import Kernel
+from tc.ir.program import Range, Reduce, Statement, Update, domain, volume
+from tc.options import Gpu, Options
+from tc.schedule.matrix.sizes import DEVICE_BYTES_A_CYCLE, LATENCY, LAUNCH
+from tc.schedule.matrix.tiles import WARP
+from tc.schedule.monoids import monoid_of
+
+WIDEST_RUN = 8
+_BYTES_A_CYCLE = 48  # that one multiprocessor loads
+_OPERATIONS_A_CYCLE = 96
+_SECTOR = 32
+_UNKNOWN_LENGTH = 1024  # of a range that nothing bounds
+_MANY_BYTES = 128 * 1024  # for one block, which then needs more loads in flight
+_MOST_NODES = 600
+
+
+@dataclass(frozen=True)
+class OwnedSizes:
+    points: int
+    threads: int
+
+
+def choose_sizes(kernel: Kernel, target: Gpu, options: Options) -> OwnedSizes | None:
+    """`None` if the parts are better apart."""
+    statements = kernel.statements
+    varying = [(s, r) for s in statements for r in domain(s) if not r.constant]
+    if not all(_is_uniform(kernel, s, r) for s, r in varying) or any(
+        isinstance(s, Update) and s.op for s in statements
+    ):
+        return None
+    if sum(1 for _ in walk.nodes(*(e for s in statements for e in s.expressions))) > _MOST_NODES:
+        return None
+    operations = sum(_terms(kernel, s) * _operations(s) for s in statements)
+    private, common, distinct = _traffic(kernel)
+
+    def cycles(points: int) -> float:
+        block = max((points * private + common) / _BYTES_A_CYCLE, points * operations / _OPERATIONS_A_CYCLE)
+        return -(-kernel.points // (points * target.multiprocessors)) * block + LATENCY * len(kernel.reductions)
+
+    counts = [n for n in ((1,) if varying else (1, 2, 4, 8)) if n <= kernel.points]
+    threads = options.threads or (512 if private + common > _MANY_BYTES else 256)
+    counts = [n for n in counts if n * _shared_bytes(kernel, threads) <= target.shared_bytes // 2]
+    if not counts:
+        return None
+    best = min(counts, key=cycles)
+    arithmetic = kernel.points * operations / (_OPERATIONS_A_CYCLE * target.multiprocessors)
+    apart = (len(kernel.reductions) - 1) * LAUNCH + 1.25 * max(distinct / DEVICE_BYTES_A_CYCLE, arithmetic)
+    return OwnedSizes(best, threads) if cycles(best) <= apart else None
+
+
+def _is_uniform(kernel: Kernel, statement: Statement, varying: Range) -> bool:
+    """Whether it is a reduction's only range, and the same for a whole outer point."""
+    alone = isinstance(statement, Reduce) and len(statement.ranges) == 1
+    return alone and not any(mentions(end, kernel.inner(statement)) for end in (varying.lo, varying.hi))
+
+
+def _lengths(kernel: Kernel, statement: Statement) -> dict[Var, int]:
+    """Of each index but the outer ones. One with varying bounds is taken to cover half of what it subscripts."""
+    lengths = {}
+    for r in (r for r in domain(statement) if r.index not in kernel.outer):
+        loads = walk.loads(*statement.expressions)
+        covered = [n for load in loads for s, n in zip(load.subscripts, load.tensor.shape) if s is r.index]
+        lengths[r.index] = volume([r]) if r.constant else -(-min(volume([r]), *covered or [_UNKNOWN_LENGTH]) // 2)
+    return lengths
+
+
+def _terms(kernel: Kernel, statement: Statement) -> int:
+    return math.prod(_lengths(kernel, statement).values())
+
+
+def _operations(statement: Statement) -> int:
+    nodes = walk.nodes(statement.value, children=lambda node: () if isinstance(node, Load) else node.children)
+    return 1 + sum(isinstance(node, Op | Cast) for node in nodes)
+
+
+def _traffic(kernel: Kernel) -> tuple[int, int, int]:
+    """Bytes that each point moves for itself, that a block's points share, and that differ in the whole kernel."""
+    inputs = set(kernel.inputs)
+    private = common = distinct = 0
+    for s in kernel.statements:
+        lengths = _lengths(kernel, s)
+        accesses = [load for load in walk.loads(*s.expressions) if load.tensor in inputs]
+        accesses += [Load(s.target, kernel.output(s).subscripts)] if s.target in kernel.stored else []
+        for access in accesses:
+            used = walk.variables(access)
+            count = math.prod(lengths.get(index, 1) for index in used)
+            distinct += min(access.tensor.size, count * extent(set(used) & set(kernel.outer))) * access.dtype.bytes
+            moving = [e for e in access.subscripts if walk.variables(e)]
+            size = access.dtype.bytes if moving and mentions(moving[-1], lengths) else _SECTOR
+            if mentions(access, kernel.outer):
+                private += count * size
+            else:
+                common += count * size
+    return private, common, distinct
+
+
+def _shared_bytes(kernel: Kernel, threads: int) -> int:
+    """At most, for each point: every value, and the partial results of every reduction."""
+    total = 0
+    for s in kernel.statements:
+        size = extent(kernel.inner(s))
+        total += size * s.target.dtype.bytes + 16
+        if isinstance(s, Reduce):
+            partials = min(size * threads // WARP, max(size, threads * WIDEST_RUN))
+            total += sum(partials * e.dtype.bytes + 16 for e in monoid_of(s).identity)
+    return total

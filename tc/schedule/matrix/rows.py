@@ -1,0 +1,150 @@
+"""What a thread keeps for each of its rows while tiles of scores stream past."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from tc.ir import build, walk
+from tc.ir.dtypes import F32
+from tc.ir.expr import Expr
+from tc.loops import Array, If, Intrinsic, Primitive
+from tc.schedule.emitter import Emitter, element
+from tc.schedule.matrix.chain import Chain, Softmax
+from tc.schedule.matrix.epilogue import Window
+from tc.schedule.matrix.problem import Point
+from tc.schedule.matrix.tiles import Fragment, assign_all, filled, merge_lanes, shuffled
+from tc.schedule.matrix.warp_tiles import MMA_HEADER
+
+_FAST_EXP2 = Primitive("tc_fast_exp2", MMA_HEADER)
+
+
+class Rows:
+    """Lanes that share a row agree on its maximum after each tile. Their other states are merged only at the end."""
+
+    def __init__(self, emitter: Emitter, chain: Chain, layout: Fragment, second: Fragment | None, rough: bool) -> None:
+        """`rough` is for weights that will be rounded to 16 bits, far more coarsely than the hardware's `exp` errs."""
+        self.emitter, self.chain, self.layout, self.second, self.rough = emitter, chain, layout, second, rough
+        count = layout.rows.count
+        self.states = [[filled(emitter, r.result.name, count, e) for e in r.monoid.identity] for r in chain.reductions]
+        top = chain.softmax.top if chain.softmax else None
+        self.tops = filled(emitter, top.name, count, build.const(-math.inf, top.dtype)) if top else None
+
+    def take(self, scores: Fragment, window: Window, is_plain: Expr, assumed: Point) -> Array | None:
+        """Takes in one tile, and returns the second product's left operand."""
+        emitter, chain = self.emitter, self.chain
+        tile = _Tile(emitter, chain, scores, window)
+        if chain.softmax:
+            self._weigh(tile, chain.softmax, is_plain, assumed)
+        for reduction, state in zip(chain.reductions, self.states):
+            monoid = reduction.monoid
+            with tile.each_score() as (i, j), emitter.when(tile.counts(j, monoid.terms[0])):
+                cells = tuple(element(array, i) for array in state)
+                terms = tuple(walk.rewrite_all(monoid.terms, given=tile.point(i, j)))
+                assign_all(emitter, cells, monoid.absorb(cells, [terms]))
+        if chain.second is None:
+            return None
+        left = chain.second.left
+        if chain.softmax and left is chain.softmax.weight:
+            return tile.weights
+        values = emitter.registers("left", left.dtype, scores.size)
+        tile.fill(values, left, 0)
+        return values
+
+    def _exp(self, x: Expr) -> Expr:
+        if self.rough and x.dtype is F32:
+            return Intrinsic(_FAST_EXP2, (build.mul(x, math.log2(math.e)),), F32)
+        return build.op("exp", x)
+
+    def _weigh(self, tile: _Tile, softmax: Softmax, is_plain: Expr, assumed: Point) -> None:
+        emitter, layout = self.emitter, self.layout
+        weights = emitter.registers("weights", softmax.weight.dtype, layout.size)
+        is_plain = emitter.value(is_plain)
+        with emitter.block() as plain:
+            tile.fill(weights, walk.substitute(softmax.argument, assumed), None)
+        with emitter.block() as edge:
+            tile.fill(weights, softmax.argument, -math.inf)
+        decided = {build.TRUE: plain, build.FALSE: edge}
+        emitter.emit(*decided.get(is_plain, [If(is_plain, tuple(plain), tuple(edge))]))
+        tile.weights = weights
+        assert self.tops is not None
+        with emitter.loop("i", 0, layout.rows.count, unroll=0) as i:
+            old = element(self.tops, i)
+            new = emitter.mutable("top", old)
+            with emitter.loop("j", 0, layout.columns.count, unroll=0) as j:
+                emitter.assign(new, build.op("max", new, layout.cell(weights, i, j)))
+            for step in range(layout.lanes_across.bit_length() - 1):
+                emitter.assign(new, build.op("max", new, shuffled(new, 1 << step)))
+            # While all of a row is -inf it weighs nothing, where -inf - -inf would be NaN.
+            shift = emitter.let(build.select(build.eq(new, -math.inf), 0, new), "shift")
+            self._rescale(i, emitter.let(self._exp(build.sub(old, shift)), "shrink"))
+            emitter.assign(old, new)
+            with emitter.loop("j", 0, layout.columns.count, unroll=0) as j:
+                weight = layout.cell(weights, i, j)
+                emitter.assign(weight, self._exp(build.sub(weight, shift)))
+
+    def _rescale(self, i: Expr, factor: Expr) -> None:
+        emitter, chain = self.emitter, self.chain
+        for reduction, state in zip(chain.reductions, self.states):
+            if chain.is_weighted(*reduction.monoid.terms):
+                emitter.assign(element(state[0], i), build.mul(element(state[0], i), factor))
+        if self.second and chain.second and chain.is_weighted(chain.second.left):
+            with emitter.loop("j", 0, self.second.columns.count, unroll=0) as j:
+                total = self.second.cell(self.second.arrays[0], i, j)
+                emitter.assign(total, build.mul(total, factor))
+
+    def finish(self) -> None:
+        masks = [1 << step for step in range(self.layout.lanes_across.bit_length() - 1)]
+        with self.emitter.loop("i", 0, self.layout.rows.count, unroll=0) as i:
+            for reduction, state in zip(self.chain.reductions, self.states):
+                merge_lanes(self.emitter, reduction.monoid, [element(array, i) for array in state], masks)
+
+    def results(self, i: Expr) -> Point:
+        """What stands for each reduction's variable, after `finish`."""
+        found: Point = {
+            reduction.result: reduction.monoid.finish(tuple(element(array, i) for array in state))[0]
+            for reduction, state in zip(self.chain.reductions, self.states)
+        }
+        if self.chain.softmax and self.tops:
+            found[self.chain.softmax.top] = element(self.tops, i)
+        return found
+
+
+class _Tile:
+    def __init__(self, emitter: Emitter, chain: Chain, scores: Fragment, window: Window) -> None:
+        self.emitter, self.chain, self.scores, self.window = emitter, chain, scores, window
+        self.weights: Array | None = None
+
+    @contextmanager
+    def each_score(self) -> Iterator[tuple[Expr, Expr]]:
+        with (
+            self.emitter.loop("i", 0, self.scores.rows.count, unroll=0) as i,
+            self.emitter.loop("j", 0, self.scores.columns.count, unroll=0) as j,
+        ):
+            yield i, j
+
+    def _column(self, j: Expr) -> Expr:
+        return build.add(self.window.column, self.scores.columns.at(j))
+
+    def counts(self, j: Expr, term: Expr) -> Expr:
+        """False for padding, unless the term is a weight, which is 0 there anyway."""
+        is_weight = self.chain.softmax and term is self.chain.softmax.weight
+        return build.TRUE if is_weight else build.lt(self._column(j), self.window.columns.extent)
+
+    def point(self, i: Expr, j: Expr) -> Point:
+        window, scores = self.window, self.scores
+        row = window.rows.clamped(build.add(window.row, scores.rows.at(i)))
+        point = window.batch | window.rows.point(row) | window.columns.point(self._column(j))
+        point |= {score: scores.cell(array, i, j) for score, array in zip(self.chain.scores, scores.arrays)}
+        if self.chain.softmax and self.weights:
+            point[self.chain.softmax.weight] = scores.cell(self.weights, i, j)
+        return point
+
+    def fill(self, array: Array, term: Expr, padding: float | None) -> None:
+        """`padding` is `None` in a tile that has none."""
+        with self.each_score() as (i, j):
+            value = walk.substitute(term, self.point(i, j))
+            if padding is not None:
+                value = build.select(self.counts(j, term), value, padding)
+            self.emitter.assign(self.scores.cell(array, i, j), self.emitter.value(value))

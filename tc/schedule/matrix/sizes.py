@@ -1,0 +1,184 @@
+"""Chooses the units, tile and split of a contraction: those that `Options` fixes, and the rest by a guess at the time.
+
+The guess only ranks the candidates. Its constants are an H100's published rates, and none was measured here.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from tc.diagnostics import ArgumentError
+from tc.ir import walk
+from tc.ir.contraction import Contraction, unwidened
+from tc.ir.dtypes import BF16, F16, F32, DType
+from tc.ir.kernel import Kernel
+from tc.options import Gpu, Options
+from tc.schedule.context import Context
+from tc.schedule.matrix.multiplier import Multiplier
+from tc.schedule.matrix.problem import Flat, Problem
+from tc.schedule.matrix.product import StagedProduct, register_limit
+from tc.schedule.matrix.register_tiles import RegisterTiles
+from tc.schedule.matrix.tiles import WARP
+from tc.schedule.matrix.warp_tiles import WarpTiles, instruction_depth
+
+_LENGTHS = (8, 16, 32, 64, 128, 256)
+LOADED_BYTES_A_CYCLE = 64  # by one multiprocessor, as far as it fails to overlap with the arithmetic
+DEVICE_BYTES_A_CYCLE = 2000
+LATENCY = 600  # cycles for a load
+LAUNCH = 4000
+_LONGEST_SUM = 16384  # terms in one running total
+
+
+def matrix_type(contraction: Contraction, kernel: Kernel, target: Gpu, options: Options) -> DType | None:
+    """The type in which the matrix units may take the operands."""
+    if not all(a.products and a.statement.target.dtype is F32 for a in contraction.accumulations):
+        return None
+    operands = [*contraction.left, *contraction.right]
+    exact = {unwidened(operand).dtype for operand in operands}
+    # An operand that is computed may be rounded too, if the program keeps all its floats in that type.
+    tensors = [*walk.tensors(*operands), *kernel.stored]
+    kept = {tensor.dtype for tensor in tensors if tensor.dtype.is_float}
+    for dtype in (F16, BF16) if target.capability >= 80 else (F16,):
+        if exact == {dtype} or (dtype in exact and kept == {dtype}):
+            return dtype
+    return F32 if options.tf32 and target.capability >= 80 else None
+
+
+def multipliers(
+    contraction: Contraction, matrix: DType | None, rows: int, columns: int, threads: int
+) -> Iterator[RegisterTiles | WarpTiles]:
+    if matrix:
+        return WarpTiles.arrangements(rows, columns, threads, matrix)
+    widest = max((a.statement.target.dtype for a in contraction.accumulations), key=lambda dtype: dtype.bytes)
+    return RegisterTiles.arrangements(rows, columns, threads, widest)
+
+
+def operations(contraction: Contraction) -> int:
+    """For each term of each result."""
+    return sum(len(a.products) or 2 for a in contraction.accumulations)
+
+
+def words(contraction: Contraction) -> int:
+    """Registers for each point of the result."""
+    return sum(max(1, a.statement.target.dtype.bytes // 4) for a in contraction.accumulations)
+
+
+def choose_product(problem: Problem, matrix: DType | None, context: Context[Gpu]) -> tuple[StagedProduct, int] | None:
+    """With the number of parts. `None` if nothing fits, unless the options are to blame."""
+    options = context.options
+    ranked = sorted(
+        (
+            (_cycles(problem, multiplier, matrix, split, context.target), n, split, multiplier)
+            for n, multiplier in enumerate(_candidates(problem, matrix, options))
+            for split in _splits(problem, multiplier, matrix, context)
+        ),
+        key=lambda candidate: candidate[:3],
+    )
+    reasons = {}
+    for _, n, split, multiplier in ranked:
+        if n not in reasons:
+            product = _fitted(problem, multiplier, matrix, split, context)
+            if isinstance(product, StagedProduct):
+                steps = problem.depth.tiles(product.depth)
+                return product, -(-steps // -(-steps // split))
+            reasons[n] = product
+    if (options.tile, options.threads, options.stages) == (None, None, None):
+        return None
+    unit = "a 16x16 tile or more for each warp" if matrix else "a tile for each thread"
+    reason = list(reasons.values())[-1] if reasons else f"the tile cannot be cut evenly into {unit}"
+    raise ArgumentError(f"{options} is impossible for a contraction: {reason}")
+
+
+def _candidates(problem: Problem, matrix: DType | None, options: Options) -> Iterator[Multiplier]:
+    contraction = problem.contraction
+    most = 128 if matrix else 64  # registers of totals in a thread
+    shapes = [options.tile[:2]] if options.tile else [(rows, columns) for rows in _LENGTHS for columns in _LENGTHS]
+    for rows, columns in shapes:
+        totals = rows * columns * words(contraction)
+        if options.threads:
+            counts = [options.threads]
+        elif options.tile:
+            counts = [n for n in (128, 256, 512, 64, 32) if totals <= n * most] or [256]
+        else:
+            counts = [n for n in (128, 256) if totals <= min(n * most, 128 * 128)]
+        for threads in counts:
+            arranged = list(multipliers(contraction, matrix, rows, columns, threads))
+            if arranged and (options.tile or totals <= threads * most):
+                yield min(arranged, key=lambda multiplier: multiplier.cycles(1))
+                if options.tile:
+                    break
+
+
+def _blocks(problem: Problem, multiplier: Multiplier) -> int:
+    return problem.batch.extent * problem.rows.tiles(multiplier.rows) * problem.columns.tiles(multiplier.columns)
+
+
+def _splits(problem: Problem, multiplier: Multiplier, matrix: DType | None, context: Context[Gpu]) -> list[int]:
+    if context.options.split:
+        return [context.options.split]
+    depth, blocks = problem.depth.extent, _blocks(problem, multiplier)
+    least, most = -(-depth // _LONGEST_SUM), max(1, depth // (128 if matrix else 32))
+    filling = [waves * context.target.multiprocessors // blocks for waves in (1, 2, 3)]
+    return sorted({max(least, min(split, most)) for split in (1, *filling)})
+
+
+def _cycles(problem: Problem, multiplier: Multiplier, matrix: DType | None, split: int, target: Gpu) -> float:
+    contraction = problem.contraction
+    depth = -(-problem.depth.extent // split)
+    blocks = -(-_blocks(problem, multiplier) * split // target.multiprocessors)  # on the busiest multiprocessor
+    loaded = multiplier.rows * len(contraction.left) + multiplier.columns * len(contraction.right)
+    loading = loaded * (matrix.bytes if matrix else 4) / LOADED_BYTES_A_CYCLE
+    storing = multiplier.rows * multiplier.columns * words(contraction) / 16 + LATENCY / 4
+    busy = blocks * (depth * (multiplier.cycles(operations(contraction)) + loading) + storing)
+    stalls = 1 + 1 / (blocks * multiplier.threads // WARP)  # few warps hide little
+    waiting = depth / (128 if matrix else 32) * LATENCY
+    partials = 8 * split * problem.points * words(contraction) / DEVICE_BYTES_A_CYCLE
+    return max(busy * stalls, waiting) + (split > 1) * (LAUNCH + partials)
+
+
+def _depths(depth: Flat, matrix: DType | None, split: int) -> Sequence[int]:
+    """Tile depths, the best first."""
+    length, inner = -(-depth.extent // split), depth.axes[-1].extent
+    unit = instruction_depth(matrix) if matrix else 8
+    plain = [unit * n for n in ((4, 2, 1) if matrix else (4, 3, 2, 1))]
+    if matrix is None and depth.extent < unit:
+        return [depth.extent]
+    if matrix is None and len(depth.axes) > 1 and inner % unit:
+        # Whole windows of a convolution: then every step reads at the same offsets, and divides nothing.
+        windows = {math.prod(a.extent for a in depth.axes[n:]) for n in range(1, len(depth.axes))}
+        window = max((w for w in windows if w <= 40), default=0)
+        fitting = [n for n in range(40, 5, -1) if window and n % window == 0 and n <= depth.extent]
+        plain = sorted(fitting, key=lambda n: depth.extent % n > 0) + plain
+        return plain
+
+    def waste(n: int) -> tuple[int, bool]:
+        return -depth.extent % n * 16 // depth.extent + (n >= 2 * length), len(depth.axes) > 1 and inner % n > 0
+
+    return sorted(plain, key=waste)
+
+
+def _fitted(
+    problem: Problem, multiplier: Multiplier, matrix: DType | None, split: int, context: Context[Gpu]
+) -> StagedProduct | str:
+    """The best depth and stages that leave room for a second block, or else that fit at all; or why none does."""
+    options, room = context.options, context.target.shared_bytes
+    depths = [options.tile[2]] if options.tile else _depths(problem.depth, matrix, split)
+    if matrix and depths[0] % instruction_depth(matrix):
+        return f"the matrix units need a tile whose depth is a multiple of {instruction_depth(matrix)}"
+    products = []
+    for depth in depths:
+        product = StagedProduct.of(problem, multiplier, depth, 1, context)
+        steps = -(-problem.depth.tiles(depth) // split)
+        copied = matrix is not None and all(staging.asynchronous for staging in product.stagings)
+        wanted = [options.stages] if options.stages else [4, 3] if copied else [2]
+        for stages in wanted:
+            products.append(replace(product, stages=min(stages, steps)))
+            if products[-1].resident_blocks > 1 and 2 * (products[-1].shared_bytes + 1024) <= room:
+                return products[-1]
+    limit = register_limit(multiplier.threads)
+    fitting = (p for p in products if p.shared_bytes <= room and p.registers <= limit)
+    if products[-1].registers > limit:
+        return next(fitting, f"a thread would need about {products[-1].registers} registers, and can have {limit}")
+    return next(fitting, f"it needs {products[-1].shared_bytes} bytes of shared memory, and a block can have {room}")

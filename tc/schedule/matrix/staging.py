@@ -1,0 +1,224 @@
+"""Brings tiles of an operand into shared memory: by `cp.async` if it is a plain read, or else through registers."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+from tc.ir import build, walk
+from tc.ir.contraction import mentions
+from tc.ir.dtypes import DType
+from tc.ir.expr import Check, Expr, Load, Select, axis
+from tc.loops import Address, Array, Invoke, Primitive
+from tc.options import Gpu
+from tc.schedule.context import Context
+from tc.schedule.emitter import Emitter, Known, element
+from tc.schedule.matrix.problem import Flat, Point, main_access, spacing
+from tc.schedule.matrix.tiles import CHUNK_BYTES, SharedTile, TileLayout
+from tc.schedule.memory import Memory, aligned
+
+ASYNC_HEADER = "cuda/async_copy.cuh"
+_TURNED_DEPTH = 8  # that a warp reads from each line of a tile that it transposes: one sector, and no bank twice
+
+LayOut = Callable[[DType, bool], TileLayout]  # given whether the operand is contiguous along the depth
+
+
+@dataclass(frozen=True)
+class Staging:
+    """Threads take runs of `width` elements, along the depth or along the side."""
+
+    value: Expr
+    side: Flat
+    depth: Flat
+    layout: TileLayout
+    along_depth: bool
+    width: int = 1
+    asynchronous: bool = False
+
+    @classmethod
+    def of(cls, value: Expr, side: Flat, depth: Flat, lay_out: LayOut, context: Context[Gpu]) -> Staging:
+        memory, access = context.memory, main_access(value)
+        along_depth = spacing(access, depth.axes[-1], memory) < spacing(access, side.axes[-1], memory)
+        narrow = cls(value, side, depth, lay_out(value.dtype, along_depth), along_depth)
+        widest = CHUNK_BYTES // max(value.dtype.bytes, access.dtype.bytes if access else 1)
+        wider = (replace(narrow, width=n) for n in (16, 8, 4, 2) if n <= min(widest, context.options.vector or n))
+        staging = next((s for s in wider if access and s._is_vector(access, memory)), narrow)
+        return replace(staging, asynchronous=context.target.capability >= 80 and staging._is_copy())
+
+    @property
+    def turned(self) -> bool:
+        return self.along_depth != self.layout.along_depth
+
+    @property
+    def runs(self) -> int:
+        return self.layout.length * self.layout.depth // self.width
+
+    @property
+    def nbytes(self) -> int:
+        return self.layout.size * self.layout.dtype.bytes
+
+    @property
+    def reads(self) -> list[Expr]:
+        """The parts of `value` that wait for memory. The arithmetic on them is put off until the tile is stored."""
+
+        def waits(node: Expr) -> bool:
+            return isinstance(node, Load | Check) or (isinstance(node, Select) and bool(walk.loads(node)))
+
+        parts = walk.nodes(self.value, children=lambda node: () if waits(node) else node.children)
+        return [node for node in parts if waits(node) and (node is self.value or self._varies(node))]
+
+    def _varies(self, node: Expr) -> bool:
+        return mentions(node, self.side.axes) and mentions(node, self.depth.axes)
+
+    def registers(self, threads: int) -> int:
+        """That a thread needs for one tile in flight."""
+        words = sum(-(-self.width * read.dtype.bytes // 4) for read in self.reads)
+        return 0 if self.asynchronous else -(-self.runs // threads) * words
+
+    def points(self, position: Expr, k: Expr) -> list[Point]:
+        """Of the run that starts there."""
+        steps = [(0, n) if self.along_depth else (n, 0) for n in range(self.width)]
+        return [self.side.point(build.add(position, i)) | self.depth.point(build.add(k, j)) for i, j in steps]
+
+    def _any_run(self) -> list[Point]:
+        across, down = (1, self.width) if self.along_depth else (self.width, 1)
+        position = build.mul(axis("position", self.side.extent // across), across)
+        return self.points(position, build.mul(axis("k", self.depth.extent // down), down))
+
+    def _is_vector(self, access: Load, memory: Memory) -> bool:
+        lengths = (self.depth.extent, self.layout.depth) if self.along_depth else (self.side.extent, self.layout.length)
+        if math.gcd(*lengths) % self.width:
+            return False
+        place = memory.place(access.tensor)
+        offsets = [place.offset(walk.rewrite_all(access.subscripts, given=point)) for point in self._any_run()]
+        adjacent = all(offset - offsets[0] == build.linear(n) for n, offset in enumerate(offsets))
+        return adjacent and aligned(place.array, offsets[0], self.width)
+
+    def _is_copy(self) -> bool:
+        guard, read = _guarded_read(self.value)
+        if read is not main_access(self.value) or self.width * self.value.dtype.bytes < 4:
+            return False
+        along = (self.depth if self.along_depth else self.side).axes[-1]
+        return self.width == 1 or not (self.turned or mentions(guard, [along]) or along.extent % self.width)
+
+
+def _guarded_read(value: Expr) -> tuple[Expr, Expr]:
+    """`value` as `guard ? read : 0`."""
+    guards = []
+    while isinstance(value, Select) and value.otherwise is build.const(0, value.dtype):
+        guards.append(value.condition)
+        value = value.then
+    return build.both(*guards), value
+
+
+class Stager:
+    """The shared memory of one `Staging`, in a kernel that is being built."""
+
+    def __init__(self, emitter: Emitter, staging: Staging, thread: Expr, threads: int, stages: int) -> None:
+        self.emitter, self.staging, self.thread, self.threads = emitter, staging, thread, threads
+        access = main_access(staging.value)
+        self.name = access.tensor.name if access else "operand"
+        self.array = emitter.shared(f"{self.name}_tile", staging.layout.dtype, stages * staging.layout.size, 128)
+
+    def tile(self, stage: Expr | int) -> SharedTile:
+        return SharedTile(self.array, self.staging.layout, stage)
+
+    def transfer(self, batch: Point, first: Expr, first_k: Expr, stage: Expr | int) -> Transfer:
+        return Transfer(self, batch, first, first_k, self.tile(stage))
+
+
+@dataclass(frozen=True)
+class _Run:
+    """What a thread moves in one round."""
+
+    round: Expr
+    position: Expr  # in the tile
+    k: Expr
+    points: list[Point]
+    inside: Expr  # false beyond the depth, where the tile gets zeros
+
+
+class Transfer:
+    """One tile on its way. `start` issues the reads, and `finish` stores what they brought to registers."""
+
+    def __init__(self, stager: Stager, batch: Point, first: Expr, first_k: Expr, tile: SharedTile) -> None:
+        self.stager, self.batch, self.first, self.first_k, self.tile = stager, batch, first, first_k, tile
+        self.emitter, self.staging = stager.emitter, stager.staging
+        self.rounds = -(-self.staging.runs // stager.threads)
+        self.held: dict[Expr, Array] = {
+            read: self.emitter.registers(f"{stager.name}_next", read.dtype, self.rounds * self.staging.width)
+            for read in (() if self.staging.asynchronous else self.staging.reads)
+        }
+
+    def start(self) -> None:
+        with self._each_run() as run:
+            if self.staging.asynchronous:
+                self._copy(run)
+                return
+            wanted = [(read, n) for read in self.held for n in range(self.staging.width)]
+            roots = [build.select(run.inside, walk.substitute(read, run.points[n]), 0) for read, n in wanted]
+            for (read, n), value in zip(wanted, self.emitter.values(roots)):
+                self.emitter.assign(element(self.held[read], self._slot(run, n)), value)
+
+    def finish(self) -> None:
+        staging = self.staging
+        if staging.asynchronous:
+            return
+        with self._each_run() as run:
+            values, known = [], Known()
+            for n, point in enumerate(run.points):
+                cells = {read: element(array, self._slot(run, n)) for read, array in self.held.items()}
+                known.update({cell: cell for cell in cells.values()})
+                value = walk.substitute(staging.value, {**point, **cells})
+                values.append(value if value in known else build.select(run.inside, value, 0))
+            start = self.tile.offset(run.position, run.k)
+            step = staging.layout.pitch if staging.turned else 1
+            offsets = [start + build.linear(n * step) for n in range(staging.width)]
+            self.emitter.write(self.tile.array, offsets, self.emitter.values(values, known))
+
+    def _slot(self, run: _Run, n: int) -> Expr:
+        return build.add(build.mul(run.round, self.staging.width), n)
+
+    def _copy(self, run: _Run) -> None:
+        guard, read = _guarded_read(self.staging.value)
+        assert isinstance(read, Load)
+        guard, *subscripts = walk.rewrite_all([guard, *read.subscripts], given=run.points[0])
+        wanted, place = build.both(run.inside, guard), self.emitter.place(read.tensor)
+        offset = place.offset(subscripts).expr()
+        if walk.loads(offset) or walk.has_checks(offset):
+            offset = build.select(wanted, offset, 0)
+        wanted, offset = self.emitter.values([wanted, offset])
+        target = Address(self.tile.array, self.tile.offset(run.position, run.k).expr(), True)
+        copy = Primitive(f"tc_copy_async<{self.staging.width * read.dtype.bytes}>", ASYNC_HEADER)
+        condition = () if wanted is build.TRUE else (wanted,)
+        self.emitter.emit(Invoke(copy, (target, Address(place.array, offset, False), *condition)))
+
+    @contextmanager
+    def _each_run(self) -> Iterator[_Run]:
+        staging, emitter = self.staging, self.emitter
+        with emitter.loop("round", 0, self.rounds, unroll=0) as round_:
+            number = build.add(self.stager.thread, build.mul(round_, self.stager.threads))
+            with emitter.when(build.lt(number, staging.runs)):
+                position, k = self._start_of(number)
+                row, step = build.add(self.first, position), build.add(self.first_k, k)
+                if staging.side.extent % staging.layout.length:
+                    row = staging.side.clamped(row, 1 if staging.along_depth else staging.width)
+                ragged = staging.depth.extent % staging.layout.depth
+                inside = build.lt(step, staging.depth.extent) if ragged else build.TRUE
+                yield _Run(round_, position, k, [self.batch | point for point in staging.points(row, step)], inside)
+
+    def _start_of(self, number: Expr) -> Sequence[Expr]:
+        """The position and depth, in the tile, of a run."""
+        staging, layout = self.staging, self.staging.layout
+        length, lines = (layout.depth, layout.length) if staging.along_depth else (layout.length, layout.depth)
+        per_line = length // staging.width
+        together = math.gcd(per_line, max(1, _TURNED_DEPTH // staging.width)) if staging.turned else per_line
+        if together == per_line:
+            line, run = build.div(number, per_line), build.mod(number, per_line)
+        else:
+            group, line, lane = build.unflatten(number, [per_line // together, lines, together])
+            run = build.add(build.mul(group, together), lane)
+        place = build.mul(run, staging.width)
+        return (line, place) if staging.along_depth else (place, line)

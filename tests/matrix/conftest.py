@@ -1,0 +1,40 @@
+import ml_dtypes
+import numpy as np
+import pytest
+
+import tc
+
+TYPES = {"float": np.float32, "double": np.float64, "half": np.float16, "bfloat16": ml_dtypes.bfloat16}
+TOLERANCES = {"float32": 3e-5, "float64": 1e-12, "float16": 4e-3, "bfloat16": 3e-2}
+
+
+@pytest.fixture
+def draw():
+    """Seeded arrays: `draw("half", 3, 4)`."""
+    rng = np.random.default_rng(0)
+
+    def array(element, *shape):
+        if element in TYPES:
+            return rng.standard_normal(shape).astype(TYPES[element])
+        return rng.integers(-9, 10, shape).astype(element)
+
+    return array
+
+
+@pytest.fixture
+def agree():
+    """Checks the def `f` in the simulator against the reference, and returns the executable."""
+
+    def check(source, *args, arch="sm_90", tolerance=None, **options):
+        f = tc.define(source).f
+        executable = f.compile(*args, backend="simulator", arch=arch, options=tc.Options(**options))
+        results, expected = executable(*args), f(*args, backend="reference")
+        for got, want in zip(*(r if isinstance(r, tuple) else (r,) for r in (results, expected)), strict=True):
+            assert got.dtype == want.dtype
+            bound = tolerance or TOLERANCES.get(want.dtype.name, 0)
+            got, want = got.astype(np.float64), want.astype(np.float64)
+            scale = np.abs(want[np.isfinite(want)]).max(initial=0)
+            np.testing.assert_allclose(got, want, rtol=bound, atol=bound * scale)
+        return executable
+
+    return check

@@ -1,0 +1,132 @@
+"""Attention, contractions with a reducing epilogue, and chains of small reductions, in the simulator."""
+
+import numpy as np
+import pytest
+
+import tc
+
+ATTENTION = """def f<T>(T(H,L,D) Q, T(G,U,D) K, T(G,U,E) V {extra}) -> (O) {{
+    S(h,t,u) +=! Q(h,t,d) * K(h / (H / G),u,d)
+    S(h,t,u) = {score}
+    O(h,t,e) +=! softmax(S)(h,t,u) * V(h / (H / G),u,e)
+}}"""
+SCALED = "S(h,t,u) * rsqrt(D)"
+
+
+def attention(score, extra=""):
+    return ATTENTION.format(score=score, extra=extra)
+
+
+def operands(draw, element, queries, keys, depth, width, heads=1, groups=1):
+    shapes = (heads, queries, depth), (groups, keys, depth), (groups, keys, width)
+    return [draw(element, *shape) for shape in shapes]
+
+
+def is_one_kernel(executable, mapping):
+    return len(executable.plan["launches"]) == 1 and executable.scratch_bytes == 0 and mapping in executable.source
+
+
+@pytest.mark.parametrize(
+    ("element", "sizes", "score"),
+    [
+        ("float", (70, 70, 20, 12), f"u <= t ? {SCALED} : -inf"),
+        ("half", (40, 100, 32, 40, 4, 2), f"tanh({SCALED}) - abs(t - u) * 0.01 * h"),
+        ("bfloat16", (150, 150, 64, 64), f"{SCALED} + (u > t || t - u >= 40 ? -inf : 0)"),
+    ],
+)
+def test_attention_is_one_kernel(element, sizes, score, draw, agree):
+    executable = agree(attention(score), *operands(draw, element, *sizes))
+    assert is_one_kernel(executable, "attention streamed")
+    assert ("skipping masked tiles" in executable.source) == ("inf" in score)
+    assert ("mma.sync on" in executable.source) == (element != "float")
+
+
+def test_masked_tiles_are_never_read(draw):
+    q, k, v = operands(draw, "half", 32, 200, 16, 16)
+    f = tc.define(attention(f"u < length ? {SCALED} : -inf", ", int length")).f
+    want = f(q, k, v, 50, backend="reference")
+    v[:, 64:] = np.nan
+    got = f(q, k, v, 50, backend="simulator", options=tc.Options(tile=(32, 32, 16)))
+    np.testing.assert_allclose(got, want, atol=4e-3, equal_nan=False)
+
+
+def test_rows_that_start_with_or_are_all_minus_infinity(draw, agree):
+    bias = np.zeros((24, 90), np.float32)
+    bias[::2, :70] = -np.inf
+    bias[5] = -np.inf
+    source = attention("S(h,t,u) + bias(t,u)", ", float(L,U) bias")
+    executable = agree(source, *operands(draw, "float", 24, 90, 8, 8), bias, tile=(32, 32, 8))
+    assert is_one_kernel(executable, "attention streamed")
+
+
+def test_attention_that_divides_last_and_returns_its_statistics(draw, agree):
+    source = """def f(float(L,D) Q, float(U,D) K, float(U,D) V) -> (O, lse) {
+        S(t,u) +=! Q(t,d) * K(u,d)
+        top(t) max=! S(t,u)
+        total(t) +=! exp(S(t,u) - top(t))
+        O(t,d) +=! exp(S(t,u) - top(t)) * V(u,d)
+        O(t,d) = O(t,d) / total(t)
+        lse(t) = top(t) + log(total(t))
+    }"""
+    assert is_one_kernel(agree(source, *(draw("float", n, 8) for n in (35, 50, 50))), "attention streamed")
+
+
+@pytest.mark.parametrize(("depth", "options"), [(13, {}), (300, {"tile": (32, 16, 16)})])
+def test_nearest_neighbours_store_no_distances(depth, options, draw, agree):
+    source = """def f(float(N,D) X, float(C,D) Y) -> (best, which) {
+        S(n,c) +=! fabs(X(n,d) - Y(c,d))
+        best(n) min=! S(n,c)
+        which(n) argmin=! S(n,c)
+    }"""
+    y = draw("float", 45, depth)
+    y[40] = y[3]  # a tie goes to the first
+    assert is_one_kernel(agree(source, draw("float", 70, depth), y, **options), "reduced contraction")
+
+
+def test_two_layers_in_sixteen_bits_pass_through_registers(draw, agree):
+    source = """def f(half(B,K) X, half(N,K) U, half(N) c, half(M,N) V) -> (O) {
+        H(b,n) +=! X(b,k) * U(n,k)
+        H(b,n) = fmax(H(b,n) + c(n), 0)
+        O(b,m) +=! H(b,n) * V(m,n)
+    }"""
+    args = draw("half", 50, 32), draw("half", 72, 32), draw("half", 72), draw("half", 24, 72)
+    assert is_one_kernel(agree(source, *args), "chain streamed")
+
+
+@pytest.mark.parametrize("rows", [5, 531])
+def test_a_block_owns_its_rows_of_a_small_perceptron(rows, draw, agree):
+    source = """def f(float(B,N) X, float(P,N) U, float(P,Q) V, float(R,Q) W) -> (H, O) {
+        H(b,p) +=! X(b,n) * U(p,n)
+        H(b,p) = fmax(H(b,p), 0)
+        G(b,q) +=! H(b,p) * V(p,q)
+        O(b,r) +=! tanh(G(b,q)) * W(r,q)
+    }"""
+    args = draw("float", rows, 36), draw("float", 21, 36), draw("float", 21, 12) / 8, draw("float", 3, 12)
+    assert is_one_kernel(agree(source, *args), "a block owns")
+
+
+def test_a_decoding_step_reads_its_cache_only_up_to_the_position(draw):
+    f = tc.define("""def f(float(H,D) q, float(H,L,D) K, float(H,L,D) V, int position) -> (O) {
+        S(h,u) +=! q(h,d) * K(h,u,d)
+        top(h) max=! S(h,u) where u in 0:position + 1
+        total(h) +=! exp(S(h,u) - top(h)) where u in 0:position + 1
+        O(h,d) +=! exp(S(h,u) - top(h)) / total(h) * V(h,u,d) where u in 0:position + 1
+    }""").f
+    q, k, v = draw("float", 3, 16), draw("float", 3, 300, 16), draw("float", 3, 300, 16)
+    executable = f.compile(q, k, v, 0, backend="simulator")
+    assert is_one_kernel(executable, "a block owns")
+    for position in (299, 70, 0, -1):
+        k[:, position + 1 :] = v[:, position + 1 :] = np.nan
+        want = f(q, k, v, position, backend="reference")
+        np.testing.assert_allclose(executable(q, k, v, position), want, atol=1e-5, equal_nan=False)
+    with pytest.raises(tc.BoundsError):
+        executable(q, k, v, 300)
+
+
+def test_large_layers_are_left_apart():
+    source = "def f(float(B,K) X, float(K,K) U, float(K,K) V) -> (O) { O = matmul(relu(matmul(X, U)), V) }"
+    for rows in (1, 2048):
+        specs = [tc.Spec((n, 2048), "float32") for n in (rows, 2048, 2048)]
+        executable = tc.define(source).f.compile(*specs, backend="cuda", arch="sm_90")
+        assert "a block owns" not in executable.source
+        assert len(executable.plan["launches"]) >= 2

@@ -71,7 +71,7 @@ def judge(case, values, results, expected, dtype, trial):
             got, rounded = got.astype(np.float64), want.astype(dtype).astype(np.float64)
             # Sums cancel, so an element's error is in proportion to its neighbours as well as to itself.
             moderate = np.abs(want[np.abs(want) < 1e6])
-            typical = 1 if trial == "extreme" else moderate.max(initial=1)
+            typical = 1 if trial == "extreme" and case.extreme else moderate.max(initial=1)
             allowed = (rounding + noise) * np.abs(want) + (noise + 4 * rounding * case.rounds_inside) * typical
             close = np.isfinite(want) & (np.abs(got - want) <= allowed)
         right = close | (got == rounded) | (np.isnan(got) & np.isnan(want))

@@ -9,6 +9,8 @@ from tc.runtime import nvrtc
 from tests.stdlib import kit
 from tests.stdlib.cases import CASES, TOPICS
 
+pytestmark = pytest.mark.filterwarnings("error::tc.TCWarning")
+
 
 def combinations(firsts, quick):
     """Of a back end or an architecture with a type. All but those that are `quick` are marked slow."""

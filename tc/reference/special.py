@@ -86,7 +86,7 @@ def logb(x: Doubles) -> Doubles:
 def sinpi(x: Doubles) -> Doubles:
     turn = np.fmod(np.abs(x), 2)
     part = np.fmod(turn, 1)
-    value: Doubles = np.sin(np.pi * np.minimum(part, 1 - part))
+    value = np.sin(np.pi * np.minimum(part, 1 - part))
     return np.where((turn > 1) != np.signbit(x), -value, value)
 
 

@@ -1,0 +1,45 @@
+"""The manual's code works: each page's Python runs in order in one namespace, and its TC defines."""
+
+import re
+import textwrap
+from pathlib import Path
+
+import pytest
+
+import tc
+
+ROOT = Path(__file__).parent.parent
+PAGES = [*ROOT.glob("README.md"), *sorted(ROOT.glob("docs/**/*.md"))]
+FENCE = re.compile(r"^( *)```(\w*)[^\n]*\n(.*?)^\1```", re.MULTILINE | re.DOTALL)
+
+
+def blocks(text):
+    """Each block's language and code, with blank lines before it so that errors cite the page's own lines."""
+    for match in FENCE.finditer(text):
+        yield match[2], "\n" * text.count("\n", 0, match.start(3)) + textwrap.dedent(match[3])
+
+
+def run_page(page):
+    """A TC block can call the defs of the blocks above it."""
+    namespace, programs = {"__name__": "__main__"}, []
+    for language, code in blocks(page.read_text(encoding="utf-8")):
+        if language == "python":
+            exec(compile(code, str(page), "exec"), namespace)
+        elif language == "tc":
+            programs.insert(0, tc.define(code, imports=programs))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_page(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run_page(page)
+
+
+@pytest.mark.parametrize(
+    ("block", "error"), [("```python\n1 / 0\n```", ZeroDivisionError), ("  ```tc\n  def f(\n  ```", tc.CompileError)]
+)
+def test_a_broken_block_is_caught(block, error, tmp_path):
+    page = tmp_path / "page.md"
+    page.write_text(f"```\nplain\n```\n\n{block}\n")
+    with pytest.raises(error):
+        run_page(page)

@@ -53,8 +53,12 @@ def test_a_guarded_product_is_still_a_product():
 
 
 def test_appending_through_nested_views_in_a_loop_touches_one_row():
-    source = """def both(inout float(2, L, D) kv, float(D) row, int at) -> () { for h in 0:2 { put(kv(h, *, *), row, at) } }
-    def f(inout float(A, 2, L, D) cache, float(D) row, int at) -> () { for a in 0:A { both(cache(a, *, *, *), row, at) } }"""
+    source = """def both(inout float(2, L, D) kv, float(D) row, int at) -> () {
+        for h in 0:2 { put(kv(h, *, *), row, at) }
+    }
+    def f(inout float(A, 2, L, D) cache, float(D) row, int at) -> () {
+        for a in 0:A { both(cache(a, *, *, *), row, at) }
+    }"""
     program = flat(PUT + source, cache=(3, 2, 100, 8), row=(8,), at=5)
     (update,) = statements(program.body)
     assert isinstance(update, Update)

@@ -1,4 +1,4 @@
-"""Small programs with NumPy answers. Each covers several features, because each costs a compilation on each back end."""
+"""Small programs with NumPy answers. Each covers several features, since it costs a compilation on each back end."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field

@@ -91,7 +91,7 @@ class Primitive:
     header: str
 
 
-# In a loop over one register's lanes, with no guard: `(value, n)` is the value that lane `lane ^ n` has.
+# For a `Let` in a loop over one register's lanes, under no guard: `(value, n)` is the value that lane `lane ^ n` has.
 EXCHANGE = Primitive("tc_shuffle", "cpu/vector.h")
 
 

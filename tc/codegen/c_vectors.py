@@ -191,7 +191,8 @@ class VectorPrinter:
             )
         if stride != 1:
             return None
-        loaded = self.convert(self.in_memory(e.array, e.offset), dtype)
+        stored = self.in_memory(e.array, e.offset)  # to gcc an unaligned vector is a type of its own
+        loaded = self.convert(Code(f"({self.type_name(stored.dtype)}){stored.text}", UNARY, stored.dtype), dtype)
         loaded = Code(f"({loaded.at(UNARY)} != 0)", ATOM, dtype) if e.dtype is BOOL else loaded
         if masks:
             return Code(f"tc_all({masks[0]}) ? {loaded.text} : {self._by_lane(e, dtype).text}", TERNARY, dtype)
@@ -272,6 +273,7 @@ class VectorPrinter:
 
     def _integer_op(self, e: Op) -> Code | None:
         name, (a, b) = e.name, (e.args[0], e.args[-1])
+        name = {"min": "and", "max": "or"}.get(name, name) if a.dtype is BOOL else name
         if a.dtype is BOOL and name not in ("not", "and", "or", "xor", "detach"):
             return None
         dtype = self.held(machine_type(a.dtype, *(x.bounds for x in (e, *e.args))))

@@ -118,7 +118,11 @@ CASES = {
     "convolution": ("contraction", CONVOLUTION, (2, 35, 13, 21), (19, 35, 3, 3), 1),
     "strided convolution": ("contraction", CONVOLUTION, (1, 3, 37, 37), (16, 3, 7, 7), 2),
     "convolution of small images": ("contraction", CONVOLUTION, (3, 9, 5, 5), (40, 9, 3, 3), 1),
-    "dependent ranges": ("general", "def f(float(N,N) X) -> (s) { s +=! X(i,j) where i in 0:N, j in 0:i }", (19, 19)),
+    "scan of one number": (
+        "general",
+        "def f(float(L) u) -> (h) { h = 0.0  for t in 0:L { h = 0.5 * h + u(t) } }",
+        (19,),
+    ),
 }
 
 

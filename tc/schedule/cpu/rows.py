@@ -186,7 +186,8 @@ class _Pass:
             registers: list[State] = [tuple(element(a, build.add(lane, first)) for a in arrays) for first in firsts]
             state = functools.reduce(merge, registers)
             for level in range(emitter.lanes.bit_length() - 1):
-                state = merge(state, tuple(Intrinsic(EXCHANGE, (e, build.const(1 << level)), e.dtype) for e in state))
+                others = (Intrinsic(EXCHANGE, (e, build.const(1 << level)), e.dtype) for e in state)
+                state = merge(state, tuple(map(emitter.let, others)))
             for array, value in zip(arrays, state):
                 emitter.assign(element(array, lane), value)
         return tuple(element(array) for array in arrays)

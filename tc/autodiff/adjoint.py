@@ -1,0 +1,125 @@
+"""The gradient of one tensor: collects its shares, and writes the statements that add them up."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from tc.autodiff import shares
+from tc.autodiff.chain import plus
+from tc.autodiff.gather import gathered
+from tc.autodiff.shares import Share
+from tc.diagnostics import Origin
+from tc.ir import build, contraction, walk
+from tc.ir.dtypes import DType
+from tc.ir.expr import Expr, Load, Tensor, Var, axis
+from tc.ir.program import Combiner, Map, Node, Range, Reduce, Update, volume
+
+
+@dataclass
+class Writer:
+    """Appends statements to a region."""
+
+    origin: Origin
+    body: list[Node] = field(default_factory=list)
+
+    def map(self, name: str, axes: Sequence[Var], value: Expr) -> Tensor:
+        target = Tensor(name, value.dtype, tuple(a.extent for a in axes))
+        self.body.append(Map(target, tuple(axes), value, self.origin))
+        return target
+
+    def zeros(self, name: str, dtype: DType, shape: Sequence[int]) -> Tensor:
+        return self.map(name, axes_of(shape), build.const(0, dtype))
+
+    def reduce(self, name: str, axes: Sequence[Var], op: Combiner, ranges: Sequence[Range], value: Expr) -> Tensor:
+        target = Tensor(name, value.dtype, tuple(a.extent for a in axes))
+        self.body.append(Reduce(target, tuple(axes), op, tuple(ranges), value, self.origin))
+        return target
+
+    def update(self, base: Tensor, share: Share, op: Combiner | None = None) -> Tensor:
+        target, predicate = replace(base), build.both(*share.guards)
+        self.body.append(Update(target, base, share.ranges, share.subscripts, share.value, self.origin, predicate, op))
+        return target
+
+
+def axes_of(shape: Sequence[int], subscripts: Sequence[Expr] = ()) -> tuple[Var, ...]:
+    """New axes, named after the subscripts where there are some."""
+    names = [next((index.name for index in walk.variables(s)), None) for s in subscripts] or [None] * len(shape)
+    return tuple(axis(name or "ijklmnpq"[n % 8], extent) for n, (name, extent) in enumerate(zip(names, shape)))
+
+
+@dataclass
+class Adjoint:
+    tensor: Tensor
+    writer: Writer
+    dense: bool = False  # every element is sure to have been read; otherwise a 0 may mean that one was not
+    _wholes: list[Tensor] = field(default_factory=list)
+    _shares: list[Share] = field(default_factory=list)
+
+    @property
+    def name(self) -> str:
+        return f"d{self.tensor.name}"
+
+    def absorb(self, whole: Tensor, dense: bool = False) -> None:
+        """Adds a tensor of the same shape."""
+        self._wholes.append(whole)
+        self.dense |= dense
+
+    def add(self, share: Share) -> None:
+        self._shares += [self._summed(part) for part in shares.separated(share)]
+
+    def total(self, dtype: DType, in_place: bool = False) -> Tensor:
+        """With `in_place`, as in a loop, a share that touches part of the tensor costs no pass over the rest."""
+        wide = self.tensor.dtype.wide
+        axes = axes_of(self.tensor.shape, self._shares[0].subscripts if self._shares else ())
+        terms = [build.cast(build.load(whole, axes), wide) for whole in self._wholes]
+        updates: list[tuple[Share, Combiner | None]] = []
+        for share in self._shares:
+            turned = gathered(share, axes)
+            if turned is None:
+                updates.append((self._inside(share), "add"))
+            elif in_place and self._wholes and not turned.summed and volume(share.ranges) < self.tensor.size:
+                updates.append((self._inside(share), None))
+            elif build.FALSE not in turned.guards:
+                terms.append(self._summed(turned).term)
+        value = functools.reduce(plus, terms) if terms else build.const(0, wide)
+        if updates:
+            total = self._stored(axes, value)
+            for share, op in updates:
+                added = share.value if op else plus(build.load(total, share.subscripts), share.value)
+                total = self.writer.update(total, replace(share, value=added), op)
+            value = build.load(total, axes)
+        return self._stored(axes, build.cast(value, dtype))
+
+    def _stored(self, axes: tuple[Var, ...], value: Expr) -> Tensor:
+        whole = self.tensor.shape, tuple(map(build.subscript, axes))
+        if isinstance(value, Load) and (value.tensor.shape, value.subscripts) == whole:
+            return value.tensor
+        return self.writer.map(self.name, axes, value)
+
+    def _inside(self, share: Share) -> Share:
+        """A sum's guards went inside it, so a write of its result has to be kept in bounds afresh."""
+        affine = [(s, n) for s, n in zip(share.subscripts, self.tensor.shape) if shares.is_plain(s)]
+        ends = [condition for s, n in affine for condition in shares.within(s, 0, n) if condition is not build.TRUE]
+        return share if walk.has_checks(*share.guards) else shares.pruned(replace(share, guards=(*ends, *share.guards)))
+
+    def _summed(self, share: Share) -> Share:
+        """Reduces over the indices that the subscripts do not mention, where that can be done first."""
+        kept, summed = share.kept, share.summed
+        indices = [r.index for r in summed]
+        if not summed or not all(r.constant for r in kept):
+            return share
+        plain, fixed = all(map(shares.is_plain, share.subscripts)), all(r.constant for r in summed)
+        if not plain and not (fixed and set(indices).isdisjoint(walk.variables(*share.guards))):
+            return share  # the subscripts may be read only at the points that the guards allow
+        outside: list[contraction.Factor] = []
+        if fixed and not share.guards:
+            factors = contraction.factors_of(share.value)
+            outside = [factor for factor in factors if not contraction.mentions(factor[1], indices)]
+            inside = [factor for factor in factors if factor not in outside]
+            share = replace(share, value=contraction.product_of(inside, share.value))
+        place = {index: n for n, index in enumerate(walk.variables(*share.subscripts))}
+        axes = sorted((r.index for r in kept), key=place.__getitem__)
+        total = build.load(self.writer.reduce(self.name, axes, "add", summed, share.term), axes)
+        return Share(kept, share.subscripts, () if plain else share.guards, contraction.scaled(total, outside))

@@ -1,0 +1,74 @@
+"""Turns a share inside out, so that each element fetches what is added to it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tc.autodiff.shares import Share, pruned, within
+from tc.ir import build, walk
+from tc.ir.expr import Check, Expr, Load, Var
+from tc.ir.program import volume
+from tc.poly import inverse
+
+_MOST_WASTE = 16  # points visited for each one that counts, past which a scatter is better
+
+
+def gathered(share: Share, element: Sequence[Var]) -> Share | None:
+    """The same share with the axes `element` as its subscripts, or `None` if it has to be scattered."""
+    if not all(r.constant for r in share.ranges):
+        return None
+    positions = tuple(map(build.subscript, element))
+    unknown = [r.index for r in share.kept]
+    solved = _read_off(share.subscripts, positions, unknown)
+    unknown = [index for index in unknown if index not in solved]
+    equations = [build.eq(s, at) for s, at in zip(walk.rewrite_all(share.subscripts, given=solved), positions)]
+    steps: Sequence[Var] = ()
+    if unknown:
+        open_ = [equation for equation in equations if not set(unknown).isdisjoint(walk.variables(equation))]
+        if not (all(map(_is_safe, open_)) and inverse.follows(open_, unknown)):
+            return None
+        found = inverse.preimage(unknown, open_)
+        if found is None:
+            return replace(share, ranges=(), subscripts=positions, guards=(build.FALSE,))
+        steps, solved = found.steps, solved | found.indices
+        size = math.prod(a.extent for a in element)
+        if size * math.prod(step.extent for step in steps) > _MOST_WASTE * (size + volume(share.kept)):
+            return None
+    inside = [c for r in share.kept for c in within(solved[r.index], r.lo, r.hi)]
+    equations = walk.rewrite_all(equations, given={index: solved[index] for index in unknown})
+    # An equation that reads data is tested last, as the read was, under the statement's own guards.
+    late = [equation for equation in equations if not _is_safe(equation) or walk.loads(equation)]
+    early = [equation for equation in equations if equation not in late]
+    moved = share.changed(solved, [*element, *steps])
+    guards = (part for guard in (*inside, *early, *moved.guards, *late) for part in build.conjuncts(guard))
+    turned = replace(moved, subscripts=positions, guards=tuple(dict.fromkeys(guards)))
+    return pruned(turned) if turned.guards else turned
+
+
+def _read_off(subscripts: Sequence[Expr], positions: Sequence[Expr], unknown: Sequence[Var]) -> dict[Expr, Expr]:
+    """Solves the subscripts that are one unknown index plus or minus what is known, which most are."""
+    solved: dict[Expr, Expr] = {}
+    pending = sorted(zip(subscripts, positions), key=lambda pair: bool(pair[0].children))
+    for subscript, position in pending * 2:
+        left = [index for index in walk.variables(subscript) if index in unknown and index not in solved]
+        factor = build.linear(subscript).terms.get(left[0], 0) if len(left) == 1 else 0
+        if abs(factor) == 1:
+            rest = build.sub(subscript, build.mul(left[0], factor))
+            known = walk.substitute(rest, solved)
+            if left[0] not in walk.variables(rest) and _is_safe(known):
+                solved[left[0]] = build.mul(build.sub(position, known), factor)
+    return solved
+
+
+def _is_safe(e: Expr) -> bool:
+    """Whether it stays in bounds, and reports no error, even outside the statement's guards."""
+    for node in walk.nodes(e):
+        if isinstance(node, Check):
+            return False
+        if isinstance(node, Load):
+            ends = (subscript.bounds for subscript in node.subscripts)
+            if not all(lo >= 0 and hi < extent for (lo, hi), extent in zip(ends, node.tensor.shape)):
+                return False
+    return True

@@ -1,0 +1,195 @@
+"""What one read adds to the gradient of its tensor, and the changes of variables that make that a plain sum.
+
+A convolution reads `X(y + p)`, so many points add to one element. With `h = y + p` as an index in place of `y`, the
+subscript no longer mentions `p`, and the share is a sum over `p` for each `h`: another convolution.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from tc.ir import build, trips, walk
+from tc.ir.dtypes import I64
+from tc.ir.expr import Check, Expr, Load, Var, axis
+from tc.ir.program import Range
+from tc.poly import inverse
+
+
+@dataclass(frozen=True)
+class Share:
+    """Adds `value` to the element at `subscripts`, for each point of `ranges` where all of `guards` hold."""
+
+    ranges: tuple[Range, ...]
+    subscripts: tuple[Expr, ...]
+    guards: tuple[Expr, ...]
+    value: Expr
+
+    @property
+    def indices(self) -> list[Var]:
+        return [r.index for r in self.ranges]
+
+    @property
+    def kept(self) -> tuple[Range, ...]:
+        """The ranges that decide the element, and those that their bounds depend on."""
+        used = set(walk.variables(*self.subscripts))
+        for r in reversed(self.ranges):
+            if r.index in used:
+                used.update(walk.variables(r.lo, r.hi))
+        return tuple(r for r in self.ranges if r.index in used)
+
+    @property
+    def summed(self) -> tuple[Range, ...]:
+        kept = self.kept
+        return tuple(r for r in self.ranges if r not in kept)
+
+    @property
+    def term(self) -> Expr:
+        return build.select(build.both(*self.guards), self.value, 0)
+
+    def covers(self, shape: Sequence[int]) -> bool:
+        """Whether the subscripts are distinct axes that run over the whole of a tensor."""
+        axes = {r.index for r in self.ranges if r.constant}
+        long = [(s, n) for s, n in zip(self.subscripts, shape) if n != 1 or s.children]
+        whole = all(isinstance(s, Var) and s in axes and s.extent == n for s, n in long)
+        return whole and len(dict(long)) == len(long)
+
+    def changed(self, given: Mapping[Expr, Expr], axes: Iterable[Var] = (), guards: Iterable[Expr] = ()) -> Share:
+        """With the indices in `given` written in terms of new `axes`, at the points where `guards` hold as well."""
+        given, ranges = dict(given), [Range.of(a) for a in axes if a.extent != 1]
+        units: dict[Expr, Expr] = {a: build.const(0) for a in axes if a.extent == 1}
+        given = dict(zip(given, walk.rewrite_all(given.values(), given=units))) | units
+        varying = []
+        for old in (r for r in self.ranges if r.index not in given):
+            lo, hi = walk.rewrite_all([old.lo, old.hi], given=given)
+            length = build.known(build.sub(hi, lo))
+            if old.constant:
+                ranges.append(old)
+            elif length is None:
+                varying.append(Range.between(old.index.name, lo, hi))
+                given[old.index] = varying[-1].index
+            else:
+                ranges.append(Range.of(axis(old.index.name, max(0, length))))
+                given[old.index] = build.add(lo, ranges[-1].index)
+        rank = len(self.subscripts)
+        value, *rest = walk.rewrite_all([self.value, *self.subscripts, *guards, *self.guards], given=given)
+        conditions = dict.fromkeys(part for guard in rest[rank:] for part in build.conjuncts(guard))
+        order = {index.name: n for n, index in enumerate(self.indices)}
+        ranges.sort(key=lambda r: order.get(r.index.name, len(order)))
+        return Share((*ranges, *varying), tuple(rest[:rank]), tuple(conditions), value)
+
+
+def within(value: Expr, lo: build.Operand, hi: build.Operand) -> list[Expr]:
+    return [build.le(lo, value), build.lt(value, hi)]
+
+
+def unchecked(node: Expr) -> Expr | None:
+    """A rule that leaves a check's test, without its error."""
+    return build.both(*within(node.value, 0, node.extent)) if isinstance(node, Check) else None
+
+
+def is_plain(e: Expr) -> bool:
+    """Whether it may be evaluated anywhere."""
+    return not any(isinstance(node, Load | Check) for node in walk.nodes(e))
+
+
+def simplified(share: Share) -> Share | None:
+    """With no guard that always holds and no axis longer than the guards allow. `None` if it has no points."""
+    if any(r.constant and not r.index.extent for r in share.ranges) or build.FALSE in share.guards:
+        return None
+    plain = [guard for guard in share.guards if is_plain(guard)]
+    tested = set(walk.variables(*plain))
+    axes = [r.index for r in share.ranges if r.constant and (r.index in tested or r.index.extent == 1)]
+    if not axes:
+        return share
+    ends = inverse.hull(share.ranges, plain, axes)
+    if ends is None:
+        return None
+    shorter = {a: (axis(a.name, hi - lo + 1), lo) for a, (lo, hi) in zip(axes, ends) if hi - lo + 1 < max(2, a.extent)}
+    given: dict[Expr, Expr] = {old: build.add(new, lo) for old, (new, lo) in shorter.items()}
+    return pruned(share.changed(given, [new for new, _ in shorter.values()]))
+
+
+def pruned(share: Share) -> Share:
+    """With the guards that read nothing first, and as few of them as will do."""
+    plain = inverse.essential(share.ranges, [guard for guard in share.guards if is_plain(guard)])
+    return replace(share, guards=(*plain, *(guard for guard in share.guards if not is_plain(guard))))
+
+
+def separated(share: Share) -> Iterator[Share]:
+    """Shares that add up to this one, in which few indices are left in the subscripts, and those few are axes."""
+    ends = [end for r in share.ranges for end in (r.lo, r.hi)]
+    if all(map(is_plain, [*ends, *share.subscripts])) and inverse.follows([*ends, *share.subscripts], share.indices):
+        tests = [guard if walk.loads(guard) else walk.rewrite(guard, unchecked) for guard in share.guards]
+        if boxed := _boxed(replace(share, guards=tuple(tests)).changed({})):
+            yield from _skewed(boxed)
+            return
+    if simple := simplified(share):
+        yield simple
+
+
+def _boxed(share: Share) -> Share | None:
+    """Makes an axis of each index of the subscripts, and a guard of its bounds. `None` if one has no useful limit."""
+    while varying := [r for r in share.kept if not r.constant]:
+        r = varying[-1]
+        starts = (build.const(0), r.lo)  # a window that slides is shorter when it is counted from its own start
+        plain = [guard for guard in share.guards if is_plain(guard)]
+        ends = inverse.hull(share.ranges, plain, [build.sub(r.index, start) for start in starts])
+        if ends is None:
+            return replace(share, guards=(build.FALSE,))
+        start, (lo, hi) = min(zip(starts, ends), key=lambda choice: choice[1][1] - choice[1][0])
+        if hi - lo > trips.MOST_IDLE * 1024:
+            return None
+        new = axis(r.index.name, hi - lo + 1)
+        others = {earlier.index for earlier in share.ranges if not earlier.constant}
+        if others.intersection(walk.variables(r.lo, r.hi)):
+            return None
+        value = build.add(start, new, lo)
+        share = share.changed({r.index: value}, [new], within(value, r.lo, r.hi))
+    return share
+
+
+def _skewed(share: Share) -> Iterator[Share]:
+    simple = simplified(share)
+    if simple is None:
+        return
+    for long, short, period, shift in _collisions(simple):
+        # Without a contraction to feed, one kernel that gathers is better than one for each residue.
+        if period == 1 or simple.summed:
+            for part in _by_residue(simple, long, short, period, shift):
+                yield from _skewed(part)
+            return
+    yield simple
+
+
+def _collisions(share: Share) -> Iterator[tuple[Var, Var, int, int]]:
+    """Pairs of axes such that `period` more of the shorter and `shift` less of the longer read the same element."""
+    axes = sorted((r.index for r in share.kept), key=lambda index: -index.extent)
+    for node in walk.nodes(*share.subscripts):
+        terms = build.linear(node).terms if node.dtype is I64 else {}
+        for long, short in itertools.combinations([a for a in axes if a in terms], 2):
+            period = abs(terms[long]) // math.gcd(terms[long], terms[short])
+            shift = terms[short] * period // terms[long]
+            if period < short.extent and abs(shift) < long.extent:
+                step = Var("step")  # with no bounds for folding to lean on
+                moved: dict[Expr, Expr] = {
+                    long: build.sub(long, build.mul(step, shift)),
+                    short: build.add(short, build.mul(step, period)),
+                }
+                if tuple(walk.rewrite_all(share.subscripts, given=moved)) == share.subscripts:
+                    yield long, short, period, shift
+
+
+def _by_residue(share: Share, long: Var, short: Var, period: int, shift: int) -> Iterator[Share]:
+    """Writes `short` as `period * tap + residue`. The residues that have one tap more get a share of their own."""
+    taps, longer = divmod(short.extent, period)
+    for first, last, count in ((0, longer, taps + 1), (longer, period, taps)):
+        if first < last:
+            residue, tap = axis(f"{short.name}_phase", last - first), axis(short.name, count)
+            reach = shift * (count - 1)
+            position = axis(long.name, long.extent + abs(reach))
+            old = build.sub(build.add(position, min(0, reach)), build.mul(tap, shift))
+            given: dict[Expr, Expr] = {long: old, short: build.add(build.mul(tap, period), residue, first)}
+            yield share.changed(given, [position, residue, tap], within(old, 0, long.extent))

@@ -1,0 +1,96 @@
+"""Runs a quasi-affine access backwards: from an element to the points that read it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import islpy as isl
+
+from tc.ir import build, walk
+from tc.ir.dtypes import I64
+from tc.ir.expr import Expr, Var, axis
+from tc.ir.program import Range
+from tc.poly.model import Model
+from tc.poly.nests import _Translation
+
+
+@dataclass(frozen=True)
+class Preimage:
+    """As `steps` run, `indices` take each solution once. They may take other values too, so test the conditions."""
+
+    steps: tuple[Var, ...]
+    indices: dict[Expr, Expr]
+
+
+def follows(roots: Sequence[Expr], indices: Sequence[Var]) -> bool:
+    """Whether all that isl cannot see into is the same for every value of the indices."""
+    model = Model()
+    for root in roots:
+        model.value(root)
+    return set(indices).isdisjoint(walk.variables(*model.opaque))
+
+
+def preimage(indices: Sequence[Var], equations: Sequence[Expr]) -> Preimage | None:
+    """Solves for the axes `indices`, in terms of whatever else the equations mention. `None` if nothing does."""
+    model = Model()
+    order = sorted(indices, key=lambda index: index.extent)  # the long ones are then decided by the short ones
+    points = model.where(map(Range.of, order), equations)
+    if points.is_empty():
+        return None
+    steps: list[Var] = []
+    solved: dict[Expr, Expr] = {}
+    stepping: list[Var] = []
+    for index in order:
+        line = _line(model, points, index, [other for other in order if other not in stepping])
+        first, stride = line.dim_min(0), line.get_stride(0).to_python()
+        count = _ends(isl.Set.from_pw_aff(line.dim_max(0).sub(first)))[1] // stride + 1
+        if 2 * count > index.extent + 1 and count > 1:
+            steps.append(index)
+            solved[index] = index
+        else:
+            solved[index] = walk.substitute(_expression(model, first), solved)
+            if count > 1:
+                steps.append(axis(index.name, count))
+                solved[index] = build.add(solved[index], build.mul(steps[-1], stride))
+        if count > 1:
+            stepping.append(index)
+    return Preimage(tuple(steps), solved)
+
+
+def hull(ranges: Sequence[Range], conditions: Sequence[Expr], values: Sequence[Expr]) -> list[tuple[int, int]] | None:
+    """The least and greatest of each value where the conditions hold. `None` if they never do."""
+    model = Model()
+    functions = [model.value(value) for value in values]
+    points = model.where(ranges, conditions)
+    if points.is_empty():
+        return None
+    return [_ends(isl.Set.from_pw_aff(function.intersect_params(points))) for function in functions]
+
+
+def essential(ranges: Sequence[Range], conditions: Sequence[Expr]) -> list[Expr]:
+    """The conditions, without those that the ranges and the others imply."""
+    model, kept = Model(), list(dict.fromkeys(conditions))
+    for condition in reversed(kept.copy()):
+        holds, others = model.condition(condition), [other for other in kept if other is not condition]
+        if model.where(ranges, others).is_subset(holds):
+            kept = others
+    return kept
+
+
+def _line(model: Model, points: isl.Set, index: Var, unknown: Sequence[Var]) -> isl.Set:
+    """The values of `index`, for any values of the others in `unknown`."""
+    others = [other for other in unknown if other is not index]
+    return model.as_set(points, [index, *others], "S").project_out(isl.dim_type.set, 1, len(others)).coalesce()
+
+
+def _ends(line: isl.Set) -> tuple[int, int]:
+    line = line.project_out(isl.dim_type.param, 0, line.dim(isl.dim_type.param))
+    return int(line.dim_min_val(0).to_str()), int(line.dim_max_val(0).to_str())
+
+
+def _expression(model: Model, function: isl.PwAff) -> Expr:
+    """Right wherever the function is defined."""
+    tree = isl.AstBuild.from_context(function.domain().params()).expr_from_pw_aff(function.coalesce())
+    names = {name: build.cast(symbol, I64) for symbol, name in model.symbols.items()}
+    return _Translation(names, (), lambda point: ()).expr(tree)

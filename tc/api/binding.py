@@ -11,7 +11,7 @@ from tc.api.values import OMITTED, Compilable, Spec, number, number_type
 from tc.diagnostics import ArgumentError
 from tc.ir.arguments import ArrayArgument, NumberArgument
 from tc.ir.dtypes import DType
-from tc.pipeline.front import Argument, Def, Unit
+from tc.pipeline.front import Argument, Def, Slot, Unit
 from tc.pipeline.plans import Number, Signature
 from tc.runtime import libraries
 from tc.runtime.arrays import Array
@@ -23,7 +23,8 @@ def arrange(unit: Unit, args: Sequence[Any], named: Mapping[str, Any], outputs: 
     names = [parameter.name for parameter in unit.parameters]
     if len(args) > len(names):
         raise ArgumentError(f"{unit.name}({', '.join(names)}) takes {len(names)} arguments, but got {len(args)}")
-    values = [*args] + [OMITTED] * (len(names) - len(args))
+    given = dict(zip(_positional(unit, len(args), named), args))
+    values = [given.get(name, OMITTED) for name in names]
     for name, value in named.items():
         if name not in names:
             close = difflib.get_close_matches(name, [*names, "backend", "outputs", "options", "unchecked"], 1)
@@ -39,6 +40,18 @@ def arrange(unit: Unit, args: Sequence[Any], named: Mapping[str, Any], outputs: 
         wanted = f"one array for each of its results ({', '.join(unit.results)})"
         raise ArgumentError(f"{unit.name}: outputs needs {wanted}, but has {len(arrays)}")
     return [*values, *arrays]
+
+
+def _positional(unit: Unit, count: int, named: Container[str]) -> list[str]:
+    """Which parameters the arguments by position are for. Cotangents come last, even after defaults left out."""
+    names = [parameter.name for parameter in unit.parameters]
+    if not any(isinstance(parameter, Slot) for parameter in unit.parameters):
+        return names
+    names = [name for name in names if name not in named]
+    for parameter in reversed(unit.parameters):
+        if len(names) > count and parameter.has_default and not isinstance(parameter, Slot) and parameter.name in names:
+            names.remove(parameter.name)
+    return names if len(names) >= count else [parameter.name for parameter in unit.parameters]
 
 
 def label(unit: Unit, position: int) -> str:

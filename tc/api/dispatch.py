@@ -5,6 +5,8 @@ A warm call reads each value, looks the keys up, and runs what it finds. Everyth
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
@@ -12,9 +14,8 @@ from typing import Any
 
 from tc.api import backends, notices, runners
 from tc.api.backends import Backend
-from tc.api.binding import adopted, arrange, bind, label
-from tc.api.values import READERS, number
-from tc.diagnostics import ArgumentError
+from tc.api.binding import Binding, adopted, arrange, bind
+from tc.api.values import OMITTED, READERS, number
 from tc.ir.arguments import ArrayArgument, NumberArgument
 from tc.options import Options
 from tc.pipeline import plans
@@ -61,7 +62,12 @@ class Dispatcher:
         if type(runner) is tuple:
             runner = self._runners.get(_with_constants(key, runner, values, words))
         if runner is None:
-            runner, constants = self._prepare(arrange(self._unit, args, named or {}, outputs), backend, options)
+            arranged = arrange(self._unit, args, named or {}, outputs)
+            constants: tuple[int, ...] = ()
+            if any(map(operator.is_not, values, arranged)):
+                runner = self._spreading(arranged, backend, options)
+            else:
+                runner, constants = self._prepare(arranged, backend, options)
             if constants:
                 self._remember(key, constants)
             self._remember(_with_constants(key, constants, values, words) if constants else key, runner)
@@ -83,20 +89,44 @@ class Dispatcher:
             bind(unit, adopted(unit, values))  # a runner is remembered only for values of the right kinds
             return self._adopting(backend, options), ()
         binding = bind(unit, values)
-        for n, array in binding.arrays.items():
-            if array.needs_gradient:
-                raise ArgumentError(f"{unit.name}: {label(unit, n)} requires a gradient; detach it")
         chosen = self._fixed or backends.choose(backend, binding.home)
         settled = backends.settle(options)
         signature = binding.signature(values, copied=runners.unusable(binding, chosen))
         if self._admit is not None:
             self._admit(signature)
+        if any(array.needs_gradient for array in binding.arrays.values()):
+            return self._differentiable(binding, values, backend, options)
         found = specialise(unit, signature, chosen, settled)
         self._recompilations.record(_traits(signature, found.constants))
         constants = tuple(sorted(binding.positions[name] for name in found.constants))
         # An array of rank 0 that became a constant is a number from here on.
         binding = replace(binding, arrays={n: array for n, array in binding.arrays.items() if n not in constants})
         return runners.build(found, binding, chosen), constants
+
+    def _differentiable(
+        self, binding: Binding, values: Sequence[Any], backend: str | None, options: Options | None
+    ) -> tuple[Runner, tuple[int, ...]]:
+        from tc.api import torch_autograd  # it imports PyTorch, as the caller has already
+
+        dispatcher = functools.cache(lambda half: Dispatcher(half, self._fixed))
+
+        def run(half: Hashable, values: Sequence[Any], unchecked: bool) -> list[Any]:
+            return as_list(dispatcher(half).call(values, None, None, backend, options, unchecked))
+
+        runner, constants = torch_autograd.runner(binding, values, run)
+        return runner, tuple(sorted(binding.positions[name] for name in constants))
+
+    def _spreading(self, arranged: Sequence[Any], backend: str | None, options: Options | None) -> Runner:
+        """Puts the arguments after some that were left out in their places, and calls again."""
+        gaps = [n for n, value in enumerate(arranged) if value is OMITTED]
+
+        def run(values: Sequence[Any], words: list[Any], unchecked: bool) -> list[Any]:
+            spread = list(values)
+            for n in gaps:
+                spread.insert(n, OMITTED)
+            return as_list(self.call(spread, None, None, backend, options, unchecked))
+
+        return run
 
     def _adopting(self, backend: str | None, options: Options | None) -> Runner:
         """Views the arrays of other libraries, and calls again."""
@@ -107,11 +137,16 @@ class Dispatcher:
             returned = self.call(views[:count], None, views[count:] or None, backend, options, unchecked)
             if len(values) > count:
                 return list(values[count:])
-            results = [returned] if len(self._unit.results) == 1 else list(returned or ())
+            results = as_list(returned)
             first = next(value for value, view in zip(values, views) if libraries.reader(type(view)))
             return [libraries.give_back(r, first) for r in results] if libraries.is_foreign(first) else results
 
         return run
+
+
+def as_list(returned: Any) -> list[Any]:
+    """The results of a call, however many there are."""
+    return list(returned) if type(returned) is tuple else [] if returned is None else [returned]
 
 
 def specialise(

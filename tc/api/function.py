@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator, Mapping, Sequence
+from sys import modules
 from typing import Any
 
 from tc.api import backends, interpreter, notices
 from tc.api.binding import Binding, adopted, arrange, bind
 from tc.api.dispatch import Dispatcher
 from tc.api.executable import Executable
-from tc.api.values import Compilable
+from tc.api.gradients import Gradient
+from tc.api.values import FUNCTIONS, Compilable
 from tc.ir.program import Program
 from tc.options import Options
 from tc.pipeline import front, plans
@@ -26,6 +28,8 @@ class Function(Compilable):
         self.results = tuple(unit.results)
         self.__doc__ = unit.doc
         self._dispatcher = Dispatcher(unit)
+        self.handle = str(id(self))
+        FUNCTIONS[self.handle] = self
 
     def __call__(
         self,
@@ -38,6 +42,11 @@ class Function(Compilable):
         **named: Any,
     ) -> Any:
         """One result comes back bare, several as a tuple and none as `None`."""
+        torch = modules.get("torch")
+        if torch is not None and torch.compiler.is_dynamo_compiling():
+            from tc.api import torch_operator
+
+            return torch_operator.traced(self.handle, args, named, outputs, backend, options, unchecked)
         return self._dispatcher.call(args, named, outputs, backend, options, unchecked)
 
     def compile(
@@ -66,6 +75,13 @@ class Function(Compilable):
         binding, values = self._bind(args, named, specs=False)
         return interpreter.trace(self._check(binding, values), binding, values)
 
+    def grad(self, wrt: str | Sequence[str] | None = None) -> Function:
+        """A function of the arguments and then a cotangent for each float result, which gives the gradients of `wrt`.
+
+        By default those are the float tensor parameters.
+        """
+        return _function_of(Gradient.of(self.unit, wrt))
+
     def _bind(self, args: Sequence[Any], named: Mapping[str, Any], specs: bool) -> tuple[Binding, list[Any]]:
         values = adopted(self.unit, arrange(self.unit, args, named))
         return bind(self.unit, values, specs), values
@@ -79,9 +95,9 @@ class Function(Compilable):
         return f"<tc.Function {self.name}({', '.join(self.parameters)}) -> ({', '.join(self.results)})>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickle, (self.unit,)
+        return _function_of, (self.unit,)
 
 
-@functools.lru_cache(maxsize=64)  # a worker that gets the same function for each task keeps its runners
-def _unpickle(unit: front.Unit) -> Function:
+@functools.lru_cache(maxsize=64)  # asking again, as a worker does for each task, keeps the runners
+def _function_of(unit: front.Unit) -> Function:
     return Function(unit)

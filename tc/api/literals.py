@@ -31,7 +31,7 @@ def arguments(function: Function, words: Sequence[str], scope: Sequence[Program]
     pairs = [re.fullmatch(r"([^\W\d]\w*)=(.*)", word) for word in words]
     named = {pair[1]: pair[2] for pair in pairs if pair}
     texts = arrange(function.unit, [word for word, pair in zip(words, pairs) if not pair], named)
-    parameters = function.unit.parameters
+    parameters = (parameter for parameter in function.unit.parameters if isinstance(parameter, Parameter))
     return [text if text is OMITTED else _argument(p, text, scope) for p, text in zip(parameters, texts)]
 
 

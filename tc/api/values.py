@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import operator
+import weakref
 from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
@@ -53,6 +54,11 @@ class Compilable:
     """The base of `Function`, by which it is known as an argument."""
 
     unit: Unit
+    handle: str  # its key in `FUNCTIONS`
+
+
+# A graph that `torch.compile` traces can hold a string, but not a function.
+FUNCTIONS: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 
 
 class Omitted:

@@ -70,6 +70,22 @@ def standard_library() -> Script:
         return Script(sema.standard_library(), "stdlib", (standard_library, ()))
 
 
+@dataclass(frozen=True)
+class Slot:
+    """A parameter that no source declares. Whether a cotangent is wanted is known only from its result's type."""
+
+    name: str
+    is_cotangent: bool = False
+    inout = is_def = is_scalar = False
+
+    @property
+    def has_default(self) -> bool:
+        return self.is_cotangent
+
+
+Parameter = sema.Parameter | Slot
+
+
 class Unit(Protocol):
     """What a `Function` compiles: a def, or a transformation of another unit. It is hashable, and pickles."""
 
@@ -80,7 +96,7 @@ class Unit(Protocol):
     def doc(self) -> str: ...
 
     @property
-    def parameters(self) -> Sequence[sema.Parameter]: ...
+    def parameters(self) -> Sequence[Parameter]: ...
 
     @property
     def results(self) -> tuple[str, ...]: ...

@@ -25,6 +25,11 @@ class Signature:
     layouts: Mapping[str, Layout]
     value_of: Callable[[str], Number]  # of a number, or an array of rank 0
 
+    @property
+    def described(self) -> list[tuple[str, object]]:
+        """The arguments, as far as a program depends on them, its constants apart."""
+        return [(name, _key(argument)) for name, argument in self.arguments.items()]
+
 
 @dataclass(frozen=True)
 class Specialised:
@@ -63,8 +68,7 @@ def check(unit: front.Unit, signature: Signature) -> Checked:
 
 def plan(unit: front.Unit, signature: Signature, target: Gpu | Cpu, options: Options) -> Planned:
     """Which numbers are constants is known only after checking, so an entry may be just a list of more to ask with."""
-    described = [(name, _key(argument)) for name, argument in signature.arguments.items()]
-    key = [_compiler_digest(), unit.key, repr((described, signature.layouts, target, options))]
+    key = [_compiler_digest(), unit.key, repr((signature.described, signature.layouts, target, options))]
     checked = functools.cache(lambda: check(unit, signature))
     asked: frozenset[str] = frozenset()
 

@@ -1,0 +1,82 @@
+"""The forward and backward programs behind one signature of a call on tensors that require gradients."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from tc import autodiff, sema
+from tc.api import notices
+from tc.ir.expr import Tensor
+from tc.ir.program import Program
+from tc.pipeline import front, plans
+from tc.runtime import cache
+
+
+@dataclass(frozen=True)
+class Derived:
+    """A unit whose program the compiler has already made, for one signature."""
+
+    key: str
+    script: front.Script = field(compare=False)
+    program: Program = field(compare=False)
+    doc = ""
+
+    @property
+    def name(self) -> str:
+        return self.program.name
+
+    @property
+    def parameters(self) -> Sequence[front.Parameter]:
+        return [front.Slot(parameter.name) for parameter in self.program.parameters]
+
+    @property
+    def results(self) -> tuple[str, ...]:
+        return tuple(name for name, _ in self.program.results)
+
+    def check(self, arguments: Mapping[str, front.Argument]) -> sema.Checked:
+        return sema.Checked(self.program, frozenset(), ())
+
+
+def instance_key(unit: front.Unit, signature: plans.Signature, constants: frozenset[str]) -> str:
+    """Equal only for calls that have the same program."""
+    values = [(name, signature.value_of(name)) for name in sorted(constants)]
+    return cache.digest([unit.key, repr((signature.described, values))])
+
+
+class Training:
+    """Positions count through the forward program's parameters, and then through its results."""
+
+    def __init__(self, unit: front.Unit, signature: plans.Signature, tracked: Sequence[str]) -> None:
+        checked = plans.check(unit, signature)
+        notices.warn_once(checked.warnings, unit.script.warned)
+        flat = front.flatten(checked.program)
+        names = [parameter.name for parameter in unit.parameters]
+        wrt = [p for p in flat.parameters if isinstance(p, Tensor) and p.name in tracked]
+        with front.running("differentiation", unit.name):
+            self._split = autodiff.Split(flat, wrt)
+        self.constants = checked.constants
+        self.arguments = [names.index(parameter.name) for parameter in flat.parameters]  # which the program takes
+        self.wrt = [flat.parameters.index(parameter) for parameter in wrt]
+        self.result_count = len(flat.results)
+        self.differentiable = tuple(self._split.differentiable)
+        self._key, self._script = f"{instance_key(unit, signature, checked.constants)}{self.wrt}", unit.script
+        self._halves: dict[tuple[tuple[int, ...], bool], tuple[Derived, list[int]]] = {}
+        self.forward = self._derived("forward", self._split.forward)
+        needs = (self.backward(self.differentiable, afresh)[1] for afresh in (False, True))
+        self.kept = sorted(set().union(*needs))
+
+    def backward(self, seeded: tuple[int, ...], afresh: bool) -> tuple[Derived, list[int]]:
+        """The unit for cotangents of these results, and the positions of what it takes before them.
+
+        `afresh`, it takes nothing that the forward program made, so that differentiating it again misses no path.
+        """
+        if (seeded, afresh) not in self._halves:
+            with front.running("differentiation", self.forward.name):
+                program, inputs = self._split.backward(seeded, afresh)
+            self._halves[seeded, afresh] = self._derived(f"backward{seeded}{afresh}", program), inputs
+        return self._halves[seeded, afresh]
+
+    def _derived(self, role: str, program: Program) -> Derived:
+        front.verify(program)
+        return Derived(f"{self._key}.{role}", self._script, program)

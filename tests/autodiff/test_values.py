@@ -1,0 +1,123 @@
+"""The built-ins, and the points where differences say nothing: ties, zeros and sides not taken."""
+
+import numpy as np
+import pytest
+from scipy import special
+
+import tc
+from tc.ir.expr import MATH
+from tests.autodiff import kit
+
+ARITIES = {**MATH, "min": 2, "max": 2, "abs": 1}
+POSITIVE = {"erfcinv", "log", "log10", "log2", "normcdfinv", "pow", "rsqrt", "sqrt", "y0", "y1"}
+
+
+def gradient(source, *arguments, backend="reference"):
+    """For cotangents of 1."""
+    f, arguments = kit.function(source), [np.array(a, float) if isinstance(a, list) else a for a in arguments]
+    return f.grad()(*arguments, *map(np.ones_like, kit.float_results(f, arguments)), backend=backend)
+
+
+def pointwise(expression, arity=1):
+    parameters = ", ".join(f"double(N) {name}" for name in "ABCD"[:arity])
+    return f"def f({parameters}) -> (O) {{ O(i) = {expression} }}"
+
+
+@pytest.mark.parametrize("name", ARITIES)
+def test_each_built_in_twice(name):
+    arity, rng = ARITIES[name], np.random.default_rng(3)
+    points = rng.uniform(0.1, 0.9, (arity, 6)) * (1 if name in POSITIVE else rng.choice([-1, 1], (arity, 6)))
+    f = kit.function(pointwise(f"{name}({', '.join(f'{x}(i)' for x in 'ABCD'[:arity])})", arity))
+    derived, arguments, _ = kit.check(f, list(points + 2 * (name == "acosh")))
+    kit.check(derived, arguments)
+
+
+def test_the_float_remainder():
+    kit.check(kit.function(pointwise("A(i) % B(i)", 2)), [np.array([5.5, -5.5, 5.5]), np.array([2.1, 2.1, -2.1])])
+
+
+@pytest.mark.parametrize(("element", "tolerance"), [("double", 1e-13), ("float", 3e-6)])
+def test_digamma_keeps_its_digits(element, tolerance):
+    x = np.array([1e-6, 0.3, 1, 2.5, 9, 150, 1e7, -0.4, -7.25], tc.Spec((), element).dtype)
+    got = gradient(pointwise("lgamma(A(i))").replace("double", element), x)
+    np.testing.assert_allclose(got, special.digamma(x.astype(float)), rtol=tolerance)
+
+
+@pytest.mark.parametrize(
+    ("expression", "points", "slopes"),
+    [
+        ("max(A(i), 0)", [-1, 0, 1], [0, 0, 1]),
+        ("max(A(i), 2 * A(i))", [-1, 0, 1], [1, 1.5, 2]),
+        ("fmax(A(i), sqrt(A(i)))", [-1, 4], [1, 1]),
+        ("abs(A(i))", [-2, 0, 2], [-1, 0, 1]),
+        ("pow(A(i), 0) + pow(A(i), 2)", [0, -3], [0, -6]),
+        ("pow(0, A(i))", [2], [0]),
+        ("hypot(A(i), 0)", [0, -2], [0, -1]),
+        ("j1(A(i)) + cyl_bessel_i1(A(i))", [0], [1]),
+        ("A(i) * detach(A(i)) + floor(A(i)) + int(A(i))", [2.5], [2.5]),
+    ],
+)
+def test_special_points(expression, points, slopes):
+    assert gradient(pointwise(expression), points).tolist() == slopes
+
+
+@pytest.mark.parametrize("backend", ["reference", "cpu"])
+@pytest.mark.parametrize(
+    "body",
+    [
+        "O(i) = X(i) > 0 ? sqrt(X(i)) : 0",
+        "R(i) = sqrt(X(i))  O(i) = X(i) > 0 ? R(i) : 0",
+        "O(i) = X(i) > 0 ? root(X(i)) : 0",
+        "R(i) = sqrt(X(i))  O +=! R(i) where i in 2:3",
+        "R(i) = sqrt(X(i))  R(i) = 0 where i in 0:2  O = R",
+        "R(i) = sqrt(X(i))  O = R(int(X(2)) - 2)",
+        "R = X  for t in 0:1 { R(i) = sqrt(R(i)) }  O(i) = X(i) > 0 ? R(i) : 0",
+    ],
+)
+def test_what_is_not_taken_gives_no_nan(body, backend):
+    source = f"def root(double x) -> (y) {{ r = sqrt(x)  y = r * r / r }}  def f(double(3) X) -> (O) {{ {body} }}"
+    np.testing.assert_allclose(gradient(source, [-1, 0, 4], backend=backend), [0, 0, 0.25])
+
+
+def test_a_nan_that_is_taken_shows():
+    source = "def f(double(N) X) -> (O) { R(i) = sqrt(X(i))  O(i) = i > 0 ? R(i) : 0 }"
+    np.testing.assert_array_equal(gradient(source, [-1, -1, 4]), [0, np.nan, 0.25])
+
+
+def test_a_cotangent_of_zero_keeps_its_second_derivative():
+    f = kit.function("def f(double(N) X) -> (O) { R(i) = exp(X(i))  O(i) = X(i) > 0 ? R(i) : 0 }")
+    kit.check(f.grad(), [np.array([-1.0, 1.0]), np.zeros(2)])
+
+
+def test_ties_share_equally():
+    np.testing.assert_allclose(gradient("def f(double(N) X) -> (m) { m max=! X(i) }", [3, 1, 3]), [0.5, 0, 0.5])
+    continued = "def f(double(1) S, double(N) X) -> (m) { m = S  m(j) min= X(i) }"
+    kit.assert_same(gradient(continued, [1], [1, 2, 1, 1]), ([0.25], [0.25, 0, 0.25, 0.25]))
+    scattered = "def f(double(2) S, double(N) X, int(N) at) -> (m) { m = S  m(at(i)) max= X(i) }"
+    kit.assert_same(gradient(scattered, [1, 0], [1, 5, 5], np.int32([0, 1, 1])), ([0.5, 0], [0.5, 0.5, 0.5]))
+
+
+def test_a_product_is_right_at_zeros():
+    source, x = "def f(double(3, 3) X) -> (p) { p(i) *=! X(i, k) }", [[2, 3, 4], [2, 0, 4], [0, 3, 0]]
+    assert gradient(source, x).tolist() == [[12, 8, 6], [0, 8, 0], [0, 0, 0]]
+    kit.check(kit.function(source).grad(), [np.array(x, float), np.ones(3)])
+
+
+def test_half_gradients_are_half_and_sum_in_float():
+    x, w = np.ones((5000, 2), np.float16), np.ones(2, np.float16)
+    dx, dw = gradient("def f(half(N, D) X, half(D) w) -> (O) { O(n, d) = X(n, d) * w(d) }", x, w)
+    assert (dx.dtype, dw.dtype, dw.tolist()) == (np.float16, np.float16, [5000, 5000])
+
+
+@pytest.mark.parametrize("backend", ["reference", "cpu"])
+@pytest.mark.parametrize(
+    ("source", "bad"),
+    [
+        ("def f(double(4) X, int(2) at) -> (O) { O(i) = X(at(i)) }", np.int32([0, 4])),
+        ("def f(double(2, 2) X, int(2) at) -> (O) { O(i) = X(i, at(i)) }", np.int32([0, -1])),
+        ("def f(double(4) X, int at) -> (O) { O(i) = X(at + i) where i in 0:2 }", 3),
+    ],
+)
+def test_the_gradient_of_a_call_that_leaves_a_tensor_fails_too(source, bad, backend):
+    with pytest.raises(tc.BoundsError):
+        kit.function(source).grad()(*kit.randoms(source), bad, np.ones(2), backend=backend)

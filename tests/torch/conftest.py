@@ -1,0 +1,3 @@
+from tests.api.conftest import python, start
+
+__all__ = ["python", "start"]

@@ -20,7 +20,9 @@ class CudaPrinter(FunctionPrinter):
     def function(self, name: str) -> str:
         nest = self.nest
         self.comment(nest.mapping)
-        bounds = f"{nest.thread.extent}, {nest.resident_blocks}" if nest.resident_blocks > 1 else nest.thread.extent
+        # Warpgroups can trade registers only if the assembler is told how many blocks share a multiprocessor.
+        with_blocks = nest.resident_blocks > 1 or nest.needs_arch_features
+        bounds = f"{nest.thread.extent}, {nest.resident_blocks}" if with_blocks else nest.thread.extent
         self.line(f'extern "C" __global__ void __launch_bounds__({bounds})')
         self.line(f"{name}({', '.join(self._parameters())}) {{")
         for var, builtin in ((nest.block, "blockIdx.x"), (nest.thread, "threadIdx.x")):

@@ -8,7 +8,7 @@ from tc.ir.contraction import extent, recognise
 from tc.ir.kernel import Kernel
 from tc.options import Gpu, Options
 from tc.schedule.context import Context, Mapping
-from tc.schedule.matrix import chain_sizes, owned_sizes, sizes
+from tc.schedule.matrix import chain_sizes, hopper, owned_sizes, sizes
 from tc.schedule.matrix.chain import chain_of
 from tc.schedule.matrix.owned import Owned
 from tc.schedule.matrix.problem import Problem
@@ -30,7 +30,7 @@ def choose(kernel: Kernel, context: Context[Gpu]) -> Mapping | None:
         return None
     problem = Problem.of(contraction, outputs, context.memory)
     matrix = sizes.matrix_type(contraction, kernel, context.target, context.options)
-    chosen = sizes.choose_product(problem, matrix, context)
+    chosen = hopper.choose_product(problem, matrix, context) or sizes.choose_product(problem, matrix, context)
     return Tiled(kernel, context, problem, *chosen) if chosen else None
 
 

@@ -6,8 +6,9 @@ The guess only ranks the candidates. Its constants are an H100's published rates
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from typing import TypeVar
 
 from tc.diagnostics import ArgumentError
 from tc.ir import walk
@@ -29,6 +30,8 @@ DEVICE_BYTES_A_CYCLE = 2000
 LATENCY = 600  # cycles for a load
 LAUNCH = 4000
 _LONGEST_SUM = 16384  # terms in one running total
+
+_Multiplier = TypeVar("_Multiplier", bound=Multiplier)
 
 
 def matrix_type(contraction: Contraction, kernel: Kernel, target: Gpu, options: Options) -> DType | None:
@@ -68,27 +71,30 @@ def words(contraction: Contraction) -> int:
 def choose_product(problem: Problem, matrix: DType | None, context: Context[Gpu]) -> tuple[StagedProduct, int] | None:
     """With the number of parts. `None` if nothing fits, unless the options are to blame."""
     options = context.options
-    ranked = sorted(
-        (
-            (_cycles(problem, multiplier, matrix, split, context.target), n, split, multiplier)
-            for n, multiplier in enumerate(_candidates(problem, matrix, options))
-            for split in _splits(problem, multiplier, matrix, context)
-        ),
-        key=lambda candidate: candidate[:3],
-    )
-    reasons = {}
-    for _, n, split, multiplier in ranked:
-        if n not in reasons:
-            product = _fitted(problem, multiplier, matrix, split, context)
-            if isinstance(product, StagedProduct):
-                steps = problem.depth.tiles(product.depth)
-                return product, -(-steps // -(-steps // split))
-            reasons[n] = product
+    reasons = []
+    for multiplier, split in ranked(problem, _candidates(problem, matrix, options), matrix, context):
+        product = _fitted(problem, multiplier, matrix, split, context)
+        if isinstance(product, StagedProduct):
+            steps = problem.depth.tiles(product.depth)
+            return product, -(-steps // -(-steps // split))
+        reasons.append(product)
     if (options.tile, options.threads, options.stages) == (None, None, None):
         return None
     unit = "a 16x16 tile or more for each warp" if matrix else "a tile for each thread"
-    reason = list(reasons.values())[-1] if reasons else f"the tile cannot be cut evenly into {unit}"
+    reason = reasons[-1] if reasons else f"the tile cannot be cut evenly into {unit}"
     raise ArgumentError(f"{options} is impossible for a contraction: {reason}")
+
+
+def ranked(
+    problem: Problem, candidates: Iterable[_Multiplier], matrix: DType | None, context: Context[Gpu]
+) -> list[tuple[_Multiplier, int]]:
+    """Each candidate with its best number of parts, the quickest first."""
+
+    def cycles(choice: tuple[_Multiplier, int]) -> float:
+        return _cycles(problem, choice[0], matrix, choice[1], context.target)
+
+    choices = ([(by, split) for split in _splits(problem, by, matrix, context)] for by in candidates)
+    return sorted((min(splits, key=cycles) for splits in choices), key=cycles)
 
 
 def _candidates(problem: Problem, matrix: DType | None, options: Options) -> Iterator[Multiplier]:

@@ -120,7 +120,8 @@ class Stager:
         self.emitter, self.staging, self.thread, self.threads = emitter, staging, thread, threads
         access = main_access(staging.value)
         self.name = access.tensor.name if access else "operand"
-        self.array = emitter.shared(f"{self.name}_tile", staging.layout.dtype, stages * staging.layout.size, 128)
+        layout = staging.layout
+        self.array = emitter.shared(f"{self.name}_tile", layout.dtype, stages * layout.size, layout.alignment)
 
     def tile(self, stage: Expr | int) -> SharedTile:
         return SharedTile(self.array, self.staging.layout, stage)

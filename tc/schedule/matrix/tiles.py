@@ -33,6 +33,7 @@ class TileLayout:
     along_depth: bool
     padding: int = 0  # elements after each line
     swizzled: bool = False  # a line's chunks are permuted, so that one chunk of 8 successive lines covers every bank
+    alignment: int = 128  # in bytes
 
     @property
     def pitch(self) -> int:

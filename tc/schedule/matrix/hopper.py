@@ -1,0 +1,232 @@
+"""Hopper's way to compute a tile of a contraction: one warpgroup loads the operands, and the others multiply them.
+
+They meet in a ring of stages in shared memory. Each stage has two mbarriers, which take turns:
+
+    producer    wait(empty)   TMA or cp.async   arrive(full)
+    consumers   wait(full)    wgmma             arrive(empty)
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from tc.ir import build
+from tc.ir.dtypes import BF16, F16, I32, I64, U64, DType
+from tc.ir.expr import Expr
+from tc.loops import Address, Barrier, If, Intrinsic, Invoke, Primitive
+from tc.options import Gpu, Options
+from tc.schedule.context import Context
+from tc.schedule.emitter import Emitter
+from tc.schedule.gpu.tiling import narrowed
+from tc.schedule.matrix import sizes
+from tc.schedule.matrix.boxes import Boxes
+from tc.schedule.matrix.pipeline import load_now
+from tc.schedule.matrix.problem import Problem
+from tc.schedule.matrix.product import Share, register_limit, stagings, starting_totals
+from tc.schedule.matrix.staging import ASYNC_HEADER, Stager, Staging
+from tc.schedule.matrix.tiles import CHUNK_BYTES, WARP, Fragment
+from tc.schedule.matrix.warpgroup_tiles import COLUMNS, PANEL, WARPGROUP, WarpgroupTiles, hopper, invoke
+
+_ROWS = (64, 128)  # one consumer or two
+_DEPTHS = (64, 128)
+_MOST_TOTALS = 128  # registers in a consumer's thread
+_STAGES = 4
+_BARRIER_BYTES = 16  # for each stage
+_TMA_REGISTERS, _COPYING_REGISTERS = 40, 88  # that a producer's thread keeps
+_MOST_PADDING = 4  # times the work that the smallest tile may do, over what a small product needs
+
+
+class _Ring:
+    """The mbarriers of the stages. Steps count from 0 in each block."""
+
+    def __init__(self, emitter: Emitter, thread: Expr, stages: int, fillers: int, emptiers: int) -> None:
+        self.emitter, self.stages = emitter, stages
+        self._full, self._empty = emitter.shared("full", U64, stages, 8), emitter.shared("empty", U64, stages, 8)
+        with emitter.when(build.eq(thread, 0)):
+            with emitter.loop("stage", 0, stages, unroll=0) as stage:
+                invoke(emitter, "mbarrier_init", self.full(stage), fillers)
+                invoke(emitter, "mbarrier_init", self.empty(stage), emptiers)
+            invoke(emitter, "fence_async_proxy")
+        emitter.emit(Barrier())
+
+    def stage(self, step: Expr) -> Expr:
+        return build.mod(step, self.stages)
+
+    def full(self, step: Expr) -> Expr:
+        return Address(self._full, self.stage(step), True)
+
+    def empty(self, step: Expr) -> Expr:
+        return Address(self._empty, self.stage(step), True)
+
+    def wait_until_full(self, step: Expr) -> None:
+        invoke(self.emitter, "mbarrier_wait", self.full(step), build.mod(build.div(step, self.stages), 2))
+
+    def wait_until_empty(self, step: Expr) -> None:
+        """On the first lap this waits for the phase before the first, which is over."""
+        lap = build.div(step, self.stages)
+        invoke(self.emitter, "mbarrier_wait", self.empty(step), build.mod(build.add(lap, 1), 2))
+
+
+@dataclass(frozen=True)
+class SpecialisedProduct:
+    """A `Product`. The consumers are the first threads of the block, and the producer is its last warpgroup."""
+
+    problem: Problem
+    multiplier: WarpgroupTiles
+    depth: int
+    stages: int
+    left: Mapping[Expr, Staging]
+    right: Mapping[Expr, Staging]
+    boxes: Mapping[Staging, Boxes]  # the other operands come by cp.async
+    resident_blocks: int = 1
+    needs_arch_features: bool = True
+
+    def __str__(self) -> str:
+        ways = " and ".join(["TMA"] * bool(self.boxes) + ["cp.async"] * self._copies)
+        return f"{self.multiplier}, {self.stages} stage{'s' * (self.stages > 1)}, by {ways} in a warpgroup of its own"
+
+    @property
+    def tile(self) -> tuple[int, int, int]:
+        return self.multiplier.rows, self.multiplier.columns, self.depth
+
+    @property
+    def threads(self) -> int:
+        return self.multiplier.threads + WARPGROUP
+
+    @property
+    def _copies(self) -> bool:
+        return any(staging not in self.boxes for staging in (*self.left.values(), *self.right.values()))
+
+    @contextmanager
+    def compute(self, emitter: Emitter, thread: Expr, share: Share) -> Iterator[Fragment]:
+        consumers, lane = self.multiplier.threads, build.mod(thread, WARPGROUP)
+        left, right = (
+            {e: Stager(emitter, staging, lane, WARPGROUP, self.stages) for e, staging in side.items()}
+            for side in (self.left, self.right)
+        )
+        fillers = bool(self.boxes) + self._copies * WARPGROUP
+        ring = _Ring(emitter, thread, self.stages, fillers, consumers // WARP)
+        warpgroup = emitter.let(build.cast(Intrinsic(hopper("warpgroup"), (), I32), I64), "warpgroup")
+        kept, claimed = self._register_shares()
+        with emitter.block() as producer:
+            if kept:
+                invoke(emitter, f"shrink_registers<{kept}>")
+            sides = ((left, share.row), (right, share.column))
+            self._produce(emitter, ring, lane, share, [(s, first) for side, first in sides for s in side.values()])
+        with emitter.block() as consumer:
+            if claimed:
+                invoke(emitter, f"grow_registers<{claimed}>")
+            own = narrowed(emitter, "consumer", thread, consumers)
+            totals = starting_totals(emitter, self.problem, self.multiplier.fragment(emitter, own))
+            group = narrowed(emitter, "own_warpgroup", warpgroup, consumers // WARPGROUP)
+            self._consume(emitter, ring, (own, group), share, (left, right), totals)
+            yield totals
+        emitter.emit(If(build.eq(warpgroup, consumers // WARPGROUP), tuple(producer), tuple(consumer)))
+
+    def _register_shares(self) -> tuple[int, int]:
+        """For a producer's thread and a consumer's; zeros where an even share is enough."""
+        totals = sizes.words(self.problem.contraction) * self.multiplier.columns // 2
+        even = register_limit(self.threads) // 8 * 8
+        if even >= totals + 64:
+            return 0, 0
+        kept = _COPYING_REGISTERS if self._copies else _TMA_REGISTERS
+        return kept, (even * self.threads - kept * WARPGROUP) // self.multiplier.threads // 8 * 8
+
+    def _produce(
+        self, emitter: Emitter, ring: _Ring, lane: Expr, share: Share, stagers: list[tuple[Stager, Expr]]
+    ) -> None:
+        boxed = [(stager, first) for stager, first in stagers if stager.staging in self.boxes]
+        copied = [(stager, first) for stager, first in stagers if stager.staging not in self.boxes]
+        # A thread can announce its copies only when they have landed, so it does that some steps late.
+        lag = max(1, self.stages - 2) if copied else 0
+        leader = build.eq(lane, 0)
+        with (
+            emitter.when(build.TRUE if copied else leader),
+            emitter.loop("step", 0, build.add(share.steps, lag), unroll=1) as step,
+        ):
+            with emitter.when(build.le(lag, step) if copied else build.FALSE):
+                emitter.emit(Invoke(Primitive(f"tc_copy_async_wait<{lag - 1}>", ASYNC_HEADER)))
+                invoke(emitter, "fence_async_proxy")
+                invoke(emitter, "mbarrier_arrive", ring.full(build.sub(step, lag)))
+            with emitter.when(build.lt(step, share.steps) if copied else build.TRUE):
+                ring.wait_until_empty(step)
+                limit = self.problem.depth.tiles(self.depth)
+                number = narrowed(emitter, "next", build.add(share.first_step, step), limit)
+                k, stage = build.mul(number, self.depth), ring.stage(step)
+                with emitter.when(build.FALSE if not boxed else leader if copied else build.TRUE):
+                    invoke(emitter, "mbarrier_arrive_expect", ring.full(step), sum(s.staging.nbytes for s, _ in boxed))
+                    for stager, first in boxed:
+                        boxes = self.boxes[stager.staging]
+                        boxes.load(emitter, stager.tile(stage), share.batch, (first, k), ring.full(step))
+                load_now([stager.transfer(share.batch, first, k, stage) for stager, first in copied])
+            if copied:
+                emitter.emit(Invoke(Primitive("tc_copy_async_commit", ASYNC_HEADER)))
+
+    def _consume(
+        self,
+        emitter: Emitter,
+        ring: _Ring,
+        who: tuple[Expr, Expr],
+        share: Share,
+        stagers: tuple[dict[Expr, Stager], dict[Expr, Stager]],
+        totals: Fragment,
+    ) -> None:
+        """Starts a step before it waits for the one before, so that the matrix units never idle."""
+        thread, warpgroup = who
+        pending = min(1, self.stages - 1)
+        with emitter.loop("step", 0, share.steps, unroll=1) as step:
+            ring.wait_until_full(step)
+            left, right = ({e: stager.tile(ring.stage(step)) for e, stager in side.items()} for side in stagers)
+            self.multiplier.start(emitter, warpgroup, self.problem.contraction.accumulations, totals, (left, right))
+            self.multiplier.wait(emitter, totals, pending)
+            with emitter.when(build.both(build.le(pending, step), build.eq(build.mod(thread, WARP), 0))):
+                invoke(emitter, "mbarrier_arrive", ring.empty(build.sub(step, pending)))
+        if pending:
+            self.multiplier.wait(emitter, totals, 0)
+
+
+def choose_product(
+    problem: Problem, matrix: DType | None, context: Context[Gpu]
+) -> tuple[SpecialisedProduct, int] | None:
+    """With the number of parts. `None` leaves the contraction to `mma.sync`."""
+    options = context.options
+    if not options.wgmma or context.target.capability != 90 or matrix is None or matrix not in (F16, BF16):
+        return None
+    used = math.prod(min(flat.extent, PANEL) for flat in (problem.rows, problem.columns, problem.depth))
+    if used * _MOST_PADDING < PANEL**3 and not options.tile:
+        return None
+    depth = options.tile[2] if options.tile else _DEPTHS[0]
+    if depth not in _DEPTHS:
+        return None
+    for multiplier, split in sizes.ranked(problem, _candidates(problem, matrix, options), matrix, context):
+        steps = problem.depth.tiles(depth)
+        each = -(-steps // split)
+        if product := _fitted(problem, multiplier, depth, each, context):
+            return product, -(-steps // each)
+    return None
+
+
+def _candidates(problem: Problem, matrix: DType, options: Options) -> Iterator[WarpgroupTiles]:
+    for rows in _ROWS:
+        for columns in COLUMNS:
+            fits = sizes.words(problem.contraction) * columns // 2 <= _MOST_TOTALS
+            if fits and (not options.tile or options.tile[:2] == (rows, columns)):
+                yield WarpgroupTiles.of(rows, columns, matrix)
+
+
+def _fitted(
+    problem: Problem, by: WarpgroupTiles, depth: int, steps: int, context: Context[Gpu]
+) -> SpecialisedProduct | None:
+    """`None` if an operand has to be computed or moves in small pieces, which one warpgroup would do too slowly."""
+    left = stagings(problem.contraction.left, problem.rows, problem.depth, (by.rows, depth), by, context)
+    right = stagings(problem.contraction.right, problem.columns, problem.depth, (by.columns, depth), by, context)
+    operands = [*left.values(), *right.values()]
+    boxes = {staging: found for staging in operands if (found := Boxes.of(staging, context.memory))}
+    if not all(s in boxes or (s.asynchronous and s.width * by.dtype.bytes == CHUNK_BYTES) for s in operands):
+        return None
+    room = context.target.shared_bytes // (sum(staging.nbytes for staging in operands) + _BARRIER_BYTES)
+    stages = min(context.options.stages or max(2, min(_STAGES, room)), steps)
+    return SpecialisedProduct(problem, by, depth, stages, left, right, boxes) if stages <= room else None

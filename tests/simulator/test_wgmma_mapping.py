@@ -1,0 +1,113 @@
+"""Contractions under `Options(wgmma=True)`: which path each takes, and that its values are exact."""
+
+import numpy as np
+import pytest
+
+import tc
+from tc.ir.dtypes import BF16, F16
+from tc.runtime import nvrtc
+
+WGMMA = tc.Options(wgmma=True)
+TMA, BOTH, COPIES, FALLBACK = "by TMA in", "by TMA and cp.async in", "by cp.async in", "mma.sync"
+
+LINEAR = "def f<T>(T(M,K) A, T(N,K) B) -> (O) { O(m,n) +=! A(m,k) * B(n,k) }"
+CONVOLUTION = """def f<T>(T(N,H,W,C) X, T(M,3,3,C) K) -> (O) {
+    S(n,y,x,m) +=! (r >= 0 && r < H && s >= 0 && s < W) ? X(n,r,s,c) * K(m,p,q,c) : 0
+        where r = y + p - 1, s = x + q - 1, y in 0:H, x in 0:W
+    O = relu(S) }"""
+
+
+def small_integers(shapes, dtype=F16, seed=0):
+    """Their sums of products are exact in any order."""
+    rng = np.random.default_rng(seed)
+    return [rng.integers(-2, 3, shape).astype(dtype.numpy) if isinstance(shape, tuple) else shape for shape in shapes]
+
+
+def check(source, arguments, path, options=WGMMA):
+    f = tc.define(source).f
+    executable = f.compile(*arguments, backend="simulator", options=options)
+    assert path in executable.explain()
+    np.testing.assert_array_equal(
+        executable(*arguments).astype(float), f(*arguments, backend="reference").astype(float)
+    )
+    return executable
+
+
+@pytest.mark.parametrize("dtype", [F16, BF16])
+@pytest.mark.parametrize("left", ["m,k", "k,m"])
+@pytest.mark.parametrize("right", ["n,k", "k,n"])
+def test_either_major_order_with_ragged_tiles(left, right, dtype):
+    sizes = {"m": 136, "n": 200, "k": 328}
+    heads = [f"T({axes.upper()}) {name}" for name, axes in (("A", left), ("B", right))]
+    source = f"def f<T>({', '.join(heads)}) -> (O) {{ O(m,n) +=! A({left}) * B({right}) }}"
+    shapes = [tuple(sizes[axis] for axis in axes.split(",")) for axes in (left, right)]
+    tile = (128, 256, 64) if dtype is F16 else (64, 128, 128)
+    check(source, small_integers(shapes, dtype), TMA, tc.Options(wgmma=True, tile=tile, split=1))
+
+
+@pytest.mark.parametrize("stages, split", [(1, 1), (2, 1), (3, 2), (5, 1), (None, 4)])
+def test_stages_and_splits(stages, split):
+    options = tc.Options(wgmma=True, stages=stages, split=split)
+    check(LINEAR, small_integers([(70, 456), (72, 456)]), TMA, options)
+    check(CONVOLUTION, small_integers([(1, 9, 8, 48), (40, 3, 3, 48)]), BOTH, options)
+
+
+CASES = {
+    "batched": (
+        "def f<T>(T(B,M,H,K) Q, T(B,N,G,K) R) -> (O) { O(b,h,m,n) +=! Q(b,m,h,k) * R(b,n,h / 2,k) where h in 0:H }",
+        [(2, 70, 4, 64), (2, 48, 2, 64)],
+        TMA,
+    ),
+    "two depth axes": (
+        "def f<T>(T(P,M,K) A, T(N,P,K) B) -> (O) { O(m,n) +=! A(p,m,k) * B(n,p,k) }",
+        [(3, 72, 64), (80, 3, 64)],
+        TMA,
+    ),
+    "a depth that no box fits": (
+        "def f<T>(T(P,M,K) A, T(P,N,K) B) -> (O) { O(m,n) +=! A(p,m,k) * B(p,n,k) }",
+        [(5, 72, 40), (5, 80, 40)],
+        COPIES,
+    ),
+    "a window of the operands": (
+        "def f<T>(T(M,K) A, T(N,K) B) -> (O) { O(m,n) +=! A(m + 3, k + 8) * B(n,k) where k in 0:72 }",
+        [(80, 96), (64, 96)],
+        TMA,
+    ),
+    "gathered rows": (
+        "def f<T>(T(M,K) A, int32(R) I, T(N,K) B) -> (O) { O(r,n) +=! A(I(r),k) * B(n,k) }",
+        [(30, 128), np.arange(90, dtype=np.int32) * 7 % 30, (64, 128)],
+        BOTH,
+    ),
+    "siblings and an epilogue": (
+        """def f<T>(T(M,K) X, T(N,K) U, T(N,K) V, T(N) c) -> (O) {
+            G(m,n) +=! X(m,k) * U(n,k)
+            H(m,n) +=! X(m,k) * V(n,k)
+            O(m,n) = max(G(m,n), 0) * H(m,n) + c(n) }""",
+        [(130, 136), (136, 136), (136, 136), (136,)],
+        TMA,
+    ),
+    "a computed operand": (LINEAR.replace("A(m,k)", "T(max(A(m,k), 0))"), [(64, 64), (64, 64)], FALLBACK),
+    "rows that are not aligned": (LINEAR, [(64, 67), (64, 67)], FALLBACK),
+    "mostly padding": (LINEAR, [(16, 32), (32, 32)], FALLBACK),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_each_operand_takes_the_best_path_that_it_can(name):
+    source, shapes, path = CASES[name]
+    check(source, small_integers(shapes), path)
+
+
+def test_views():
+    a, b = small_integers([(140, 144), (80, 136)])
+    check(LINEAR, [a[::2, 8:], b], TMA)
+    check(LINEAR, [a[::-1, 8:], b], BOTH)
+    check(LINEAR, [a[:, 1:-7], b], FALLBACK)
+
+
+def test_only_sm_90_takes_it_and_only_when_asked():
+    f, specs = tc.define(LINEAR).f, [tc.Spec((4096, 4096), "float16")] * 2
+    for arch, options, built in [("sm_90", WGMMA, "sm_90a"), ("sm_90", None, "sm_90"), ("sm_80", WGMMA, "sm_80")]:
+        executable = f.compile(*specs, backend="simulator", arch=arch, options=options)
+        assert executable.plan["arch"] == built
+        assert ("wgmma" in executable.source) == (built == "sm_90a")

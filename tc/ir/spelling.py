@@ -198,7 +198,7 @@ class Speller:
             symbol, level = _BINARY[name]
             return _infix(self.exact(node.args[0]), symbol, self.texts[node.args[1]], level, node.dtype)
         texts, dtype = self._operands(node.args, narrow=name != "popcount" and _fits(node, I32))
-        dtype = BOOL if node.dtype is BOOL else dtype
+        dtype = BOOL if node.dtype is BOOL else I32 if name == "popcount" else dtype
         if name in _PREFIX:
             return Text(_PREFIX[name] + texts[0].at(_ATOM), dtype, _UNARY, texts[0].depth + 1)
         if name not in _BINARY:

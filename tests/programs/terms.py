@@ -105,7 +105,7 @@ class Terms:
     def subscripts(self, shape, conditions):
         unused = list(self.indices)
         found = [self.subscript(extent, unused, conditions) for extent in shape]
-        if conditions:
+        if conditions or None in found:
             self.explicit.update(self.indices)
         return None if None in found else found
 

@@ -62,10 +62,15 @@ def for_each(
 
     def visit(coordinates: Sequence[Expr]) -> list[Instruction]:
         with emitter.block() as code:
-            for_each(emitter, ranges[count:], {**point, **dict(zip(indices, coordinates))}, body)
+            for_each(emitter, ranges[count:], _extended(point, dict(zip(indices, coordinates))), body)
         return code
 
     emitter.emit(*nests.scan(box, tests, visit))
+
+
+def _extended(point: Point, more: Point) -> Point:
+    """The coordinates in `point` may be in terms of the indices in `more`."""
+    return dict(zip(point, walk.rewrite_all(point.values(), given=more))) | more
 
 
 def _unchecked(conditions: Iterable[Expr]) -> Iterator[Expr]:

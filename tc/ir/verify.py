@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from tc.diagnostics import InternalError, Origin
-from tc.ir import build, descent, walk
+from tc.ir import descent, walk
 from tc.ir.descent import Descent
 from tc.ir.dtypes import BOOL, I64, DType
 from tc.ir.expr import COMPARISONS, MATH, Check, Expr, Load, Op, Select, Tensor, Var
@@ -137,12 +137,10 @@ class _Checker:
             self.require(a.dtype is I64 and a.within is not None and a.within[0] == 0, f"{a.name} is not an axis")
         self.define(*axes)
 
-    def ranges(self, ranges: Sequence[Range], from_zero: bool = True) -> None:
+    def ranges(self, ranges: Sequence[Range]) -> None:
         for r in ranges:
             self.expression(r.lo, I64, "a bound")
             self.expression(r.hi, I64, "a bound")
-            fixed = build.known(r.lo) is not None and build.known(r.hi) is not None
-            self.require(r.constant or not (fixed and from_zero), f"{r.index.name} has constant bounds but is no axis")
             self.require(r.index.dtype is I64, f"{r.index.name} is not int64")
             self.define(r.index)
 
@@ -173,7 +171,7 @@ class _Checker:
 
     def loop(self, loop: Loop) -> Descent[None]:
         self.use(*(carry.initial for carry in loop.carries))
-        self.ranges([loop.range], from_zero=False)
+        self.ranges([loop.range])
         self.define(*(carry.current for carry in loop.carries))
         yield self.body(loop.body)
         self.origin = loop.origin

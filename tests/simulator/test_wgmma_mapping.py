@@ -5,7 +5,6 @@ import pytest
 
 import tc
 from tc.ir.dtypes import BF16, F16
-from tc.runtime import nvrtc
 
 WGMMA = tc.Options(wgmma=True)
 TMA, BOTH, COPIES, FALLBACK = "by TMA in", "by TMA and cp.async in", "by cp.async in", "mma.sync"

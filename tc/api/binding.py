@@ -81,15 +81,11 @@ class Binding:
     unit: Unit
     arguments: Mapping[str, Argument]
     arrays: Mapping[int, Array]  # by position
+    home: Place  # where the results go
 
     @property
     def positions(self) -> dict[str, int]:
         return {parameter.name: n for n, parameter in enumerate(self.unit.parameters)}
-
-    @property
-    def home(self) -> Place:
-        """Where the results go."""
-        return next((array.place for array in self.arrays.values()), HOST)
 
     def signature(self, values: Sequence[Any], copied: Container[int] = ()) -> Signature:
         """The arrays at the positions `copied` will be dense by the time a kernel sees them."""
@@ -97,7 +93,7 @@ class Binding:
         def value_of(name: str) -> Number:
             value = values[self.positions[name]]
             if isinstance(value, Spec):
-                raise ArgumentError(f"{self.unit.name}: {name} decides a shape, so pass its value and not a Spec")
+                raise ArgumentError(f"{self.unit.name}: {name} decides a shape or a loop, so pass its value")
             return number(value)
 
         in_place = {name: n for name, n in self.positions.items() if n in self.arrays and n not in copied}
@@ -116,7 +112,7 @@ def bind(unit: Unit, values: Sequence[Any], specs: bool = False) -> Binding:
         if libraries.reader(type(value))
     }
     _require_one_device(unit, arrays)
-    home = Binding(unit, {}, arrays).home
+    home = next((array.place for array in arrays.values()), HOST)
     arguments: dict[str, Argument] = {}
     for n, value in enumerate(values):
         if specs and isinstance(value, Spec):
@@ -125,7 +121,7 @@ def bind(unit: Unit, values: Sequence[Any], specs: bool = False) -> Binding:
             raise ArgumentError(f"{unit.name}: {label(unit, n)} is written to, so it must be an array, not {_a(value)}")
         if n < len(unit.parameters) and value is not OMITTED:
             arguments[unit.parameters[n].name] = _argument(unit, n, value, arrays.get(n))
-    return Binding(unit, arguments, dict(sorted(arrays.items())))
+    return Binding(unit, arguments, dict(sorted(arrays.items())), home)
 
 
 def _require_one_device(unit: Unit, arrays: Mapping[int, Array]) -> None:

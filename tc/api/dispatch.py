@@ -9,7 +9,6 @@ import functools
 import operator
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 from tc.api import backends, notices, runners
@@ -60,7 +59,7 @@ class Dispatcher:
         except TypeError:  # `backend` or `options` is not even hashable, which `_prepare` explains
             runner = None
         if type(runner) is tuple:
-            runner = self._runners.get(_with_constants(key, runner, values, words))
+            runner = self._runners.get(_with_constants(key, runner, values))
         if runner is None:
             arranged = arrange(self._unit, args, named or {}, outputs)
             constants: tuple[int, ...] = ()
@@ -70,7 +69,7 @@ class Dispatcher:
                 runner, constants = self._prepare(arranged, backend, options)
             if constants:
                 self._remember(key, constants)
-            self._remember(_with_constants(key, constants, values, words) if constants else key, runner)
+            self._remember(_with_constants(key, constants, values) if constants else key, runner)
         results = runner(values, words, unchecked)  # type: ignore[operator]
         return results[0] if len(results) == 1 else tuple(results) or None
 
@@ -99,8 +98,6 @@ class Dispatcher:
         found = specialise(unit, signature, chosen, settled)
         self._recompilations.record(_traits(signature, found.constants))
         constants = tuple(sorted(binding.positions[name] for name in found.constants))
-        # An array of rank 0 that became a constant is a number from here on.
-        binding = replace(binding, arrays={n: array for n, array in binding.arrays.items() if n not in constants})
         return runners.build(found, binding, chosen), constants
 
     def _differentiable(
@@ -158,11 +155,8 @@ def specialise(
     return found
 
 
-def _with_constants(key: Hashable, positions: tuple[int, ...], values: Sequence[Any], words: list[Any]) -> Hashable:
-    """The key of the runner for these constants. Their words become numbers, if they were addresses."""
-    for n in positions:
-        words[n] = number(values[n])
-    return key, positions, *[words[n] for n in positions]
+def _with_constants(key: Hashable, positions: tuple[int, ...], values: Sequence[Any]) -> Hashable:
+    return key, positions, *[number(values[n]) for n in positions]
 
 
 def _traits(signature: plans.Signature, constants: frozenset[str]) -> dict[tuple[str, str], object]:

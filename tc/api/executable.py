@@ -28,9 +28,9 @@ class Executable:
         self._unit = unit
         self._backend = backend
         self._found = specialise(unit, signature, backend, options)
-        constants = {name: signature.value_of(name) for name in self._found.constants}
+        numbers = {name: signature.value_of(name) for name in self._found.constants | self._found.read}
         # The caller's signature would keep its arrays alive.
-        self._signature = plans.Signature(signature.arguments, signature.layouts, constants.__getitem__)
+        self._signature = plans.Signature(signature.arguments, signature.layouts, numbers.__getitem__)
         self._expected = _outline(signature, self._found.constants)
         self._dispatcher = Dispatcher(unit, backend, self._admit)
 

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from tc.api import backends, interpreter, writes
 from tc.api.backends import Backend
 from tc.api.binding import Binding, is_written
-from tc.api.values import READERS
+from tc.api.values import READERS, number
 from tc.ir.arguments import ArrayArgument
 from tc.ir.dtypes import DType
 from tc.pipeline.plans import Checked, Planned
@@ -35,6 +36,8 @@ def unusable(binding: Binding, backend: Backend) -> list[int]:
 
 def build(found: Checked | Planned, binding: Binding, backend: Backend) -> Runner:
     writes.require_outputs(binding, result_types(found))
+    read = [binding.positions[name] for name in found.read]
+    binding = replace(binding, arrays={n: array for n, array in binding.arrays.items() if n not in read})
     count, stage = len(binding.unit.parameters), _stage(binding.home, backend)
     moved = unusable(binding, backend)
     if isinstance(found, Checked):
@@ -52,7 +55,16 @@ def build(found: Checked | Planned, binding: Binding, backend: Backend) -> Runne
             run = writes.written_directly(direct, run, binding, [b.zeroed for b in result_buffers(found.plan)])
     if stage.device is not None:
         run = cuda.on_device(run, stage, {array.place for array in binding.arrays.values()})
-    return writes.protected(run, binding)
+    return writes.protected(_reading(run, read) if read else run, binding)
+
+
+def _reading(inner: Runner, read: Sequence[int]) -> Runner:
+    """Passes on the values of some arrays of rank 0, in the place of their addresses."""
+
+    def run(values: Sequence[Any], words: list[Any], unchecked: bool) -> list[Any]:
+        return inner(values, [number(values[n]) if n in read else word for n, word in enumerate(words)], unchecked)
+
+    return run
 
 
 def _stage(home: Place, backend: Backend) -> Place:

@@ -36,6 +36,7 @@ class Specialised:
     """A program or its plan, good for any arguments of this signature that have these constants."""
 
     constants: frozenset[str]
+    read: frozenset[str]  # the arrays of rank 0 that it takes as numbers
     warnings: tuple[str, ...]
 
 
@@ -61,7 +62,7 @@ def check(unit: front.Unit, signature: Signature) -> Checked:
     while True:
         try:
             checked = unit.check({**signature.arguments, **read})
-            return Checked(checked.constants | read.keys(), checked.warnings, checked.program)
+            return Checked(checked.constants, frozenset(read), checked.warnings, checked.program)
         except sema.NeedsValue as need:
             read[need.parameter] = NumberArgument(signature.value_of(need.parameter))
 
@@ -77,13 +78,11 @@ def plan(unit: front.Unit, signature: Signature, target: Gpu | Cpu, options: Opt
         if not found.constants <= asked:
             return pickle.dumps(found.constants)
         flat = front.flatten(found.program)
-        layouts = {name: layout for name, layout in signature.layouts.items() if name not in found.constants}
         with front.running("code generation", unit.name):
             from tc.pipeline import back  # the larger half of the compiler, which a warm start does not import
 
-            return pickle.dumps(
-                Planned(found.constants, found.warnings, back.compile_plan(flat, layouts, target, options))
-            )
+            made = back.compile_plan(flat, signature.layouts, target, options)
+        return pickle.dumps(Planned(found.constants, found.read, found.warnings, made))
 
     while True:
         values = repr([(name, signature.value_of(name)) for name in sorted(asked)])

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from tc.diagnostics import ArgumentError, BackendError, BoundsError
-from tc.ir.dtypes import BOOL, I64, U8, DType
+from tc.ir.dtypes import F32, F64, I64, U8, DType
 from tc.plan import SCRATCH, STATUS, Buffer, Plan
 from tc.runtime.executor import Executor
 from tc.runtime.places import HOST, Allocator, Place
@@ -16,6 +16,7 @@ from tc.runtime.places import HOST, Allocator, Place
 # Takes the arguments followed by any outputs; the address or number that each holds; and `unchecked`. Gives results.
 Runner = Callable[[Sequence[Any], list[Any], bool], list[Any]]
 
+_OVERFLOWS = {F32: 2.0**128 - 2.0**103, F64: 2**1024 - 2**970}  # the least that rounds to infinity
 _HOST_ALIGNMENT = 128  # of scratch; NumPy promises only 16, and vectors should not straddle cache lines
 
 
@@ -74,19 +75,19 @@ def _allocator(plan: Plan, buffer: Buffer, place: Place) -> Allocator:
 def converter(name: str, dtype: DType) -> Callable[[Any], int | float]:
     """Makes a Python number fit to be passed as a scalar of this type."""
     least, most = dtype.limits
+    overflow = _OVERFLOWS.get(dtype, math.inf)
 
     def to_float(value: float) -> float:
-        try:
-            return float(value)
-        except OverflowError:
-            raise ArgumentError(f"{name} is an integer too large for any float") from None
+        if overflow <= abs(value) < math.inf:
+            raise ArgumentError(f"{name} is too large for its type, {dtype}; pass inf if that is meant")
+        return float(value)
 
     def to_integer(value: int) -> int:
         if not least <= value <= most:
             raise ArgumentError(f"{name} is {value}, but its type, {dtype}, holds only {least} to {most}")
         return value
 
-    return to_float if dtype.is_float else bool if dtype is BOOL else to_integer
+    return to_float if dtype.is_float else to_integer
 
 
 def launcher(

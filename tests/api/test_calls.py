@@ -20,6 +20,7 @@ def apply(float(N) X, def g) -> (Y) { Y(i) = g(X(i)) }
 def twice(float x) -> (y) { y = 2 * x }
 def gather(float(N) X, int32(M) at) -> (Y) { Y(m) = X(at(m)) }
 def scalars(int8 a, uint64 b, bool c, half d) -> (p, q, r, s) { p = a  q = b  r = c  s = d }
+def halve(float x, int times) -> (y) { y = x  for t in 0:times { y = y / 2 } }
 def identity<T>(T x) -> (y) { y = x }
 """
 X = np.arange(6, dtype=np.float32)
@@ -115,8 +116,14 @@ def test_scalars_keep_their_values_or_are_refused(program, backend):
     assert [r.item() for r in results] == [-128, 2**64 - 1, True, np.inf]
     with pytest.raises(tc.ArgumentError, match="128"):
         program.scalars(128, 2**64 - 1, True, 1.0, backend=backend)
-    with pytest.raises(tc.ArgumentError, match="too large"):
-        program.twice(10**400, backend=backend)
+    program.scalars(0, 0, 1, 1.0, backend=backend)
+    with pytest.raises(tc.ArgumentError, match="c is 2"):
+        program.scalars(0, 0, 2, 1.0, backend=backend)
+    assert program.twice(-np.inf, backend=backend) == -np.inf
+    assert program.twice(2**70, backend=backend) == 2.0**71
+    for huge in (1e39, 10**400):
+        with pytest.raises(tc.ArgumentError, match="too large"):
+            program.twice(huge, backend=backend)
     assert [program.identity(n, backend=backend).item() for n in (1, 2**40, 0.5)] == [1, 2**40, 0.5]
 
 
@@ -131,6 +138,11 @@ def test_an_array_of_rank_0_is_read_when_it_decides_a_shape(program, backend):
     for value in (2, 3, 2):
         step[...] = value
         assert_array_equal(program.every(X, step, backend=backend), X[::value])
+
+
+def test_an_array_of_rank_0_that_counts_a_loop_never_recompiles(program, backend, compilations):
+    assert [program.halve(8.0, np.array(n, np.int32), backend=backend) for n in range(4)] == [8, 4, 2, 1]
+    assert len(compilations) == 1
 
 
 def test_defs_as_arguments(program, backend):

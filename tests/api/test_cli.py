@@ -98,7 +98,7 @@ def test_mistakes_get_one_message(tc, line, words):
     ("stage", "words"),
     [
         ("inlined", "def scale("),
-        ("schedule", "scale"),
+        ("schedule", "y = 2 * x"),
         ("cuda", "__global__"),
         ("c", "scale"),
         ("explain", "1 launch"),

@@ -5,7 +5,6 @@ import multiprocessing
 import sys
 import threading
 import time
-import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -57,20 +56,18 @@ def test_a_child_can_call_and_compile_though_a_thread_was_compiling_at_the_fork(
     assert child.exitcode == 0
 
 
-def growth(action):
+def blocks():
     gc.collect()
-    tracemalloc.start()
-    action()
-    gc.collect()
-    size = tracemalloc.get_traced_memory()[0]
-    tracemalloc.stop()
-    return size
+    return sys.getallocatedblocks()
 
 
 def test_memory_is_flat_over_100000_calls():
     rows, x = tc.define(ROWS).rows, np.ones((3, 5), np.float32)
     rows(x, 0.5)
-    assert growth(lambda: all(rows(x, n + 0.5) is not None for n in range(100_000))) < 20_000
+    before = blocks()
+    for n in range(100_000):
+        rows(x, n + 0.5)
+    assert blocks() - before < 100
 
 
 @pytest.mark.parametrize(("name", "most"), [("reference", 16), pytest.param("cpu", 256, marks=pytest.mark.slow)])
@@ -85,9 +82,9 @@ def test_1000_shapes_warn_once_and_are_not_all_kept(name, most, monkeypatch):
     with pytest.warns(tc.TCWarning, match="rows has been compiled 32 times.*the shape of X keeps changing") as caught:
         call(range(1, 401))
     assert len(caught) == 1
-    objects = (gc.collect(), len(gc.get_objects()))[1]
+    before = blocks()
     call(range(401, 1001))
-    assert (gc.collect(), len(gc.get_objects()))[1] - objects < 600
+    assert blocks() - before < 600 * 25  # a runner is about 100; NumPy's own cache of einsum paths takes 10
     if name == "cpu" and sys.platform == "linux":
         with open("/proc/self/maps") as maps:
             assert len({line.split()[-1] for line in maps if "/compiled/" in line}) < 900

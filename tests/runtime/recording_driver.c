@@ -39,6 +39,7 @@ int cuTensorMapEncodeTiled(uint64_t* map, int type, unsigned rank, uint64_t addr
 
 int tc_getDevice(void) { return device; }
 int tc_getDeviceCount(void) { return 2; }
+int tc_pointerGetMemoryType(void) { return 0; }
 int tc_streamIsCapturing(void) { return capturing; }
 void* tc_setDevice(int number) { device = number; return none(); }
 void* tc_ignored(void) { return none(); }

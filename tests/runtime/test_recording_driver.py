@@ -27,7 +27,10 @@ SCENARIOS = {}
 RUNTIME = {
     **{name: name for name in ("getDevice", "getDeviceCount", "setDevice", "streamIsCapturing", "malloc")},
     **{name: name for name in ("memset", "memcpy", "eventCreateWithFlags", "eventRecord", "streamWaitEvent")},
-    "memsetAsync": "memset", "memcpyAsync": "memcpy", "hostAlloc": "malloc",
+    "memsetAsync": "memset",
+    "memcpyAsync": "memcpy",
+    "hostAlloc": "malloc",
+    "pointerGetMemoryType": "pointerGetMemoryType",
     **dict.fromkeys(["_ensure_context", "free", "freeHost", "streamSynchronize", "eventDestroy"], "ignored"),
 }
 

@@ -30,7 +30,8 @@ def check_body(frame: Frame) -> Instance:
     frame.scalars.update({name: Scalar.integer(length) for name, length in frame.signature.sizes})
     parameters = _bind_parameters(frame)
     initial = dict(frame.tensors)
-    _check_dimensions(frame)
+    if not frame.session.probing:
+        _check_dimensions(frame)
     zeros = [_declare(frame, result, result.type) for result in body.results if result.type]
     _block(frame, body.statements)
 

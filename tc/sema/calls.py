@@ -172,7 +172,8 @@ class _Call:
 
     def batched(self, parameter: tree.Parameter, type_: tree.Type, array: Array, node: tree.Node) -> Exception:
         described, rank = binding.declaration(self.callee.name, parameter), len(type_.dimensions)
-        problem = f"{described} has {binding.rank_in_words(type_)}, but {quoted(node.span)} has {count(len(array.axes), 'label')}"
+        found = f"{quoted(node.span)} has {count(len(array.axes), 'label')}"
+        problem = f"{described} has {binding.rank_in_words(type_)}, but {found}"
         if len(array.axes) > rank:
             items = [*dict.fromkeys(map(labels.shown, (array.labels or ())[:-rank])), *"*" * rank]
             problem += f"; labels do not batch a call, but a view does: `{array.name}({listed(items)})`"

@@ -113,6 +113,8 @@ class Graph:
     def _reduces_dots(self, use: Use) -> bool:
         carriers = {p.name for p in use.definition.parameters if p.type and any(map(_has_dots, p.type.dimensions))}
 
+        rank = max((len(p.type.dimensions) for p in use.definition.parameters if p.type), default=0)
+
         def carries(root: tree.Node) -> bool:
             return any(isinstance(node, Read | Access) and node.name in carriers for node in tree.walk(root))
 
@@ -126,20 +128,15 @@ class Graph:
                         continue
                     items = argument.items if isinstance(argument, Access) else ()
                     mapped = _has_dots(argument) and any(isinstance(item, tree.Star | tree.Slice) for item in items)
-                    if not mapped and not self._passes_dots(callee, parameter.type, use, argument):
+                    # The callee's `...` takes in all of the caller's only if it names no more axes.
+                    passed_on = (
+                        any(map(_has_dots, parameter.type.dimensions)) and len(parameter.type.dimensions) <= rank
+                    )
+                    if not mapped and (not passed_on or self.reduces_dots(callee)):
                         return True
             if carries(statement.value) or any(map(_has_dots, statement.targets)):
                 carriers.update(target.name.id for target in statement.targets)
         return False
-
-    def _passes_dots(self, callee: Use, type_: tree.Type, caller: Use, argument: tree.Node) -> bool:
-        """Whether the callee takes the caller's `...` as its own, and does not reduce over it."""
-        if not any(map(_has_dots, type_.dimensions)) or self.reduces_dots(callee):
-            return False
-        given = (p.type for p in caller.definition.parameters if isinstance(argument, Read) and p.name == argument.name)
-        ranks = [len(t.dimensions) for t in given if t]
-        ranks = ranks or [len(p.type.dimensions) for p in caller.definition.parameters if p.type]
-        return len(type_.dimensions) <= max(ranks)
 
 
 def check_module(definitions: Sequence[Definition]) -> list[Definition]:

@@ -62,7 +62,9 @@ def _hull(domain: Domain, index: Var, guard: Guard) -> tuple[int, int, Reach | N
 
 
 def cover(domain: Domain, ranges: Sequence[Range], guard: Guard) -> Cover:
-    axes, positions, checks = [], [], []
+    axes: list[Var] = []
+    positions: list[Expr] = []
+    checks: list[Expr] = []
     given: dict[Expr, Expr] = {}
     for r in ranges:
         if r.constant:

@@ -67,7 +67,9 @@ def floating(frame: Frame, operands: Sequence[Scalar], make: Callable[..., Expr]
 
 
 def _operand(value: Scalar, dtype: DType) -> Expr:
-    return build.cast(value.index, dtype) if value.adapts and dtype in (U32, U64) else value.to(dtype.wide)
+    if value.adapts and dtype in (U32, U64):
+        return build.cast(value.index, dtype) if value.constant is None else build.const(value.constant, dtype)
+    return value.to(dtype.wide)
 
 
 def _uses(frame: Frame, name: str, operands: Sequence[Scalar]) -> Uses:
@@ -210,7 +212,11 @@ def convert(value: Scalar, dtype: DType) -> Scalar:
     expr = value.to(dtype)
     if dtype.is_float:
         return Scalar(expr, dtype, value.uses | FLOAT)
-    if not value.uses.opaque and value.fits(dtype) and (dtype.bits == 64 and value.uses.is_size or _is_faithful(value)):
+    if (
+        not value.uses.opaque
+        and value.fits(dtype)
+        and ((dtype.bits == 64 and value.uses.is_size) or _is_faithful(value))
+    ):
         return Scalar(expr, dtype, value.uses, exact=value.index, constant=value.constant)
     uses = replace(value.uses, curved=True) if value.uses.indices else value.uses
     return Scalar(expr, dtype, uses, constant=build.known(expr) if uses.is_size else None)

@@ -206,7 +206,7 @@ class _Resolver:
             raise _error(dots[0].span, f"no parameter of {self.definition.name.id} has `...`, so it stands for nothing")
         if len(dots) > 1:
             raise _error(dots[1].span, "`...` can appear only once in a list")
-        resolved = []
+        resolved: list[tree.Node] = []
         for item in items:
             if isinstance(item, tree.Named):
                 raise _error(item.span, "only the arguments of a def can be named")

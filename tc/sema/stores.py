@@ -200,7 +200,7 @@ class Store:
 
     def is_injective(self, selections: Sequence[Selection], subscripts: Sequence[Expr]) -> bool:
         indices = {r.index for r in self.free}
-        plain = set()
+        plain: set[Expr] = set()
         for subscript in subscripts:
             varying = [t for t in build.linear(subscript).terms if indices.intersection(walk.variables(t))]
             plain.update(varying if len(varying) == 1 else ())

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import unicodedata
+from collections.abc import Iterator
 from typing import NamedTuple, NoReturn
 
 from tc.diagnostics import MAX_NESTING, MAX_STATEMENTS, CompileError, Source, Span
@@ -26,6 +27,9 @@ _TOKEN = re.compile(
       | (?P<END>\Z)
     )""",
     re.VERBOSE,
+)
+_STATEMENT = re.compile(  # the second choice passes over `where t =` and named arguments
+    r"\#[^\n]*|(?:\bwhere\b|[(,])\s*+\w++\s*+=|(?P<head>\bdef\b)|(?<![=<>!])(?P<assign>=)(?!=)"
 )
 _KINDS = dict.fromkeys(ELEMENTS, "ELEMENT") | {word: word for word in KEYWORDS}
 _UNARY = frozenset("-+!~")
@@ -86,8 +90,7 @@ def _refuse_foreign(source: Source, text: str, start: int) -> NoReturn:
     _refuse(source, start, start + len(text), f"`{text}` is not part of TC; {advice}")
 
 
-def _scan(source: Source, first: int, last: int) -> list[Token]:
-    tokens = []
+def _scan(source: Source, first: int, last: int) -> Iterator[Token]:
     previous = Token("", "", -1, -1)
     for match in _TOKEN.finditer(source.text, first, last):
         kind = match.lastgroup or ""
@@ -107,42 +110,44 @@ def _scan(source: Source, first: int, last: int) -> list[Token]:
         elif kind == "END":
             break
         previous = Token(kind, text, start, end)
-        tokens.append(previous)
-    return tokens
+        yield previous
 
 
 def _begins_statement(source: Source, before: Token, bracket: Token) -> bool:
     return before.kind in ("{", "}", ";", ")", "NUMBER") or "\n" in source.text[before.end : bracket.start]
 
 
-def _structure(source: Source, tokens: list[Token]) -> None:
-    """Marks each `(` that opens a list of targets, and applies the limits that need no parsing, which is slower."""
-    brackets: list[int] = []
-    closed = (0, -2)  # where the last outermost pair opened and closed
-    blocks = signs = statements = 0
-    for n, (kind, _, start, end) in enumerate(tokens):
-        signs = signs + 1 if kind in _UNARY else 0
-        if kind == "(":
-            brackets.append(n)
-        elif kind == ")" and brackets:
-            closed = brackets.pop(), n
-        elif kind in ("{", "}"):
-            blocks += 1 if kind == "{" else -1
-            statements = statements if blocks else 0
-        elif kind in ("=", "ASSIGN") and not brackets:
-            opened = closed[0]
-            if closed[1] == n - 1 and _begins_statement(source, tokens[opened - 1], tokens[opened]):
-                tokens[opened] = tokens[opened]._replace(kind="OPEN_TARGETS")
-            statements += n < 2 or tokens[n - 2].kind not in ("where", ",")
-        if len(brackets) > MAX_NESTING + 1 or signs > MAX_NESTING + 1 or blocks > MAX_NESTING + 1:
-            _refuse(source, start, end, TOO_DEEP)
+def _count_statements(source: Source, first: int, last: int) -> None:
+    """Refuses a def that is too long before it is parsed, which would take more than a second."""
+    statements = 0
+    for match in _STATEMENT.finditer(source.text, first, last):
+        statements = 0 if match.lastgroup == "head" else statements + (match.lastgroup == "assign")
         if statements > MAX_STATEMENTS:
-            _refuse(source, start, end, f"this def has more than {MAX_STATEMENTS:,} statements; use a `for` loop")
+            _refuse(source, *match.span(), f"this def has more than {MAX_STATEMENTS:,} statements; use a `for` loop")
 
 
 def tokenize(source: Source, first: int, last: int) -> list[Token]:
-    tokens = _scan(source, first, last)
-    _structure(source, tokens)
+    """Also marks each `(` that opens a list of targets, and refuses runaway nesting as soon as it is seen."""
+    if source.text.count("=", first, last) > MAX_STATEMENTS:
+        _count_statements(source, first, last)
+    tokens: list[Token] = []
+    brackets: list[int] = []
+    opened = blocks = signs = 0
+    for token in _scan(source, first, last):
+        kind = token.kind
+        signs = signs + 1 if kind in _UNARY else 0
+        if kind == "(":
+            brackets.append(len(tokens))
+        elif kind == ")" and brackets:
+            opened = brackets.pop()
+        elif kind in ("{", "}"):
+            blocks += 1 if kind == "{" else -1
+        elif kind in ("=", "ASSIGN") and not brackets and opened and tokens[-1].kind == ")":
+            if _begins_statement(source, tokens[opened - 1], tokens[opened]):
+                tokens[opened] = tokens[opened]._replace(kind="OPEN_TARGETS")
+        if max(len(brackets), signs, blocks) > MAX_NESTING + 1:
+            _refuse(source, token.start, token.end, TOO_DEEP)
+        tokens.append(token)
     return tokens
 
 

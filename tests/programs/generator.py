@@ -144,9 +144,9 @@ class Body:
         self.tensors.append(self.declare(Tensor(self.name("X"), dtype, shape, max(-low, high - 1), inout)))
         self.recipes.append(Argument(dtype, shape, low, high, self.unit.exact, self.layout()))
 
-    def positions(self, shape, extent):
+    def positions(self, shape, extent, dtypes=("int32", "int64")):
         """A new parameter whose elements are in `0:extent`."""
-        tensor = self.declare(Tensor(self.name("P"), self.random.choice(["int32", "int64"]), shape, extent))
+        tensor = self.declare(Tensor(self.name("P"), self.random.choice(dtypes), shape, extent))
         self.recipes.append(Argument(tensor.dtype, shape, 0, extent, True, self.layout()))
         return tensor.name
 
@@ -219,7 +219,7 @@ class Body:
         for i in names(outer):
             choices += [f"0:min({i} + 1, {n})", f"max(0, {i} - 1):min({n}, {i} + 2)"]
         if outer and self.is_entry and self.chance(0.4):
-            lo, hi = (self.positions((outer[0].extent,), n + 1) for _ in range(2))
+            lo, hi = (self.positions((outer[0].extent,), n + 1, ["int32"]) for _ in range(2))
             return f"{lo}({outer[0].name}):{hi}({outer[0].name})"
         return self.random.choice(choices)
 

@@ -188,13 +188,15 @@ class Terms:
             return a
         if kind == "unary":
             return self.unary(a, dtype)
+        if kind == "quotient" and dtype in FLOATS:
+            return Term(f"floor({a.text} / 3)", a.bound + 1)
         b = self.loose(dtype) if self.chance(0.3) else self.term(dtype, depth - 1, 30 if self.exact else 3)
         if kind == "sum":
             return Term(f"({a.text} {self.random.choice('+-')} {b.text})", a.bound + b.bound)
         if kind == "product":
             return Term(f"({a.text} * {b.text})", a.bound * b.bound)
         if kind == "quotient":
-            return Term(f"floor({a.text} / 3)" if dtype in FLOATS else f"({a.text} / {b.text})", a.bound + 1)
+            return Term(f"({a.text} / {b.text})", a.bound)
         names = ["min", "max"] + ["fmin", "fmax"] * (dtype in FLOATS)
         return Term(f"{self.random.choice(names)}({a.text}, {b.text})", max(a.bound, b.bound))
 

@@ -19,7 +19,7 @@ _PREDEFINED = """threadIdx blockIdx blockDim gridDim warpSize main linux unix i3
     stderr defined isnan isinf isfinite signbit min max abs major minor math_errhandling alloca uint2 uint4"""
 _RESERVED = frozenset([*_KEYWORDS.split(), *_PREDEFINED.split(), *MATH, *(f"{name}f" for name in MATH)])
 # Our own prefixes and CUDA's, and anything in the style of a macro from a system header.
-_TAKEN = re.compile(r"(?i:tc_|cuda|cu_)|[A-Z][A-Z0-9]*_|[A-Z]{3}")
+_TAKEN = re.compile(r"(?i:tc_|cuda|cu_)|[A-Z][A-Z0-9]*_[A-Z0-9]|[A-Z]{3}[A-Z0-9]*$")
 
 
 def identifier(name: str) -> str:

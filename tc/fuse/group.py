@@ -159,7 +159,7 @@ def _feeds(run: Sequence[_Group], following: _Group) -> bool:
 
 def _finished(run: Sequence[_Group], readers: dict[Tensor, set[Step | None]]) -> Kernel:
     members = [step for g in run for step in g.steps]
-    stored = {t for step in members for t in writes(step) if not readers[t] or not readers[t].issubset(members)}
+    stored = {t for step in members for t in writes(step) if not readers[t].issubset(members)}
     stored.update(t for s in members if isinstance(s, Update) or _checks_unread(s, readers) for t in writes(s))
     kernel = kernel_of(members, [pair for g in run for pair in g.siblings])
     return replace(kernel, stored=frozenset(stored), boundary=run[-1].boundary)
@@ -167,7 +167,7 @@ def _finished(run: Sequence[_Group], readers: dict[Tensor, set[Step | None]]) ->
 
 def _checks_unread(step: Step, readers: dict[Tensor, set[Step | None]]) -> bool:
     """Whether only storing the value makes sure that each of its elements is checked."""
-    if not isinstance(step, Map) or not graph.is_checked(step):
+    if isinstance(step, Loop) or not graph.is_checked(step):
         return False
     return not any(
         graph.reads_all(reader, load)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import math
 from collections import Counter
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import replace
 
 from tc.fuse import graph
@@ -37,6 +37,7 @@ def _all_reads(body: Iterable[Node]) -> Iterator[Tensor]:
 class _Tidying:
     def __init__(self, program: Program) -> None:
         self.same: dict[Tensor, Tensor] = {}
+        self.filled: dict[Tensor, Expr] = {}  # with one constant
         self.readers = Counter([*_all_reads(program.body), *graph.outputs(program)])
         inout = {parameter for parameter, _ in program.updates}
         self.constant = {p for p in program.parameters if isinstance(p, Tensor) and p not in inout}
@@ -49,7 +50,7 @@ class _Tidying:
             if isinstance(step, Loop):
                 yield from self._loop(step, computed)
                 continue
-            step = _simplest(step)
+            step = _simplest(step, self.filled)
             if isinstance(step, Update):
                 # The base has to be written or copied anyway, so one pass can write all of the target.
                 fresh = step.base in self.constant or (step.base in maps and self.readers[step.base] == 1)
@@ -60,6 +61,8 @@ class _Tidying:
                 continue
             if isinstance(step, Map):
                 maps.add(step.target)
+                if isinstance(step.value, Const):
+                    self.filled[step.target] = step.value
             yield step
 
     def _loop(self, loop: Loop, computed: dict[Hashable, Tensor]) -> Iterator[Step]:
@@ -92,7 +95,7 @@ def _copied(statement: Statement) -> Tensor | None:
     return None
 
 
-def _simplest(statement: Statement) -> Statement:
+def _simplest(statement: Statement, filled: Mapping[Tensor, Expr]) -> Statement:
     target, over = statement.target, domain(statement)
     if volume(over) == 0:
         if isinstance(statement, Update):
@@ -103,20 +106,27 @@ def _simplest(statement: Statement) -> Statement:
         return Map(target, statement.axes, value, statement.origin)
 
     single: dict[Expr, Expr] = {r.index: build.const(0) for r in over if r.constant and r.index.extent == 1}
-    if single or any(tensor.size == 0 for tensor in reads(statement)):
-        statement = statement.rewritten(lambda roots: walk.rewrite_all(roots, _never_read, single))
+    if single or any(tensor.size == 0 or tensor in filled for tensor in reads(statement)):
+        statement = statement.rewritten(
+            lambda roots: walk.rewrite_all(roots, functools.partial(_known, filled), single)
+        )
     if isinstance(statement, Map) or (isinstance(statement, Reduce) and statement.op.startswith("arg")):
         return statement
     statement = replace(statement, ranges=tuple(r for r in statement.ranges if r.index not in single))
     if isinstance(statement, Reduce):
         if not statement.ranges:
             return Map(target, statement.axes, statement.value, statement.origin)
+        if statement.op == "add" and isinstance(statement.value, Const) and all(r.constant for r in over):
+            return Map(target, statement.axes, build.mul(statement.value, volume(statement.ranges)), statement.origin)
         return replace(statement, value=_scaled(statement.value)) if statement.op == "add" else statement
     return statement
 
 
-def _never_read(e: Expr) -> Expr | None:
-    return build.const(0, e.dtype) if isinstance(e, Load) and e.tensor.size == 0 else None
+def _known(filled: Mapping[Tensor, Expr], e: Expr) -> Expr | None:
+    """A load of a tensor that holds one constant, or of an empty one, which is never evaluated."""
+    if not isinstance(e, Load) or walk.has_checks(e):
+        return None
+    return filled.get(e.tensor) if e.tensor.size else build.const(0, e.dtype)
 
 
 def _scaled(term: Expr) -> Expr:

@@ -23,7 +23,7 @@ from tc.schedule.memory import Memory, Placement, aligned
 
 Known = dict[Expr, Expr]  # what stands for each node that has been evaluated
 
-_DEEPEST = 12  # an expression nested deeper than this is given a name
+_DEEPEST = 6  # an expression nested deeper than this is given a name
 _LARGEST_TERNARY = 24  # nodes in the sides of a guarded read that is written as ?: rather than as an if
 _LONGEST_COMMENT = 160
 

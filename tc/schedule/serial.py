@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -90,7 +91,8 @@ class Accumulator:
 
     def __init__(self, emitter: Emitter, monoid: Monoid) -> None:
         self.emitter, self.monoid = emitter, monoid
-        self.cells: tuple[Element, ...] = tuple(emitter.mutable(monoid.targets[0].name, e) for e in monoid.identity)
+        names = itertools.cycle(target.name for target in monoid.targets)
+        self.cells: tuple[Element, ...] = tuple(map(emitter.mutable, names, monoid.identity))
 
     def set(self, state: State, known: Known | None = None) -> None:
         """The new state may be in terms of the old one."""

@@ -72,14 +72,20 @@ CASES = {
     "a swap": (
         "def f(inout float(N) a, inout float(N) b) -> () { t = a  a(i) = b(i)  b(i) = t(i) }",
         [VECTOR, -VECTOR],
-        1,
-        False,
+        3,
+        True,
     ),
     "a transpose in place": ("def f(inout float(N, N) A) -> () { A(i, j) = A(j, i) }", [SQUARE], 2, True),
     "a shift in place": ("def f(inout float(N) A) -> () { A(i) = A(i + 1) }", [VECTOR], 2, True),
     "one half from the other": (
         "def f(inout float(N) A) -> () { A(i) = A(i + N / 2) where i in 0:N / 2 }",
         [VECTOR],
+        1,
+        False,
+    ),
+    "a count of elements": (
+        "def f(float(...) X) -> (O) { one(...) = 1 where exists X(...)  n +=! one(...)  O(...) = X(...) / n }",
+        [MATRIX],
         1,
         False,
     ),
@@ -139,7 +145,7 @@ def test_values(name, backend):
     assert_agrees(last_def(source), args, backend)
 
 
-@pytest.mark.parametrize("name", ["a normalisation", "a swap", "carried values that swap"])
+@pytest.mark.parametrize("name", ["a normalisation", "an optimiser's step", "carried values that swap"])
 def test_values_without_fusion(name):
     source, args, count, _ = CASES[name]
     unfused = tc.Options(fuse=False)

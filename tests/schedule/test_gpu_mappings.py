@@ -61,12 +61,17 @@ CASES = {
         lambda: [random(2, 40, 7, 7), random(2, 7, 7, 40)],
         "transpose",
     ),
-    "short rows": (SOFTMAX, lambda: [random(301, 3)], "row reduction.*kept"),
+    "short rows": (SOFTMAX, lambda: [random(301, 3)], "direct reduction.*kept"),
     "rows in a warp": (SOFTMAX, lambda: [masked(67, 36)], "row reduction.*kept"),
     "rows in a block": (SOFTMAX, lambda: [random(5, 2048, dtype="bfloat16")], "runs of 8, kept"),
+    "rows of two axes": (
+        "def f(float(N, C, S) X, float(C) w) -> (O) { m(n) max=! X(n, c, s)  O(n, c, s) = (X(n, c, s) - m(n)) * w(c) }",
+        lambda: [random(2, 35, 768), random(35)],
+        "row reduction",
+    ),
     "odd rows": (SOFTMAX, lambda: [masked(6, 1001)], "kept.*peeled"),
     "odd misaligned rows": (SOFTMAX, lambda: [random(3 * 515 + 3)[3:].reshape(3, 515)], "peeled"),
-    "rows too long to keep": (SOFTMAX, lambda: [masked(4, 40_001)], "2 passes"),
+    "rows too long to keep": (SOFTMAX, lambda: [masked(4, 50_001)], "2 passes"),
     "running softmax": (LOSS, lambda: [masked(5, 40_001), random(5, dtype="int64")], "1 pass"),
     "running variance": (MOMENTS, lambda: [random(3, 40_004) + np.float32(300)], "1 pass"),
     "several reductions": (
@@ -105,7 +110,7 @@ CASES = {
         "row reduction",
     ),
     "two dependent ranges": (
-        "def f(float(N, N) X) -> (s) { s(i) +=! X(j, k) where i in 0:N, j in 0:i, k in j:N }",
+        "def f(float(N, N) X) -> (s) { s(i) +=! X(j, k) where i in 0:N, j in 0:i, k in i:N }",
         lambda: [random(19, 19)],
         "general",
     ),

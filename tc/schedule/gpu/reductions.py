@@ -14,7 +14,8 @@ from tc.options import Gpu
 from tc.schedule import monoids
 from tc.schedule.context import Context
 from tc.schedule.gpu.pointwise import RESIDENT_THREADS
-from tc.schedule.gpu.teams import WARP, Teams
+from tc.schedule.gpu.sweeps import WARP
+from tc.schedule.gpu.teams import Teams
 from tc.schedule.gpu.tiling import Tiling
 from tc.schedule.gpu.work import Work, distance, extents, heavy, in_memory_order, widest_vector
 
@@ -23,6 +24,7 @@ _USUAL_WORDS = 32
 _IN_FLIGHT = 4  # vectors that a thread loads before it uses any
 _LARGEST_WINDOW = 25  # positions of a small reduction, such as a filter's, that are unrolled together
 _LARGEST_UNROLLED = 4000  # nodes in a thread's code for one pass
+_NEAR = 4  # threads whose elements are no further apart than this still share their sectors
 _UNKNOWN_LENGTH = 64  # assumed of a range that is read from data
 
 
@@ -78,16 +80,18 @@ class _Shape:
         self.affordable = max(1, _LARGEST_UNROLLED // sum(1 for _ in walk.nodes(*roots)))
         # Registers for one position of the row: what is loaded there may all be needed again.
         self.words = max(1, sum(max(1, load.dtype.bytes // 4) for load in self.operands))
+        # A row that is written out again would have to be read twice, which is worth a few more registers.
+        self.most_words = _KEPT_WORDS + 16 * any(output.ranges for output in work.outputs)
 
     def lies_along_rows(self) -> bool:
         if not self.axes or not self.operands:
             return self.work.points < self.device_threads
         nearest = [distance(self.memory, self.operands[0], indices[-1]) for indices in (self.indices, self.axes)]
-        return nearest[0] < nearest[1]
+        return nearest[1] > max(nearest[0], _NEAR)
 
     def can_keep(self, teams: Teams) -> bool:
         share = -(-self.length // teams.team) * teams.tiling.size
-        limit = _KEPT_WORDS if teams.threads <= 512 else _KEPT_WORDS // 3
+        limit = self.most_words if teams.threads <= 512 else _KEPT_WORDS // 3
         return self.constant and share * self.words <= limit and share <= max(teams.run, self.affordable)
 
     def _unroll(self, elements: int) -> int:
@@ -100,12 +104,15 @@ class _Shape:
         if self.constant and not self.revisits and not peeled and self.work.points * WARP >= self.device_threads:
             tiling = tiling.grown(self.memory, self.operands, {}, min(8, self.affordable // run), fixed=0)
         team = max(_power_of_two(self.length * self.words / _USUAL_WORDS), min(8, _power_of_two(runs / 2)))
-        team = min(team, 512 if self.revisits and self.length * self.words <= 512 * _KEPT_WORDS else 256)
+        team = min(team, 512 if self.revisits and self.length * self.words <= 512 * self.most_words else 256)
         while tiling.count * team < self.device_threads and 2 * team <= runs and team < (256 if runs < 4096 else 1024):
             team *= 2
         threads = self.options.threads or max(team, 128)
         unroll = self._unroll(run * tiling.size)
-        return Teams(self.work, self.context, tiling, True, threads, min(team, threads), run, unroll, peeled=peeled)
+        teams = Teams(self.work, self.context, tiling, True, threads, min(team, threads), run, unroll, peeled=peeled)
+        line = self.indices[-1].bounds[1] + 1
+        in_step = len(self.indices) > 1 and not peeled and teams.team >= WARP and line % (WARP * run) == 0
+        return replace(teams, together=line // (WARP * run)) if in_step else teams
 
     def _row_run(self) -> tuple[int, Load | None]:
         """The vector width along a row, and the access to peel if its rows do not start aligned."""

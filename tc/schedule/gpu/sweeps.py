@@ -10,6 +10,8 @@ from tc.ir import build
 from tc.ir.expr import Expr
 from tc.schedule.emitter import Emitter
 
+WARP = 32
+
 
 @dataclass(frozen=True)
 class Slot:
@@ -23,7 +25,9 @@ class Slot:
 class Sweep:
     """Member `m` takes the runs `m`, `m + team` and so on: `unroll` of them in each round, and then the rest.
 
-    With a `head`, the runs start that far into the row, which is where it becomes aligned.
+    With a `head`, the runs start that far into the row, which is where it becomes aligned. With `together`, a warp
+    takes up to that many of its turns in a row, so that each thread stays within one line of a row of several axes and
+    loads what is broadcast along that line once.
     """
 
     length: int
@@ -32,6 +36,7 @@ class Sweep:
     run: int
     unroll: int | None  # None for no rounds at all, so that the whole row is in registers at once
     head: Expr | None = None
+    together: int = 1
 
     @property
     def runs(self) -> int:
@@ -44,14 +49,24 @@ class Sweep:
     def _positions(self, run: Expr) -> tuple[Expr, ...]:
         return tuple(build.add(self.head or 0, build.mul(run, self.run), lane) for lane in range(self.run))
 
+    def _whole(self, start: Expr, count: int) -> list[Slot]:
+        """`count` runs for every member."""
+        group = math.gcd(count, self.together)
+        warp, lane = (build.div(self.member, WARP), build.mod(self.member, WARP))
+        own = build.add(build.mul(warp, WARP * group), lane) if group > 1 else self.member
+        steps = (n // group * group * self.team + n % group * WARP for n in range(count))
+        return [Slot(self._positions(build.add(start, own, step))) for step in steps]
+
     def round(self, number: Expr) -> list[Slot]:
         count = self.unroll or 0
-        first = build.add(build.mul(number, count * self.team), self.member)
-        return [Slot(self._positions(build.add(first, n * self.team))) for n in range(count)]
+        return self._whole(build.mul(number, count * self.team), count)
 
     def rest(self, emitter: Emitter) -> list[Slot]:
         done = self.rounds * self.team * (self.unroll or 0)
-        slots = [Slot(self._positions(run), active) for run, active in self._deal(emitter, done, self.runs)]
+        count = (self.runs - done) // self.team
+        slots = self._whole(build.const(done), count)
+        ragged = self._deal(emitter, done + count * self.team, self.runs)
+        slots += [Slot(self._positions(run), active) for run, active in ragged]
         covered = self.runs * self.run
         for extra, active in self._deal(emitter, 0, self.length - covered):
             before = build.lt(extra, self.head or 0)

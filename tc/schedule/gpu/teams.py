@@ -20,13 +20,12 @@ from tc.loops import Barrier, Intrinsic, Nest, Primitive
 from tc.options import Gpu
 from tc.schedule.context import Context
 from tc.schedule.emitter import Emitter, Known, element
-from tc.schedule.gpu.sweeps import Slot, Sweep
+from tc.schedule.gpu.sweeps import WARP, Slot, Sweep
 from tc.schedule.gpu.tiling import Tiling
 from tc.schedule.gpu.work import Point, Work, coordinates, heavy, in_memory_order
 from tc.schedule.monoids import Merging, Monoid, State
 from tc.schedule.serial import BLOCK, Accumulator
 
-WARP = 32
 SHUFFLE_XOR = Primitive("tc_shuffle_xor", "cuda/base.cuh")
 
 Totals = list[list[Accumulator]]  # for each monoid of a pass, and each point of the tile
@@ -44,6 +43,7 @@ class Teams:
     unroll: int | None  # runs in flight; None keeps the whole row in registers from one pass to the next
     parts: int = 1
     peeled: Load | None = None  # an access whose rows start off alignment, and are swept from their aligned part
+    together: int = 1  # see `Sweep`
 
     @property
     def tiles_per_block(self) -> int:
@@ -53,7 +53,7 @@ class Teams:
         kind = "row" if self.along_rows else "column" if self.team > 1 else "direct"
         passes = len(self.work.passes) + any(output.ranges for output in self.work.outputs)
         notes = [
-            f"{self.team} thread{'s' * (self.team > 1)} for each {self.tiling}, runs of {self.run}",
+            f"{self.team} thread{'s' * (self.team > 1)} to {self.tiling}, runs of {self.run}",
             "kept in registers" if self.unroll is None else f"{passes} pass{'es' * (passes > 1)}",
             *(["peeled to alignment"] if self.peeled else []),
             *([f"split in {self.parts}"] if self.parts > 1 else []),
@@ -113,7 +113,8 @@ class _Lowering:
         teams, length = self.teams, volume(ranges)
         if length not in self.sweeps:
             member = build.add(build.mul(self.part, teams.team), self.member)
-            sweep = Sweep(length, teams.team * teams.parts, member, teams.run, teams.unroll, self._head(length))
+            members, head = teams.team * teams.parts, self._head(length)
+            sweep = Sweep(length, members, member, teams.run, teams.unroll, head, teams.together)
             self.sweeps[length] = sweep, sweep.rest(self.emitter)
         return self.sweeps[length]
 

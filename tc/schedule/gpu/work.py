@@ -69,9 +69,9 @@ def extents(monoid: Monoid) -> tuple[int, ...]:
 
 
 def _footprint(access: Load) -> int:
-    """About how many elements it touches."""
-    spans = (v.bounds[1] - v.bounds[0] + 1 for v in walk.variables(access) if v.within)
-    return min(access.tensor.size, math.prod(spans))
+    """About how many different elements it asks for."""
+    spans = math.prod(v.bounds[1] - v.bounds[0] + 1 for v in walk.variables(access) if v.within)
+    return spans if walk.loads(*access.subscripts) and spans < 1 << 31 else min(access.tensor.size, spans)
 
 
 def heavy(accesses: Sequence[Load]) -> list[Load]:

@@ -274,9 +274,8 @@ class _Call:
         arguments: list[View | Expr] = []
         for parameter in program.parameters:
             if array := arrays.get(parameter.name):
-                arguments.append(
-                    View(array.tensor, tuple(a.var for a in array.axes), tuple(cover.moved(*array.subscripts)))
-                )
+                subscripts = tuple(build.subscript(s) for s in cover.moved(*array.subscripts))
+                arguments.append(View(array.tensor, array.variables, subscripts))
             else:
                 arguments += cover.moved(scalars[parameter.name])
         tensors = [cover.tensor(result.tensor) for result in instance.results]

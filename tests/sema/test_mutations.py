@@ -19,7 +19,7 @@ from tc.ir.program import Call, Loop, Map
 from tests.sema import test_values
 
 HEADER = "def f(float(N) X, float(R, C) M, int32(N) ids, int n) -> (O) "
-ARGUMENTS = {"X": test_values.X, "M": test_values.M, "ids": np.int32([1, 0, 2, 2, 1]), "n": 2}
+IDS = np.int32([1, 0, 2, 2, 1])
 BODIES = [
     *test_values.ON_A_VECTOR,
     *test_values.ON_A_MATRIX,
@@ -37,8 +37,9 @@ FAMILIES = [
     for family in (
         "= += +=! *= *=! min= min=! max= max=! argmax=! argmin=!",
         "+ - * / % << >> & | ^ < <= > == != && ||",
-        "i j k r c t n N R C 0 1 2 3 7 -1 0.5 true inf * ... 0:2 ids(i) X(i) (i+1) (n*i) X.0 4294967295 9223372036854775807",
-        "X M O S T ids relu softmax inner mv both twice on bump max sqrt popcount wide",
+        "i j k r c t n N R C 0 1 2 3 7 -1 (i+1) (n*i) X.0 ids(i)",
+        "0 1 2 3 n N 0.5 true inf * ... 0:2 X(i) 4294967295 9223372036854775807",
+        "X M S T ids relu softmax inner mv both twice on bump max sqrt popcount wide",
         "float half double bfloat16 int int8 uint8 uint32 int64 uint64 bool",
     )
 ]
@@ -52,8 +53,8 @@ def mutated(rng):
         body += "  " + rng.choice(BODIES)
     defs = [text for name, text in DEFS.items() if re.search(rf"\b{name}\b", body)]
     parts = [TOKEN.findall(text) for text in (*defs, HEADER, f"{{ {body} }}")]
-    for _ in range(rng.choice((1, 1, 2, 3))):
-        tokens = parts[-1] if rng.random() < 0.75 else rng.choice(parts)
+    for _ in range(rng.choice((0, 1, 1, 1, 2, 3))):
+        tokens = parts[-1] if rng.random() < 0.85 else rng.choice(parts)
         at = rng.randrange(len(tokens))
         kin = [(n, family) for n, token in enumerate(tokens) for family in FAMILIES if token in family]
         how = rng.random()
@@ -83,18 +84,22 @@ def points(body):
     return total
 
 
-def outcome(text):
+def drawn_arguments(rng):
+    length, rows, columns = rng.choice([(5, 2, 3)] * 4 + [(1, 1, 1), (0, 0, 3), (3, 1, 3), (2, 2, 0)])
+    vector, matrix = test_values.X[:length], test_values.M[:rows, :columns]
+    return {"X": vector, "M": matrix, "ids": IDS[:length], "n": rng.choice((0, 1, 2, 2))}
+
+
+def outcome(text, arguments):
     module = sema.define(text, "mutant.tc")
     if "f" not in module.definitions:
         return "not run"
-    specs = {name: ArrayArgument(I32 if name == "ids" else F32, np.shape(a)) for name, a in ARGUMENTS.items()}
-    program = sema.check(module.definitions["f"], specs | {"n": NumberArgument(2)}).program
-    if points(program.body) > MOST_POINTS or re.search(
-        r"\d{10}|<<", text.partition("where")[2] + text.partition("for")[2]
-    ):
+    specs = {name: ArrayArgument(I32 if name == "ids" else F32, np.shape(a)) for name, a in arguments.items()}
+    program = sema.check(module.definitions["f"], specs | {"n": NumberArgument(arguments["n"])}).program
+    has_long_range = re.search(r"(?s)\b(for|where)\b.*(\d{10}|<<)", text)
+    if points(program.body) > MOST_POINTS or has_long_range:
         return "not run"
     function = tc.define(text).f
-    arguments = {name: np.copy(value) if np.ndim(value) else value for name, value in ARGUMENTS.items()}
     if any(parameter.inout for parameter in module.definitions["f"].parameters):
         return "not run"
     got = function(**arguments, backend="reference")
@@ -114,11 +119,12 @@ def test_mutated_sources():
     count, seed = int(os.environ.get("TC_FUZZ_MUTATIONS", 400)), int(os.environ.get("TC_FUZZ_SEED", 0))
     outcomes, faults = Counter(), []
     for n in range(count):
-        text = mutated(random.Random(f"{seed}/{n}"))
+        rng = random.Random(f"{seed}/{n}")
+        text, arguments = mutated(rng), drawn_arguments(rng)
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", tc.TCWarning)
-                outcomes[outcome(text)] += 1
+                outcomes[outcome(text, arguments)] += 1
         except (tc.CompileError, tc.ArgumentError, tc.BoundsError) as error:
             outcomes[type(error).__name__] += 1
         except Exception as error:

@@ -249,6 +249,8 @@ ON_A_MATRIX = {
     "O = M  exchange(O(0, *), O(1, *))": M[::-1],
     "O = M  for t in 0:C { double_it(O(0, t)) }": f32([[2, 4, 6], [4, 5, 6]]),
     "O = M(0, *)  for t in 0:3 { _ = bump(O) }": f32([4, 5, 6]),
+    "O(r) = inner(M(r, *), M(r, *)) where r in 0:1": f32([14]),
+    "O(r) = inner(M(r, *), M(r, *)) where r in 0:0": f32([]),
     "O = on(g=twice, X=M(0, *))": 2 * M[0],
 }
 

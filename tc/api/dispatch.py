@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections import OrderedDict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
@@ -35,7 +34,7 @@ class Dispatcher:
         self._fixed = fixed
         self._admit = admit
         # Where some arguments are constants, the entry has their positions, and a second is keyed by their values.
-        self._runners: OrderedDict[Hashable, Runner | tuple[int, ...]] = OrderedDict()
+        self._runners: dict[Hashable, Runner | tuple[int, ...]] = {}
         self._recompilations = notices.Recompilations(unit.name)
 
     def call(
@@ -76,8 +75,8 @@ class Dispatcher:
     def _remember(self, key: Hashable, entry: Runner | tuple[int, ...]) -> None:
         self._runners.pop(key, None)
         self._runners[key] = entry
-        if len(self._runners) > MOST_RUNNERS:
-            self._runners.popitem(last=False)
+        for oldest in list(self._runners)[:-MOST_RUNNERS]:  # each step is atomic, so threads need no lock
+            self._runners.pop(oldest, None)
 
     def _prepare(
         self, values: Sequence[Any], backend: str | None, options: Options | None

@@ -9,10 +9,10 @@ from typing import Any
 from tc.api.binding import Binding
 from tc.api.values import number
 from tc.diagnostics import BackendError
-from tc.ir.expr import Var
-from tc.ir.program import Program
+from tc.ir.expr import Tensor, Var
+from tc.ir.program import Call, Loop, Program, writes
 from tc.pipeline.front import guarded
-from tc.runtime.launch import Runner, converter, require_room
+from tc.runtime.launch import Runner, converter, format_bytes, require_room
 from tc.runtime.places import HOST
 
 
@@ -31,9 +31,26 @@ def _evaluating(program: Program) -> Iterator[None]:
     try:
         with guarded("the reference back end", program.name):
             yield
-    except MemoryError as error:
-        remedy = "The reference back end stores every temporary; use smaller arguments, or another back end."
-        raise BackendError(f"{program.name} ran out of memory: {error}. {remedy}") from None
+    except MemoryError:
+        largest = max(_tensors(program), key=lambda tensor: tensor.nbytes)
+        raise BackendError(
+            f"{program.name} ran out of memory on the reference back end, which fuses nothing. The largest temporary "
+            f"is {largest.name}, of {format_bytes(largest.nbytes)}. Use smaller arguments, or another back end."
+        ) from None
+
+
+def _tensors(program: Program) -> Iterator[Tensor]:
+    """Those of its loops and callees too."""
+    yield from (tensor for _, tensor in (*program.results, *program.updates))
+    pending, seen = list(program.body), {program}
+    while pending:
+        node = pending.pop()
+        yield from writes(node)
+        if isinstance(node, Loop):
+            pending += node.body
+        elif isinstance(node, Call) and node.callee not in seen:
+            seen.add(node.callee)
+            pending += node.callee.body
 
 
 def runner(program: Program, positions: Mapping[str, int]) -> Runner:

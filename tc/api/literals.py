@@ -55,7 +55,7 @@ def number(text: str) -> bool | int | float | None:
         return text.lower() == "true"
     for parse in (int, lambda digits: int(digits, 0), float):
         try:
-            return parse(text)  # type: ignore[no-any-return,no-untyped-call]
+            return parse(text)
         except ValueError:
             continue
     return None

@@ -92,7 +92,7 @@ def _read_number(convert: type[Number], value: Any) -> tuple[Hashable, Number]:
 
 
 def _read_other(value: Any) -> tuple[Hashable, None]:
-    return (type(value),), None
+    return (object, type(value).__qualname__), None
 
 
 class _Readers(dict[type, libraries.Reader]):

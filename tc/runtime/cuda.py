@@ -172,7 +172,13 @@ class CudaExecutor:
                 return lambda addresses, scalars: pack(scalars[n])
             case TensorMap(buffer):
                 n = self._buffers[buffer]
-                return lambda addresses, scalars: tensor_maps.encode(argument, addresses[n])
+                return lambda addresses, scalars: _tensor_map(argument, addresses[n])
+
+
+@functools.lru_cache(maxsize=1024)  # pools hand out the same few addresses again and again
+def _tensor_map(description: TensorMap, address: int) -> Any:
+    _cupy().cuda.Device().use()  # a new thread, such as autograd's, has no context yet, and the driver needs one
+    return tensor_maps.encode(description, address)
 
 
 def _packer(dtype: DType) -> Callable[[Any], Any]:

@@ -175,8 +175,10 @@ class CupyPlace(Place):
             return self._cupy.from_dlpack(array)
 
     def plain_copy(self, array: Any) -> Any:
-        # CuPy's own kernels fault on elements that are not aligned, so the bytes are moved one by one.
         with array.device:
+            if not any(n % array.itemsize for n in (array.data.ptr, *array.strides)):
+                return array.copy(order="C")
+            # CuPy's own kernels fault on elements that are not aligned, so the bytes are moved one by one.
             shape, strides = (*array.shape, array.itemsize), (*array.strides, 1)
             raw = self._cupy.ndarray(shape, np.uint8, array.data, strides)
             return raw.copy(order="C").view(array.dtype).reshape(array.shape)

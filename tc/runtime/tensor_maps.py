@@ -30,7 +30,6 @@ def _encoder() -> Any:
     return encode
 
 
-@functools.lru_cache(maxsize=1024)  # pools hand out the same few addresses again and again
 def encode(description: TensorMap, address: int) -> np.ndarray[Any, Any]:
     """One element of 128 bytes, which CuPy passes by value. `address` is that of the buffer's first element."""
     room = np.zeros(2 * _BYTES, np.uint8)

@@ -84,7 +84,7 @@ def test_1000_shapes_warn_once_and_are_not_all_kept(name, most, monkeypatch):
     assert len(caught) == 1
     before = blocks()
     call(range(401, 1001))
-    assert blocks() - before < 600 * 25  # a runner is about 100; NumPy's own cache of einsum paths takes 10
+    assert blocks() - before < 600 * 25  # keeping each runner would take over 60; NumPy's own caches take some
     if name == "cpu" and sys.platform == "linux":
         with open("/proc/self/maps") as maps:
             assert len({line.split()[-1] for line in maps if "/compiled/" in line}) < 900
@@ -114,10 +114,10 @@ def test_a_result_too_large_is_refused_with_its_size(library, backend):
         cube(library.ones(2**21, dtype=library.float32), backend=backend)
 
 
-def test_scratch_too_large_is_refused_with_the_temporarys_name():
+def test_scratch_too_large_is_refused_with_the_temporarys_name(backend):
     f = tc.define("def f(float(N) X) -> (s) { Huge(i, j, k) = X(i) * X(j) * X(k)  s +=! Huge(i, j, k) }").f
     with pytest.raises(tc.BackendError, match=r"largest temporary is Huge, of 128.0 TiB"):
-        f(np.ones(2**15, np.float32), options=tc.Options(fuse=False))
+        f(np.ones(2**15, np.float32), options=tc.Options(fuse=False), backend=backend)
 
 
 def test_with_no_compiler_the_reference_steps_in(monkeypatch):

@@ -220,6 +220,14 @@ def host_arrays_go_there_and_back(driver):
 
 
 @scenario
+def results_of_bfloat16_of_rank_0_and_of_no_elements(driver):
+    f = tc.define("def f(bfloat16(N) X) -> (Y, s) { Y(i) = X(i)  s +=! float(X(i)) }").f
+    for length in (0, 4):
+        y, s = f(driver.cupy.empty(length, tc.Spec((), "bfloat16").dtype))
+        assert (type(y), y.dtype.name, y.shape, s.shape) == (driver.cupy.ndarray, "bfloat16", (length,), ())
+
+
+@scenario
 def the_status_starts_at_zero_and_is_read_unless_unchecked(driver):
     gather, x, at = tc.define(GATHER).gather, driver.cupy.empty(4, np.float32), driver.cupy.empty(2, np.int32)
     compiled = gather.compile(x, at)

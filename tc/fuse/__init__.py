@@ -5,7 +5,8 @@ Fusion knows no device. It asks `accepts` before it makes a kernel that only a s
 
 from tc.fuse.group import Accepts, group
 from tc.fuse.in_place import make_in_place, pin
+from tc.fuse.scatters import spread_scatters
 from tc.fuse.substitute import substitute
 from tc.fuse.tidy import tidy
 
-__all__ = ["Accepts", "group", "make_in_place", "pin", "substitute", "tidy"]
+__all__ = ["Accepts", "group", "make_in_place", "pin", "spread_scatters", "substitute", "tidy"]

@@ -193,3 +193,9 @@ def test_fusion_loses_no_bounds_check(rest, backend):
     function = last_def(f"def f(float(V) E, int32(N) ids) -> (O) {{ T(i) = E(ids(i))  {rest} }}")
     with pytest.raises(tc.BoundsError, match="subscript is 7"):
         function(random(4), np.int32([0, 7, 1]), backend=backend)
+
+
+@pytest.mark.parametrize("backend", ["simulator", "cpu"])
+def test_a_crowded_scatter_does_not_drift(backend):
+    function = last_def("def f(uint8(N) bin) -> (float(2) H) { H(bin(i)) +=! 0.1 }")
+    np.testing.assert_allclose(function(np.ones(400_000, np.uint8), backend=backend), [0, 40_000], rtol=2e-5)

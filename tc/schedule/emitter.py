@@ -47,6 +47,7 @@ class Emitter:
         """`vector` is the most elements in one access, which is 16 bytes at most in any case."""
         self.memory = memory
         self.local: dict[Tensor, Placement] = {}  # tensors that the mapping keeps in registers or shared memory
+        self.unrolled: set[Var] = set()  # indices that the compiler will turn into constants
         self._vector = vector or 16
         self._blocks: list[list[Instruction]] = [[]]
 
@@ -74,6 +75,8 @@ class Emitter:
             return
         end = self.let(end, f"{name}_end")
         index = Var(name, I64, (first.bounds[0], end.bounds[1]))
+        if unroll == 0:
+            self.unrolled.add(index)
         with self.block() as body:
             yield index
         if first.bounds[0] < end.bounds[1]:

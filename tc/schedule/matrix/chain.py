@@ -22,8 +22,8 @@ from tc.ir.contraction import (
     scaled,
     unwidened,
 )
-from tc.ir.dtypes import DType
-from tc.ir.expr import Cast, Check, Expr, Load, Op, Select, Tensor, Var
+from tc.ir.dtypes import BF16, F16, DType
+from tc.ir.expr import Cast, Check, Const, Expr, Load, Op, Select, Tensor, Var
 from tc.ir.kernel import Kernel, Output
 from tc.ir.program import Range, Reduce, Update
 from tc.schedule.matrix.epilogue import reading
@@ -96,6 +96,16 @@ def chain_of(kernel: Kernel) -> Chain | None:
     return _Matcher(kernel, first).chain(later, outputs) if first and first.rows else None
 
 
+def is_positive(e: Expr) -> bool:
+    """Whether it is a constant above 0, of a moderate size."""
+    match e:
+        case Const(value):
+            return 1e-9 < value < 1e9
+        case Op("sqrt" | "rsqrt" | "mul" | "div", args):
+            return all(map(is_positive, args))
+    return False
+
+
 def _extents(axes: Sequence[Var]) -> list[int]:
     return [a.extent for a in axes]
 
@@ -162,14 +172,16 @@ class _Matcher:
 
     def _unrounded(self, value: Expr) -> Expr:
         """Keeps what comes of the scores in full precision, where the program stores it in its operands' 16 bits."""
-        narrow = {unwidened(operand).dtype for operand in (*self.first.left, *self.first.right)}
+        narrow = {unwidened(operand).dtype for operand in (*self.first.left, *self.first.right)} & {F16, BF16}
         made = {r.target for r in self.kernel.reductions}
 
         def rule(node: Expr) -> Expr | None:
             match node:
                 case Op("detach", (inner,)):
                     return inner
-                case Cast(inner, wide) if inner.dtype in narrow and inner.dtype.is_float and inner.dtype.bits == 16:
+                case Op("div", (a, b)) if narrow and a.dtype.is_float and is_positive(b) and mentions(a, self.scores):
+                    return build.mul(a, build.div(1, b))
+                case Cast(inner, wide) if inner.dtype in narrow:
                     if mentions(inner, self.scores) or not made.isdisjoint(walk.tensors(inner)):
                         return _widened(inner, wide)
             return None

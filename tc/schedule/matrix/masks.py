@@ -14,7 +14,7 @@ from tc.ir.expr import Cast, Const, Expr, Op, Select, Var, axis
 from tc.ir.program import identity
 from tc.poly import nests
 from tc.poly.model import Model
-from tc.schedule.matrix.chain import Chain
+from tc.schedule.matrix.chain import Chain, is_positive
 from tc.schedule.matrix.problem import Point, Problem
 
 _MOST_CONDITIONS = 8
@@ -45,18 +45,11 @@ def _equals(e: Expr, neutral: float) -> Expr:
             return build.either(_equals(a, neutral), _equals(b, neutral))
         case Op("mul", (a, b)) if neutral == 0:
             return build.either(_equals(a, neutral), _equals(b, neutral))
-        case Op("mul" | "div", (a, b)) if math.isinf(neutral) and _is_positive(b):
+        case Op("mul" | "div", (a, b)) if math.isinf(neutral) and is_positive(b):
             return _equals(a, neutral)
+        case Op("mul", (a, b)) if math.isinf(neutral) and is_positive(a):
+            return _equals(b, neutral)
     return build.FALSE
-
-
-def _is_positive(e: Expr) -> bool:
-    match e:
-        case Const(value):
-            return 0 < value < math.inf
-        case Op("sqrt" | "rsqrt", (a,)):
-            return _is_positive(a)
-    return False
 
 
 def _dead(chain: Chain, given: Point) -> Expr:

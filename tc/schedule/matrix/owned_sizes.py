@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 from tc.ir import walk
 from tc.ir.contraction import extent, mentions
-from tc.ir.expr import Cast, Load, Op, Var
+from tc.ir.expr import Cast, Load, Op, Tensor, Var
 from tc.ir.kernel import Kernel
-from tc.ir.program import Range, Reduce, Statement, Update, domain, volume
+from tc.ir.program import Range, Reduce, Statement, Update, domain, reads, volume
 from tc.options import Gpu, Options
 from tc.schedule.matrix.sizes import DEVICE_BYTES_A_CYCLE, LATENCY, LAUNCH
 from tc.schedule.matrix.tiles import WARP
@@ -18,6 +18,7 @@ from tc.schedule.monoids import monoid_of
 WIDEST_RUN = 8
 _BYTES_A_CYCLE = 48  # that one multiprocessor loads
 _OPERATIONS_A_CYCLE = 96
+_MERGING = 64  # operations for a team to merge one result
 _SECTOR = 32
 _UNKNOWN_LENGTH = 1024  # of a range that nothing bounds
 _MANY_BYTES = 128 * 1024  # for one block, which then needs more loads in flight
@@ -40,7 +41,8 @@ def choose_sizes(kernel: Kernel, target: Gpu, options: Options) -> OwnedSizes | 
         return None
     if sum(1 for _ in walk.nodes(*(e for s in statements for e in s.expressions))) > _MOST_NODES:
         return None
-    operations = sum(_terms(kernel, s) * _operations(s) for s in statements)
+    terms = sum(_terms(kernel, s) * _operations(s) for s in statements)
+    operations = terms + _MERGING * sum(extent(kernel.inner(r)) for r in kernel.reductions)
     private, common, distinct = _traffic(kernel)
 
     def cycles(points: int) -> float:
@@ -53,9 +55,17 @@ def choose_sizes(kernel: Kernel, target: Gpu, options: Options) -> OwnedSizes | 
     if not counts:
         return None
     best = min(counts, key=cycles)
-    arithmetic = kernel.points * operations / (_OPERATIONS_A_CYCLE * target.multiprocessors)
-    apart = (len(kernel.reductions) - 1) * LAUNCH + 1.25 * max(distinct / DEVICE_BYTES_A_CYCLE, arithmetic)
+    arithmetic = kernel.points * terms / (2 * _OPERATIONS_A_CYCLE * target.multiprocessors)
+    apart = (_longest_path(kernel) - 1) * LAUNCH + 1.25 * max(distinct / DEVICE_BYTES_A_CYCLE, arithmetic)
     return OwnedSizes(best, threads) if cycles(best) <= apart else None
+
+
+def _longest_path(kernel: Kernel) -> int:
+    """Of reductions that wait for each other."""
+    lengths: dict[Tensor, int] = {}
+    for s in kernel.statements:
+        lengths[s.target] = max((lengths.get(t, 0) for t in reads(s)), default=0) + isinstance(s, Reduce)
+    return max(lengths.values())
 
 
 def _is_uniform(kernel: Kernel, statement: Statement, varying: Range) -> bool:

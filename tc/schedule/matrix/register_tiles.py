@@ -10,10 +10,10 @@ from tc.ir import build
 from tc.ir.contraction import Accumulation
 from tc.ir.dtypes import DType
 from tc.ir.expr import Expr
-from tc.loops import Array, Barrier, Copy
+from tc.loops import Address, Array, Barrier, Invoke, Primitive
 from tc.schedule.emitter import Emitter, element
 from tc.schedule.matrix.multiplier import Source, Step
-from tc.schedule.matrix.tiles import CHUNK_BYTES, WARP, Fragment, SharedTile, Strip, TileLayout
+from tc.schedule.matrix.tiles import CHUNK_BYTES, WARP, Fragment, SharedTile, Strip, TileLayout, pointer
 
 _PADDING = 4  # keeps lines aligned for vectors, and starts 8 successive ones in different banks
 _MOST_UNROLLED = 1200  # operations in the body of the loop over the depth
@@ -135,7 +135,9 @@ def _read(emitter: Emitter, tiles: Mapping[Expr, Source], strip: Strip, k: Expr,
         part = found[operand] = emitter.registers(f"{tile.array.name}_part", operand.dtype, len(offsets))
         for run in emitter.runs(tile.array, offsets):
             if len(run) > 1 and run[0] % len(run) == 0 and run == list(range(run[0], run[0] + len(run))):
-                emitter.emit(Copy(part, build.const(run[0]), tile.array, offsets[run[0]].expr(), len(run)))
+                copy = Primitive(f"tc_copy<{len(run) * operand.dtype.bytes}>", "cuda/base.cuh")
+                source = pointer(emitter, tile.array, offsets[run[0]])
+                emitter.emit(Invoke(copy, (Address(part, build.const(run[0]), True), source)))
             else:
                 for n in run:
                     emitter.assign(element(part, n), element(tile.array, offsets[n].expr()))

@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from tc.ir import build, walk
 from tc.ir.dtypes import F32
-from tc.ir.expr import Expr
+from tc.ir.expr import Expr, Op, Select
 from tc.loops import Array, If, Intrinsic, Primitive
 from tc.schedule.emitter import Emitter, element
-from tc.schedule.matrix.chain import Chain, Softmax
+from tc.schedule.matrix.chain import Chain, Softmax, is_positive
 from tc.schedule.matrix.epilogue import Window
 from tc.schedule.matrix.problem import Point
 from tc.schedule.matrix.tiles import Fragment, assign_all, filled, merge_lanes, shuffled
 from tc.schedule.matrix.warp_tiles import MMA_HEADER
 
 _FAST_EXP2 = Primitive("tc_fast_exp2", MMA_HEADER)
+_LARGEST_EXPONENT = 1024  # its rounding changes a weight by 2^-14 at most
 
 
 class Rows:
@@ -25,8 +27,13 @@ class Rows:
 
     def __init__(self, emitter: Emitter, chain: Chain, layout: Fragment, second: Fragment | None, rough: bool) -> None:
         """`rough` is for weights that will be rounded to 16 bits, far more coarsely than the hardware's `exp` errs."""
-        self.emitter, self.chain, self.layout, self.second, self.rough = emitter, chain, layout, second, rough
+        self.emitter, self.chain, self.layout, self.second = emitter, chain, layout, second
         count = layout.rows.count
+        self.rough = rough and chain.softmax is not None and chain.softmax.top.dtype is F32
+        if chain.softmax:  # a rough softmax's scale joins the constant that `exp2` needs anyway
+            whole = chain.softmax.argument, build.const(1, chain.softmax.top.dtype)
+            self.argument, self.scale = _without_scale(whole[0]) if self.rough else whole
+            self.rate = emitter.let(build.mul(self.scale, math.log2(math.e)), "rate") if self.rough else self.scale
         self.states = [[filled(emitter, r.result.name, count, e) for e in r.monoid.identity] for r in chain.reductions]
         top = chain.softmax.top if chain.softmax else None
         self.tops = filled(emitter, top.name, count, build.const(-math.inf, top.dtype)) if top else None
@@ -53,22 +60,35 @@ class Rows:
         return values
 
     def _exp(self, x: Expr) -> Expr:
-        if self.rough and x.dtype is F32:
-            return Intrinsic(_FAST_EXP2, (build.mul(x, math.log2(math.e)),), F32)
-        return build.op("exp", x)
+        return Intrinsic(_FAST_EXP2, (build.mul(x, self.rate),), F32) if self.rough else build.op("exp", x)
 
     def _weigh(self, tile: _Tile, softmax: Softmax, is_plain: Expr, assumed: Point) -> None:
         emitter, layout = self.emitter, self.layout
         weights = emitter.registers("weights", softmax.weight.dtype, layout.size)
         is_plain = emitter.value(is_plain)
         with emitter.block() as plain:
-            tile.fill(weights, walk.substitute(softmax.argument, assumed), None)
+            tile.fill(weights, walk.substitute(self.argument, assumed), None)
         with emitter.block() as edge:
-            tile.fill(weights, softmax.argument, -math.inf)
+            tile.fill(weights, self.argument, -math.inf)
         decided = {build.TRUE: plain, build.FALSE: edge}
         emitter.emit(*decided.get(is_plain, [If(is_plain, tuple(plain), tuple(edge))]))
         tile.weights = weights
+        shifts = self._raise_tops(weights)
+        if self.rough:
+            self._shift_if_large(tile, weights, shifts)
+        with tile.each_score() as (i, j):
+            weight, shift = layout.cell(weights, i, j), element(shifts, i)
+            if self.rough:
+                exponent = build.op("fma", weight, self.rate, build.op("neg", build.mul(shift, self.rate)))
+                emitter.assign(weight, Intrinsic(_FAST_EXP2, (exponent,), F32))
+            else:
+                emitter.assign(weight, self._exp(build.sub(weight, shift)))
+
+    def _raise_tops(self, weights: Array) -> Array:
+        """Returns what to subtract from each row."""
+        emitter, layout = self.emitter, self.layout
         assert self.tops is not None
+        shifts = emitter.registers("shift", weights.dtype, layout.rows.count)
         with emitter.loop("i", 0, layout.rows.count, unroll=0) as i:
             old = element(self.tops, i)
             new = emitter.mutable("top", old)
@@ -77,12 +97,22 @@ class Rows:
             for step in range(layout.lanes_across.bit_length() - 1):
                 emitter.assign(new, build.op("max", new, shuffled(new, 1 << step)))
             # While all of a row is -inf it weighs nothing, where -inf - -inf would be NaN.
-            shift = emitter.let(build.select(build.eq(new, -math.inf), 0, new), "shift")
-            self._rescale(i, emitter.let(self._exp(build.sub(old, shift)), "shrink"))
+            emitter.assign(element(shifts, i), build.select(build.eq(new, -math.inf), 0, new))
+            self._rescale(i, emitter.let(self._exp(build.sub(old, element(shifts, i))), "shrink"))
             emitter.assign(old, new)
-            with emitter.loop("j", 0, layout.columns.count, unroll=0) as j:
-                weight = layout.cell(weights, i, j)
-                emitter.assign(weight, self._exp(build.sub(weight, shift)))
+        return shifts
+
+    def _shift_if_large(self, tile: _Tile, weights: Array, shifts: Array) -> None:
+        """`x * rate - shift * rate` is one instruction, but rounds a large shift too coarsely: subtract that first."""
+        emitter = self.emitter
+        sizes = [build.op("fabs", element(shifts, i)) for i in range(shifts.size)]
+        largest = functools.reduce(functools.partial(build.op, "fmax"), sizes)
+        with emitter.when(build.lt(_LARGEST_EXPONENT, build.mul(largest, self.rate))):
+            with tile.each_score() as (i, j):
+                weight = self.layout.cell(weights, i, j)
+                emitter.assign(weight, build.sub(weight, element(shifts, i)))
+            with emitter.loop("i", 0, shifts.size, unroll=0) as i:
+                emitter.assign(element(shifts, i), build.const(0, F32))
 
     def _rescale(self, i: Expr, factor: Expr) -> None:
         emitter, chain = self.emitter, self.chain
@@ -107,8 +137,22 @@ class Rows:
             for reduction, state in zip(self.chain.reductions, self.states)
         }
         if self.chain.softmax and self.tops:
-            found[self.chain.softmax.top] = element(self.tops, i)
+            found[self.chain.softmax.top] = build.mul(element(self.tops, i), self.scale)
         return found
+
+
+def _without_scale(x: Expr) -> tuple[Expr, Expr]:
+    """`x` as a value times a positive constant."""
+    masked = build.const(-math.inf, x.dtype)
+    match x:
+        case Op("mul", (a, b)) if is_positive(a) or is_positive(b):
+            constant, rest = (a, b) if is_positive(a) else (b, a)
+            value, scale = _without_scale(rest)
+            return value, build.mul(scale, constant)
+        case Select(condition, then, otherwise) if masked in (then, otherwise):
+            value, scale = _without_scale(otherwise if then is masked else then)
+            return build.select(condition, *((masked, value) if then is masked else (value, masked))), scale
+    return x, build.const(1, x.dtype)
 
 
 class _Tile:

@@ -138,7 +138,7 @@ def _cycles(problem: Problem, multiplier: Multiplier, matrix: DType | None, spli
     loading = loaded * (matrix.bytes if matrix else 4) / LOADED_BYTES_A_CYCLE
     storing = multiplier.rows * multiplier.columns * words(contraction) / 16 + LATENCY / 4
     busy = blocks * (depth * (multiplier.cycles(operations(contraction)) + loading) + storing)
-    stalls = 1 + 1 / (blocks * multiplier.threads // WARP)  # few warps hide little
+    stalls = 1 + 1 / min(16, blocks * multiplier.threads // WARP)  # few warps hide little
     waiting = depth / (128 if matrix else 32) * LATENCY
     partials = 8 * split * problem.points * words(contraction) / DEVICE_BYTES_A_CYCLE
     return max(busy * stalls, waiting) + (split > 1) * (LAUNCH + partials)

@@ -11,12 +11,12 @@ from tc.ir import build, walk
 from tc.ir.contraction import mentions
 from tc.ir.dtypes import DType
 from tc.ir.expr import Check, Expr, Load, Select, axis
-from tc.loops import Address, Array, Invoke, Primitive
+from tc.loops import Array, Invoke, Primitive
 from tc.options import Gpu
 from tc.schedule.context import Context
 from tc.schedule.emitter import Emitter, Known, element
 from tc.schedule.matrix.problem import Flat, Point, main_access, spacing
-from tc.schedule.matrix.tiles import CHUNK_BYTES, SharedTile, TileLayout
+from tc.schedule.matrix.tiles import CHUNK_BYTES, SharedTile, TileLayout, pointer
 from tc.schedule.memory import Memory, aligned
 
 ASYNC_HEADER = "cuda/async_copy.cuh"
@@ -187,14 +187,15 @@ class Transfer:
         assert isinstance(read, Load)
         guard, *subscripts = walk.rewrite_all([guard, *read.subscripts], given=run.points[0])
         wanted, place = build.both(run.inside, guard), self.emitter.place(read.tensor)
-        offset = place.offset(subscripts).expr()
-        if walk.loads(offset) or walk.has_checks(offset):
-            offset = build.select(wanted, offset, 0)
-        wanted, offset = self.emitter.values([wanted, offset])
-        target = Address(self.tile.array, self.tile.offset(run.position, run.k).expr(), True)
+        offset = place.offset(subscripts)
+        if gathered := [term for term in offset.terms if walk.loads(term) or walk.has_checks(term)]:
+            found = self.emitter.values([build.select(wanted, term, 0) for term in gathered])
+            (offset,) = self.emitter.evaluate_offsets([offset], {t: t for t in offset.terms} | dict(zip(gathered, found)))
+        wanted = self.emitter.value(wanted)
+        target = pointer(self.emitter, self.tile.array, self.tile.offset(run.position, run.k), True)
         copy = Primitive(f"tc_copy_async<{self.staging.width * read.dtype.bytes}>", ASYNC_HEADER)
         condition = () if wanted is build.TRUE else (wanted,)
-        self.emitter.emit(Invoke(copy, (target, Address(place.array, offset, False), *condition)))
+        self.emitter.emit(Invoke(copy, (target, pointer(self.emitter, place.array, offset), *condition)))
 
     @contextmanager
     def _each_run(self) -> Iterator[_Run]:

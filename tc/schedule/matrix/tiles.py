@@ -5,18 +5,28 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from tc.ir import build
+from tc.ir import build, walk
 from tc.ir.build import Linear, Operand
-from tc.ir.dtypes import I32, DType
+from tc.ir.dtypes import I32, I64, DType
 from tc.ir.expr import Expr
-from tc.loops import Array, Element, Intrinsic, Primitive
+from tc.loops import Address, Array, Element, Intrinsic, Primitive
 from tc.schedule.emitter import Emitter, element
 from tc.schedule.monoids import Monoid
 
 WARP = 32
 CHUNK_BYTES = 16  # the widest access, and the unit of a swizzle
 _CHUNKS_ACROSS_BANKS = 8
+_BEYOND = Primitive("tc_beyond", "cuda/pointers.cuh")
 _SHUFFLE = Primitive("tc_shuffle_xor", "cuda/base.cuh")
+
+
+def pointer(emitter: Emitter, array: Array, offset: Linear, written: bool = False) -> Expr:
+    """An address whose part that unrolling makes constant is kept apart, so that the accesses share a register."""
+    fixed = Linear({t: f for t, f in offset.terms.items() if emitter.unrolled.issuperset(walk.variables(t))})
+    if not fixed.terms:
+        return Address(array, offset.expr(), written)
+    fixed += Linear({}, offset.constant)
+    return Intrinsic(_BEYOND, (Address(array, (offset - fixed).expr(), written), fixed.expr()), I64)
 
 
 def shuffled(value: Expr, mask: int) -> Expr:

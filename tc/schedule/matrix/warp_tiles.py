@@ -12,12 +12,12 @@ from tc.ir.expr import Expr
 from tc.loops import Address, Array, Intrinsic, Invoke, Primitive
 from tc.schedule.emitter import Emitter, element
 from tc.schedule.matrix.multiplier import Source, Step
-from tc.schedule.matrix.tiles import CHUNK_BYTES, WARP, Fragment, SharedTile, Strip, TileLayout
+from tc.schedule.matrix.tiles import CHUNK_BYTES, WARP, Fragment, SharedTile, Strip, TileLayout, pointer
 
 MMA_HEADER = "cuda/mma.cuh"
 SIDE = 16  # rows of one instruction, and columns of two
 _SUFFIXES = {F16: "f16", BF16: "bf16", F32: "tf32"}
-_MULTIPLY_ADDS_A_CYCLE = 1280  # of 16 bits, on one multiprocessor
+_MULTIPLY_ADDS_A_CYCLE = 2560  # of 16 bits, on one multiprocessor
 
 
 def instruction_depth(dtype: DType) -> int:
@@ -121,7 +121,7 @@ class WarpTiles:
                 line = build.mod(thread, 8)
                 at = (build.add(position, line), k) if tile.layout.along_depth else (position, build.add(k, line))
                 load = Primitive(f"tc_ldmatrix{'' if tile.layout.along_depth else '_trans'}<4>", MMA_HEADER)
-                source = Address(tile.array, tile.offset(*at).expr(), False)
+                source = pointer(emitter, tile.array, tile.offset(*at))
                 emitter.emit(Invoke(load, (Address(part, build.mul(n, 4), True), source)))
         if self.dtype is F32:
             with emitter.loop("n", 0, 4 * count, unroll=0) as n:

@@ -93,6 +93,8 @@ class Primitive:
 
 # For a `Let` in a loop over one register's lanes, under no guard: `(value, n)` is the value that lane `lane ^ n` has.
 EXCHANGE = Primitive("tc_shuffle", "cpu/vector.h")
+# A vector that is used several times, which the compiler would otherwise load again for each.
+IN_REGISTER = Primitive("tc_in_register", "cpu/vector.h")
 
 
 @dataclass(frozen=True, eq=False)

@@ -50,15 +50,21 @@ TC_FUNCTION bool tc_any(tc_ints m) {
 TC_FUNCTION bool tc_all(tc_ints m) { return !tc_any(~m); }
 #endif
 
-#ifndef TC_BLEND
-#define TC_BLEND tc_mix
+// A value that fills a register, and that the compiler must keep in one and may assume nothing about.
+#ifdef TC_REGISTER
+#define tc_in_register(x) ({ __auto_type tc_held = (x); __asm__("" : "+" TC_REGISTER(tc_held)); tc_held; })
+#else
+#define tc_in_register(x) (x)
 #endif
+
 TC_FUNCTION tc_ints tc_blend_bits(tc_ints m, tc_ints a, tc_ints b) {
-  tc_ints x = TC_BLEND(m, a, b);
-#if defined(TC_REGISTER) && !defined(__clang__)
-  __asm__("" : "+" TC_REGISTER(x));  // gcc takes exponential time over a chain of blends that it can see through
+#if defined(TC_BLEND)
+  return TC_BLEND(m, a, b);
+#elif defined(__clang__)
+  return tc_mix(m, a, b);
+#else
+  return tc_in_register(tc_mix(m, a, b));  // gcc takes exponential time over a chain of blends that it can see through
 #endif
-  return x;
 }
 #define tc_blend(V, m, a, b) ((V)tc_blend_bits((tc_ints)(m), (tc_ints)(a), (tc_ints)(b)))
 
@@ -109,12 +115,13 @@ TC_FUNCTION tc_ints tc_load_alternate_masked(const void* at, tc_ints m) {
 #elif defined(__aarch64__) && defined(__clang__)
 #define TC_FMA_FLOAT32(a, b, c) ({ _Pragma("clang fp contract(on)") a * b + c; })
 #define TC_FMA_FLOAT64 TC_FMA_FLOAT32
-#elif !defined(TC_FMA_FLOAT32)
+#elif !defined(TC_FMA_FLOAT32, 0x1p23f, 0x1.fffffep-2f)
 #define TC_FMA_FLOAT32(a, b, c) ({ TC_EACH(lane, a) a[lane] = __builtin_fmaf(a[lane], b[lane], c[lane]); a; })
 #define TC_FMA_FLOAT64(a, b, c) ({ TC_EACH(lane, a) a[lane] = __builtin_fma(a[lane], b[lane], c[lane]); a; })
 #endif
 
-#define TC_FLOAT_VECTOR_OPS(name, V, M, f, x86, fused) \
+// Every float from `whole` up is an integer, so adding it rounds.
+#define TC_FLOAT_VECTOR_OPS(name, V, M, f, x86, fused, whole, below_half) \
   TC_FUNCTION V tc_larger_##name(V a, V b) { return TC_PICK("vmax" x86, V, >, a, b); } \
   TC_FUNCTION V tc_smaller_##name(V a, V b) { return TC_PICK("vmin" x86, V, <, a, b); } \
   TC_FUNCTION V tc_vmax_##name(V a, V b) { return tc_blend(V, a != a, a, tc_larger_##name(a, b)); } \
@@ -125,9 +132,16 @@ TC_FUNCTION tc_ints tc_load_alternate_masked(const void* at, tc_ints m) {
   TC_FUNCTION V tc_vcopysign_##name(V a, V b) { return (V)((M)tc_vfabs_##name(a) | ((M)b & (M)tc_splat(V, -0.0f))); } \
   TC_FUNCTION V tc_vsqrt_##name(V a) { TC_ROOT("vsqrt" x86, f, a); return a; } \
   TC_FUNCTION V tc_vrsqrt_##name(V a) { return 1 / tc_vsqrt_##name(a); } \
+  TC_FUNCTION V tc_vtrunc_##name(V x) { \
+    V a = tc_vfabs_##name(x), near = a + whole - whole; \
+    return tc_vcopysign_##name(tc_blend(V, a < whole, tc_blend(V, near > a, near - 1, near), a), x); \
+  } \
+  TC_FUNCTION V tc_vfloor_##name(V x) { V t = tc_vtrunc_##name(x); return tc_blend(V, t > x, t - 1, t); } \
+  TC_FUNCTION V tc_vceil_##name(V x) { return -tc_vfloor_##name(-x); } \
+  TC_FUNCTION V tc_vround_##name(V x) { return tc_vcopysign_##name(tc_vtrunc_##name(tc_vfabs_##name(x) + below_half), x); } \
   TC_FUNCTION V tc_vfma_##name(V a, V b, V c) { return fused(a, b, c); }
-TC_FLOAT_VECTOR_OPS(float32, tc_floats, tc_ints, f, "ps", TC_FMA_FLOAT32)
-TC_FLOAT_VECTOR_OPS(float64, tc_doubles, tc_longs, , "pd", TC_FMA_FLOAT64)
+TC_FLOAT_VECTOR_OPS(float32, tc_floats, tc_ints, f, "ps", TC_FMA_FLOAT32, 0x1p23f, 0x1.fffffep-2f)
+TC_FLOAT_VECTOR_OPS(float64, tc_doubles, tc_longs, , "pd", TC_FMA_FLOAT64, 0x1p52, 0x1.fffffffffffffp-2)
 
 TC_FUNCTION tc_ints tc_vfloat32_to_int32(tc_floats x) {
   tc_ints inside = tc_vfabs_float32(x) < 0x1p31f, limit = (x > 0) & 0x7fffffff | (x < 0) & ~0x7fffffff;

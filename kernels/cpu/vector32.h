@@ -8,7 +8,6 @@
 #if defined(__AVX2__) && defined(__FMA__)
 #define TC_REGISTER "v"
 #define TC_SIGNS(m) __builtin_ia32_movmskps256((tc_floats)(m))
-#define TC_BLEND(m, a, b) ((tc_ints)__builtin_ia32_blendvps256((tc_floats)(b), (tc_floats)(a), (tc_floats)(m)))
 #define TC_FMA_FLOAT32 __builtin_ia32_vfmaddps256
 #define TC_FMA_FLOAT64 __builtin_ia32_vfmaddpd256
 #define TC_LOAD_MASKED(at, m) ((tc_ints)__builtin_ia32_maskloadps256((const tc_floats*)(at), m))
@@ -19,5 +18,7 @@
 #define TC_LOW_QUAD(at) __builtin_shufflevector(*(const tc_float32x4_at*)(at), (tc_float32x4){0}, 0, 1, 2, 3, 4, 5, 6, 7)
 #else
 #define TC_LOW_QUAD(at) __builtin_ia32_ps256_ps(*(const tc_float32x4_at*)(at))
+// gcc 12 can crash on its own built-in for this when the mask is constant.
+#define TC_BLEND(m, a, b) ({ tc_ints x; __asm__("vblendvps %3, %2, %1, %0" : "=x"(x) : "x"(b), "x"(a), "x"(m)); x; })
 #endif
 #endif

@@ -18,9 +18,12 @@ HEADERS = ("cpu/base.h", "host_math.h", "scalar.h", "cpu/common.h")
 
 
 def compiler_options(options: Options) -> tuple[str, ...]:
-    """A multiply-add that the compiler formed would give two copies of one expression different values."""
     native = "-march=native" if platform.machine().lower() in ("x86_64", "amd64") else "-mcpu=native"
-    return "-std=gnu11", "-O2", native, "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math", "-w", "-lm"
+    # A multiply-add that the compiler formed would give two copies of one expression different values.
+    floats = ("-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math")
+    # The loops that are left scalar gain nothing from a vectoriser, and gcc 12's crashes on some.
+    vectors = ("-fno-tree-vectorize", "-ftree-slp-vectorize")
+    return "-std=gnu11", "-O2", native, *floats, *vectors, "-w", "-lm"
 
 
 class CPrinter(FunctionPrinter):

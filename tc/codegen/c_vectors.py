@@ -15,10 +15,14 @@ from tc.codegen.expressions import ATOM, BITWISE, INFIX, TERNARY, UNARY, Code, E
 from tc.ir import build, walk
 from tc.ir.dtypes import BF16, BOOL, F16, F32, I32, I64, U8, U16, U32, U64, DType
 from tc.ir.expr import COMPARISONS, Cast, Check, Const, Expr, Op, Select, Var
-from tc.loops import EXCHANGE, Array, Element, Intrinsic
+from tc.loops import EXCHANGE, IN_REGISTER, Array, Element, Intrinsic
 
 OWN_MATH = ("exp", "log", "tanh", "erf")  # of floats
 _REGISTER_OPS = ("min", "max", "fmin", "fmax", "fabs", "copysign", "sqrt", "rsqrt", "fma")  # of floats and doubles
+
+
+def _is_number(e: Expr) -> bool:
+    return isinstance(e, Const) and not math.isnan(e.value)
 
 
 class ScalarPrinter(ExpressionPrinter):
@@ -166,6 +170,9 @@ class VectorPrinter:
             case Intrinsic(primitive, (value, Const(distance))) if primitive == EXCHANGE:
                 sources = (str(lane ^ int(distance)) for lane in range(self.width))
                 found = self._call(primitive.name, dtype, *[self.typed(value, dtype).text] * 2, *sources)
+            case Intrinsic(primitive, (value,)) if primitive == IN_REGISTER:
+                found = self.typed(value, dtype)
+                found = self._call(primitive.name, dtype, found.text) if self.fills_register(dtype) else found
             case Cast(value):
                 found = self._cast(value, machine_type(e.dtype, e.bounds))
             case Op():
@@ -262,6 +269,9 @@ class VectorPrinter:
                 return self.code(Op("ne", e.args * 2))
             case "isinf":
                 return self.code(Op("eq", (Op("fabs", e.args), build.const(math.inf, dtype))))
+            case "fmin" | "fmax" if self.fills_register(dtype) and _is_number(e.args[1]):
+                plain = "tc_smaller" if name == "fmin" else "tc_larger"
+                return self._call(f"{plain}_{dtype.value}", dtype, *(self.code(arg).text for arg in e.args))
             case _ if name in COMPARISONS:
                 return self._compare(name, *map(self.code, e.args))
             case _ if name in INFIX and name != "mod":

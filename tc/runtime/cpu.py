@@ -7,12 +7,14 @@ import ctypes
 import functools
 import os
 import platform
+import re
 import struct
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from tc import resources
-from tc.diagnostics import BackendError
+from tc.diagnostics import BackendError, TCWarning
 from tc.options import Cpu
 from tc.plan import Bound, Launch, Plan, Pointer, Repeat, Scalar, launches_of
 from tc.runtime import toolchain
@@ -60,11 +62,24 @@ def _units(plan: Plan) -> list[dict[str, str]]:
     return units
 
 
+def _build(source: str, options: Sequence[str]) -> ctypes.CDLL:
+    """Optimisers have crashed on vector code. The results do not depend on them, so such a kernel can still run."""
+    try:
+        return toolchain.load_library(source, "c", options)
+    except BackendError as error:
+        if not re.search("internal compiler error|frontend command failed", str(error)):
+            raise
+    library = toolchain.load_library(source, "c", [*options, "-O0"])
+    message = "the C compiler crashed while optimising a kernel, which will run slowly. Set CC to another compiler."
+    warnings.warn(message, TCWarning, stacklevel=2)
+    return library
+
+
 def _load(plan: Plan, threads: int, owner: object) -> dict[str, int]:
     """The address of each kernel, valid while `owner` lives."""
 
     def load(unit: dict[str, str]) -> dict[str, int]:
-        library = toolchain.load_library("\n".join([plan.prelude, *unit.values()]), "c", plan.options)
+        library = _build("\n".join([plan.prelude, *unit.values()]), plan.options)
         toolchain.unload_with(owner, library)
         return {name: ctypes.cast(library[name], ctypes.c_void_p).value or 0 for name in unit}
 

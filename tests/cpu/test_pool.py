@@ -117,3 +117,13 @@ def test_a_bad_thread_count_is_refused(monkeypatch, text):
     monkeypatch.setenv("TC_NUM_THREADS", text)
     with pytest.raises(tc.BackendError, match="TC_NUM_THREADS"):
         cpu.thread_count()
+
+
+def test_a_kernel_that_crashes_the_optimiser_still_runs(monkeypatch, tmp_path):
+    fragile = tmp_path / "fragile"
+    fragile.write_text('#!/bin/sh\ncase "$*" in *-O0*|*-O1*) exec cc "$@";; esac\necho internal compiler error; exit 1')
+    fragile.chmod(0o755)
+    monkeypatch.setenv("CC", str(fragile))
+    function = tc.define("def f(float(M,K) A) -> (C) { C(m,n) +=! A(m,k) * A(n,k)  C(m,n) = exp(C(m,n)) }").f
+    with pytest.warns(tc.TCWarning, match="crashed"):
+        np.testing.assert_allclose(function(np.full((30, 32), 0.25, np.float32)), np.exp(2), rtol=1e-6)

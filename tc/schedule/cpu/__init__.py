@@ -30,9 +30,10 @@ def choose(kernel: Kernel, context: Context[Cpu]) -> Mapping:
     if not kernel.has_loop and not kernel.reductions and not any(kernel.output(s).ranges for s in kernel.statements):
         return maps.choose(kernel, context)
     whole = _unsplit(kernel, context)
-    if split.can_split(kernel) and (halves := split.split(kernel, _parts(whole), isinstance(whole, Packed))):
-        return split.Split(*(_unsplit(half, context) for half in halves))
-    return whole
+    if not split.can_split(kernel):
+        return whole
+    halves = split.split(kernel, context.memory, _parts(whole), guarded=isinstance(whole, Packed))
+    return split.Split(*(_unsplit(half, context) for half in halves)) if halves else whole
 
 
 def accepts(kernel: Kernel, target: Cpu, options: Options) -> bool:

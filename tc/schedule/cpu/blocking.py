@@ -79,7 +79,7 @@ class _Orientation:
             for registers in range(1, 5):
                 if (height * len(c.accumulations) + len(c.right)) * registers <= spare or height == registers == 1:
                     loads = height * len(c.left) + registers * len(c.right)
-                    yield max(height * registers * work / 2, loads / 2, 4) + 0.06 * loads, height, registers
+                    yield max(height * registers * work / 2, loads / 2, 4.8) + 0.06 * loads, height, registers
 
     def candidates(self) -> Iterator[tuple[Packed, float]]:
         c, lanes, tile = self.contraction, self.emitter.lanes, self.context.options.tile

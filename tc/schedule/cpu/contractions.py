@@ -20,7 +20,7 @@ from tc.ir.contraction import Contraction
 from tc.ir.expr import Expr, Load, Tensor
 from tc.ir.kernel import Kernel, Output
 from tc.ir.program import Map, Reduce, identity
-from tc.loops import Element, Nest
+from tc.loops import IN_REGISTER, Element, Intrinsic, Nest
 from tc.options import Cpu
 from tc.schedule.context import Context
 from tc.schedule.cpu import tiles
@@ -142,7 +142,8 @@ class _Task:
         steps, joined = emitter.joined(depth, [*left.values(), *right.values()])
         with tiles.each_point(emitter, steps, self.mapping.context.options.unroll or 4) as step:
             at = {**joined, **step}
-            shared = dict(zip(right, emitter.values(walk.rewrite_all(right.values(), given=at))))
+            vectors = emitter.values(walk.rewrite_all(right.values(), given=at))
+            shared = {e: emitter.let(Intrinsic(IN_REGISTER, (v,), v.dtype), "right") for e, v in zip(right, vectors)}
             for row, totals in zip(rows, cells):
                 own = dict(zip(left, emitter.values(walk.rewrite_all(left.values(), given={**row, **at}))))
                 for accumulation, total in zip(contraction.accumulations, totals):

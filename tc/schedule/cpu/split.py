@@ -11,7 +11,8 @@ from tc.ir.kernel import Kernel
 from tc.ir.program import Range, Reduce, identity
 from tc.loops import Nest
 from tc.schedule.context import Mapping
-from tc.schedule.cpu.tiles import ceiling
+from tc.schedule.cpu.tiles import ceiling, largest_first
+from tc.schedule.memory import Memory
 
 
 @dataclass(frozen=True)
@@ -31,19 +32,20 @@ def can_split(kernel: Kernel) -> bool:
     return plain and {r.target for r in reductions}.isdisjoint(walk.tensors(*(r.value for r in reductions)))
 
 
-def split(kernel: Kernel, most: int, guarded: bool) -> tuple[Kernel, Kernel] | None:
+def split(kernel: Kernel, memory: Memory, most: int, guarded: bool) -> tuple[Kernel, Kernel] | None:
     """A kernel with the part as one more outer axis, and one that merges the parts and does all the rest.
 
     A last part that is shorter gets a range of its own, or if `guarded` the same range with a guard.
     """
     reductions = kernel.substituted()[0]
-    length = _cut_range(reductions[0].ranges, most).index.extent
+    cuts = [_cut_range(reduction, memory, most) for reduction in reductions]
+    length = cuts[0].index.extent
     even = [n for n in range(most, most // 2, -1) if length % n == 0]
     count = even[0] if even else ceiling(length, ceiling(length, most))
     if count < 2:
         return None
     part = axis("part", count)
-    partial = {r.target: _partial(r, kernel.outer, part, guarded) for r in reductions}
+    partial = {r.target: _partial(r, cut, kernel.outer, part, guarded) for r, cut in zip(reductions, cuts)}
 
     def merging(original: Reduce) -> Reduce:
         value = build.load(partial[original.target].target, (part, *kernel.outer))
@@ -53,13 +55,20 @@ def split(kernel: Kernel, most: int, guarded: bool) -> tuple[Kernel, Kernel] | N
     return first, replace(kernel, phases=tuple(merging(s) if isinstance(s, Reduce) else s for s in kernel.statements))
 
 
-def _cut_range(ranges: Sequence[Range], parts: int) -> Range:
-    """The first that is long enough, or else the longest."""
-    return max(ranges, key=lambda r: min(r.index.extent, parts))
+def _cut_range(reduction: Reduce, memory: Memory, parts: int) -> Range:
+    """The slowest in memory of those that are long enough, or else the longest."""
+    loads = largest_first(walk.loads(reduction.value))
+
+    def merit(r: Range) -> tuple[int, list[int]]:
+        length = r.index.extent
+        return min(length, 4 * parts) if length % parts else 4 * parts, [
+            abs(memory.stride(x, r.index) or 0) for x in loads
+        ]
+
+    return max(reduction.ranges, key=merit)
 
 
-def _partial(reduction: Reduce, outer: Sequence[Var], part: Var, guarded: bool) -> Reduce:
-    cut = _cut_range(reduction.ranges, part.extent)
+def _partial(reduction: Reduce, cut: Range, outer: Sequence[Var], part: Var, guarded: bool) -> Reduce:
     length = cut.index.extent
     size = ceiling(length, part.extent)
     first = build.mul(part, size)

@@ -115,7 +115,7 @@ TC_FUNCTION tc_ints tc_load_alternate_masked(const void* at, tc_ints m) {
 #elif defined(__aarch64__) && defined(__clang__)
 #define TC_FMA_FLOAT32(a, b, c) ({ _Pragma("clang fp contract(on)") a * b + c; })
 #define TC_FMA_FLOAT64 TC_FMA_FLOAT32
-#elif !defined(TC_FMA_FLOAT32, 0x1p23f, 0x1.fffffep-2f)
+#elif !defined(TC_FMA_FLOAT32)
 #define TC_FMA_FLOAT32(a, b, c) ({ TC_EACH(lane, a) a[lane] = __builtin_fmaf(a[lane], b[lane], c[lane]); a; })
 #define TC_FMA_FLOAT64(a, b, c) ({ TC_EACH(lane, a) a[lane] = __builtin_fma(a[lane], b[lane], c[lane]); a; })
 #endif

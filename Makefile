@@ -11,10 +11,13 @@ DRIVER := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: *\([0-9]*\)
 CUDA := $(if $(filter Linux,$(shell uname -s)),$(if $(filter 12,$(DRIVER)),cuda12,cuda13))
 comma := ,
 
-.PHONY: demo test lint test-slow fuzz bench hardware clean
+.PHONY: demo models test lint test-slow fuzz bench hardware clean
 
 demo: $(VENV)/base.stamp
 	$(BIN)/python examples/demo.py
+
+models: $(VENV)/examples.stamp
+	$(BIN)/python -m examples.compare
 
 test: lint
 	$(BIN)/python -m pytest -q -n auto -m "not slow"
@@ -50,4 +53,8 @@ $(VENV)/base.stamp: setup.cfg | $(BIN)/python
 
 $(VENV)/dev.stamp: setup.cfg | $(BIN)/python
 	$(BIN)/python -m pip install -q -e ".[dev$(if $(CUDA),$(comma)$(CUDA))]"
+	touch $@
+
+$(VENV)/examples.stamp: setup.cfg | $(BIN)/python
+	$(BIN)/python -m pip install -q -e ".[examples$(if $(CUDA),$(comma)$(CUDA))]"
 	touch $@

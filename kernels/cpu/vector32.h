@@ -18,7 +18,6 @@
 #define TC_LOW_QUAD(at) __builtin_shufflevector(*(const tc_float32x4_at*)(at), (tc_float32x4){0}, 0, 1, 2, 3, 4, 5, 6, 7)
 #else
 #define TC_LOW_QUAD(at) __builtin_ia32_ps256_ps(*(const tc_float32x4_at*)(at))
-// gcc 12 can crash on its own built-in for this when the mask is constant.
 #define TC_BLEND(m, a, b) ({ tc_ints x; __asm__("vblendvps %3, %2, %1, %0" : "=x"(x) : "x"(b), "x"(a), "x"(m)); x; })
 #endif
 #endif

@@ -19,6 +19,7 @@ from tc.loops import EXCHANGE, IN_REGISTER, Array, Element, Intrinsic
 
 OWN_MATH = ("exp", "log", "tanh", "erf")  # of floats
 _REGISTER_OPS = ("min", "max", "fmin", "fmax", "fabs", "copysign", "sqrt", "rsqrt", "fma")  # of floats and doubles
+_ROUNDINGS = ("trunc", "floor", "ceil", "round")
 
 
 def _is_number(e: Expr) -> bool:
@@ -276,7 +277,7 @@ class VectorPrinter:
                 return self._compare(name, *map(self.code, e.args))
             case _ if name in INFIX and name != "mod":
                 return infix(name, *map(self.code, e.args))
-            case _ if (own or name in _REGISTER_OPS) and self.fills_register(dtype):
+            case _ if (own or name in _REGISTER_OPS + _ROUNDINGS) and self.fills_register(dtype):
                 self.scalars.need_vectors(*["cpu/math.h"] * own)
                 return self._call(f"tc_v{name}_{dtype.value}", dtype, *(self.code(arg).text for arg in e.args))
         return None

@@ -9,7 +9,7 @@ import tc
 
 EXACT = {"exp": np.exp, "log": np.log, "tanh": np.tanh, "erf": scipy.special.erf}
 SPECIAL = [0, -0.0, np.inf, -np.inf, np.nan, 1, -1, 1e-45, -1e-40]
-SPECIAL += [88.72283, 88.72284, -87.4, -103.9, -104.1, 3e38, 2**31, 65520]
+SPECIAL += [0.5, -2.5, 0.49999997, 8388607.5, 88.72283, 88.72284, -87.4, -103.9, -104.1, 3e38, 2**31, 65520]
 
 
 def floats(step):
@@ -54,9 +54,8 @@ def test_floats(name):
     dtype = {"float": np.float32, "double": np.float64, "half": np.float16, "bfloat16": ml_dtypes.bfloat16}[name]
     with np.errstate(all="ignore"):
         values = floats(1 << 26).astype(dtype)
-    unary = [
-        f"{f}(x)" for f in (*EXACT, "sqrt", "rsqrt", "fabs", "floor", "isnan", "isinf", "half", "bfloat16", "bool")
-    ]
+    unary = [f"{f}(x)" for f in (*EXACT, "sqrt", "rsqrt", "fabs", "isnan", "isinf", "half", "bfloat16", "bool")]
+    unary += [f"{f}(x)" for f in ("floor", "ceil", "trunc", "round")]
     binary = [f"{f}(x, y)" for f in ("min", "max", "fmin", "fmax", "copysign")]
     others = ["int32(x)", "uint8(x)", "int16(x)", "int64(x)", "x / y", "-x", "x < y ? x : y * i", "fma(x, y, x)"]
     assert_lanes_match_scalars(

@@ -203,7 +203,7 @@ class Nest:
     thread: Var
     body: tuple[Instruction, ...]
     mapping: str  # the mapping and its sizes, for a person
-    resident_blocks: int = 1  # that should fit on a multiprocessor; limits the registers
+    resident_blocks: int | None = None  # that should fit on a multiprocessor; sets the registers for each thread
     needs_arch_features: bool = False  # must be built for sm_90a rather than sm_90
     origins: tuple[Origin, ...] = field(default=(), repr=False)
     bytes_moved: int = 0

@@ -21,8 +21,7 @@ class CudaPrinter(FunctionPrinter):
         nest = self.nest
         self.comment(nest.mapping)
         # Warpgroups can trade registers only if the assembler is told how many blocks share a multiprocessor.
-        with_blocks = nest.resident_blocks > 1 or nest.needs_arch_features
-        bounds = f"{nest.thread.extent}, {nest.resident_blocks}" if with_blocks else nest.thread.extent
+        bounds = f"{nest.thread.extent}, {nest.resident_blocks}" if nest.resident_blocks else nest.thread.extent
         self.line(f'extern "C" __global__ void __launch_bounds__({bounds})')
         self.line(f"{name}({', '.join(self._parameters())}) {{")
         for var, builtin in ((nest.block, "blockIdx.x"), (nest.thread, "threadIdx.x")):

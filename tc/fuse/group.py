@@ -42,7 +42,7 @@ def group(program: Program, accepts: Accepts, enabled: bool = True) -> Fused:
 
 
 def _with_work(body: Sequence[Node]) -> Iterator[Step]:
-    """Leaves out the definitions of empty tensors, and of those that a loop overwrites unread."""
+    """Leaves out the definitions of empty tensors, and of those that are overwritten unread."""
     readers = defaultdict(list)
     for step in graph.steps(body):
         for tensor in reads(step):
@@ -55,9 +55,11 @@ def _with_work(body: Sequence[Node]) -> Iterator[Step]:
 
 
 def _is_overwritten(statement: Statement, readers: Sequence[Step]) -> bool:
-    if len(readers) != 1 or not isinstance(loop := readers[0], Loop) or reads(statement):
+    if len(readers) != 1 or reads(statement) or graph.is_checked(statement):
         return False
-    return statement.target in graph.consumed(loop) and in_place.is_overwritten_unread(statement.target, loop)
+    return statement.target in graph.consumed(readers[0]) and in_place.is_overwritten_unread(
+        statement.target, readers[0]
+    )
 
 
 @dataclass(frozen=True)

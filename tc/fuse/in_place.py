@@ -10,7 +10,7 @@ from tc.fuse import graph
 from tc.fuse.graph import Step
 from tc.ir import build, walk
 from tc.ir.expr import Tensor
-from tc.ir.program import Loop, Map, Node, Program, Range, Update, reads, writes
+from tc.ir.program import Loop, Map, Node, Program, Range, Update, reads, volume, writes
 from tc.poly import dependences
 
 Pins = Sequence[tuple[Tensor, Tensor]]  # a value, and the later one that must end up in its memory
@@ -137,10 +137,14 @@ def storage(program: Program) -> dict[Tensor, Tensor]:
     return first
 
 
-def is_overwritten_unread(tensor: Tensor, loop: Loop) -> bool:
-    """Whether the loop writes every element of a value that it starts from, and looks at none."""
-    updates = _blind_updates(tensor, loop, ())
-    moving = updates and all(loop.range.index in walk.variables(*u.subscripts) for _, u in updates)
+def is_overwritten_unread(tensor: Tensor, step: Step) -> bool:
+    """Whether the step writes every element of a value that it starts from, and looks at none."""
+    if isinstance(step, Update):
+        whole = all(r.constant for r in step.ranges) and volume(step.ranges) == tensor.size
+        return whole and not step.op and step.predicate is build.TRUE and tensor not in graph.loaded(step)
+    assert isinstance(step, Loop)
+    updates = _blind_updates(tensor, step, ())
+    moving = updates and all(step.range.index in walk.variables(*u.subscripts) for _, u in updates)
     return bool(updates and moving and dependences.write_everything(updates))
 
 

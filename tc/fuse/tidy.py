@@ -15,6 +15,7 @@ from dataclasses import replace
 from tc.fuse import graph
 from tc.fuse.graph import Step
 from tc.ir import build, walk
+from tc.ir.build import Linear
 from tc.ir.expr import Const, Expr, Load, Op, Tensor, Var, axis
 from tc.ir.program import Loop, Map, Node, Program, Reduce, Statement, Update, domain, identity, reads, volume
 
@@ -106,10 +107,7 @@ def _simplest(statement: Statement, filled: Mapping[Tensor, Expr]) -> Statement:
         return Map(target, statement.axes, value, statement.origin)
 
     single: dict[Expr, Expr] = {r.index: build.const(0) for r in over if r.constant and r.index.extent == 1}
-    if single or any(tensor.size == 0 or tensor in filled for tensor in reads(statement)):
-        statement = statement.rewritten(
-            lambda roots: walk.rewrite_all(roots, functools.partial(_known, filled), single)
-        )
+    statement = statement.rewritten(lambda roots: walk.rewrite_all(roots, functools.partial(_known, filled), single))
     if isinstance(statement, Map) or (isinstance(statement, Reduce) and statement.op.startswith("arg")):
         return statement
     statement = replace(statement, ranges=tuple(r for r in statement.ranges if r.index not in single))
@@ -124,7 +122,9 @@ def _simplest(statement: Statement, filled: Mapping[Tensor, Expr]) -> Statement:
 
 def _known(filled: Mapping[Tensor, Expr], e: Expr) -> Expr | None:
     """A load of a tensor that holds one constant, or of an empty one, which is never evaluated."""
-    if not isinstance(e, Load) or walk.has_checks(e):
+    if isinstance(e, Op) and e.name == "detach":  # gradients have been taken by now
+        return e.args[0]
+    if not isinstance(e, Load) or e.checked:
         return None
     return filled.get(e.tensor) if e.tensor.size else build.const(0, e.dtype)
 
@@ -146,18 +146,18 @@ def _as_map(update: Update, partial: bool) -> Map | None:
     axes = tuple(map(axis, names, update.target.shape))
     solved: dict[Expr, Expr] = {}
     conditions, equations = [], []
+    # A reshape is best as a view for its readers. Anything more is best left in the axes that it was computed in.
+    most = len(indices) if isinstance(update.value, Load) else 1
     for subscript, position in zip(update.subscripts, map(build.subscript, axes)):
         form = build.linear(subscript)
-        moving = [term for term in form.terms if indices.intersection(walk.variables(term))]
-        if len(moving) != 1 or moving[0] not in indices or moving[0] in solved:
+        moving = {term: f for term, f in form.terms.items() if not indices.isdisjoint(walk.variables(term))}
+        distance = build.sub(position, (form - Linear(moving)).expr())
+        fresh = 0 < len(moving) <= most and moving.keys() <= indices - solved.keys()
+        if fresh and (digits := _digits(distance, moving)):
+            solved.update(digits[0])
+            conditions += digits[1]
+        else:
             equations.append(build.eq(subscript, position))
-            continue
-        index, factor = moving[0], form.terms[moving[0]]
-        assert isinstance(index, Var)
-        distance = build.mul(build.sub(position, build.sub(subscript, build.mul(index, factor))), factor // abs(factor))
-        solved[index] = build.div(distance, abs(factor))
-        conditions += [build.eq(build.mod(distance, abs(factor)), 0), build.le(0, distance)]
-        conditions.append(build.lt(distance, index.extent * abs(factor)))
     if len(solved) < len(indices):
         return None
     value, *rest = walk.rewrite_all([update.value, update.predicate, *equations], given=solved)
@@ -165,3 +165,18 @@ def _as_map(update: Update, partial: bool) -> Map | None:
     if written is not build.TRUE and (not partial or walk.has_checks(*conditions, *rest)):
         return None
     return Map(update.target, axes, build.select(written, value, build.load(update.base, axes)), update.origin)
+
+
+def _digits(total: Expr, factors: Mapping[Expr, int]) -> tuple[dict[Expr, Expr], list[Expr]] | None:
+    """The indices whose multiples add up to `total`, and the conditions for there to be such; if they are unique."""
+    sign = -1 if max(factors.values()) < 0 else 1
+    rest, ordered = build.mul(total, sign), sorted(factors, key=lambda index: -sign * factors[index])
+    digits, conditions = {}, [build.le(0, rest)]
+    for n, index in enumerate(ordered):
+        factor = sign * factors[index]
+        if factor <= sum(abs(factors[finer]) * finer.bounds[1] for finer in ordered[n + 1 :]):
+            return None
+        digits[index] = build.div(rest, factor)
+        conditions.append(build.lt(rest, (index.bounds[1] + 1) * factor))
+        rest = build.mod(rest, factor)
+    return digits, [*conditions, build.eq(rest, 0)]

@@ -24,6 +24,12 @@ _WIDENING = frozenset({"add", "sub", "mul", "div", "mod", "neg", "min", "max"})
 
 def const(value: int | float, dtype: DType = I64) -> Const:
     """`value` converted as a `Cast` would."""
+    if type(value) is int and -4096 <= value <= 4096:
+        return _small(value, dtype)
+    return _converted(value, dtype)
+
+
+def _converted(value: int | float, dtype: DType) -> Const:
     if dtype is BOOL:
         return Const(bool(value), dtype)
     if dtype.is_float:
@@ -35,6 +41,7 @@ def const(value: int | float, dtype: DType = I64) -> Const:
     return Const((int(value) - least) % (1 << dtype.bits) + least, dtype)
 
 
+_small = functools.cache(_converted)  # most of the compiler's time goes on making nodes, and most are these
 TRUE: Expr = const(True, BOOL)
 FALSE: Expr = const(False, BOOL)
 
@@ -92,6 +99,8 @@ def linear(e: Operand) -> Linear:
     terms: dict[Expr, int] = {}
     constant = 0
     root = _expr(e)
+    if not isinstance(root, Op):
+        return Linear({}, int(root.value)) if isinstance(root, Const) else Linear({root: 1})
     pending = [(root, 1)]
     for _ in range(8 * _MOST_TERMS):
         if not pending:
@@ -193,19 +202,6 @@ def _folded(node: Op) -> Expr | None:
         return const(float(fold(*map(dtype.numpy.type, values))), node.dtype)
 
 
-def _total(e: Expr) -> bool:
-    """Whether `e` may be dropped, which it may not if it holds a bounds check."""
-    pending, seen = [e], {e}
-    while pending:
-        node = pending.pop()
-        if isinstance(node, Check):
-            return False
-        fresh = [child for child in node.children if child not in seen]
-        seen.update(fresh)
-        pending += fresh
-    return True
-
-
 def _simplified(node: Op) -> Expr | None:
     name, args = node.name, node.args
     a, b = args[0], args[-1]
@@ -228,9 +224,12 @@ def op(name: str, *operands: Operand) -> Expr:
     """See `Op` for the names. `gt` and `ge` are accepted, and become `lt` and `le`."""
     if name in ("gt", "ge"):
         return op("l" + name[1], *reversed(operands))
-    node = Op(name, _alike(operands))
+    args = _alike(operands)
+    if name in ("add", "sub", "mul") and args[0].dtype is I64 and not (args[0].checked or args[1].checked):
+        return _index_op(name, args) or Op(name, args)
+    node = Op(name, args)
     simpler = _folded(node) or _simplified(node)
-    if simpler is None or (isinstance(simpler, Const) and not _total(node)):
+    if simpler is None or (isinstance(simpler, Const) and node.checked):
         return node
     return simpler
 
@@ -304,7 +303,7 @@ def select(condition: Expr, then: Operand, otherwise: Operand) -> Expr:
         b = b.otherwise
     if a is TRUE and b is FALSE:
         return condition
-    return a if a is b and _total(condition) else Select(condition, a, b)
+    return a if a is b and not condition.checked else Select(condition, a, b)
 
 
 def both(*conditions: Expr) -> Expr:
@@ -340,7 +339,9 @@ def load(tensor: Tensor, subscripts: Iterable[Operand]) -> Expr:
 
 def check(value: Expr, extent: int, site: Site) -> Expr:
     value = cast(value, I64)
-    return TRUE if value.bounds[0] >= 0 and value.bounds[1] < extent and _total(value) else Check(value, extent, site)
+    return (
+        TRUE if value.bounds[0] >= 0 and value.bounds[1] < extent and not value.checked else Check(value, extent, site)
+    )
 
 
 def remake(node: Expr, children: Sequence[Expr]) -> Expr:

@@ -35,6 +35,8 @@ class DType(enum.Enum):
         least = -(1 << self.bits - 1) if self.is_signed else 0
         self.limits = (0, 1) if name == "bool" else (least, least + (1 << self.bits) - 1)  # inclusive; not for floats
 
+    __hash__ = object.__hash__  # Enum's own is slow, and every node's key has a type in it
+
     def __str__(self) -> str:
         """As TC spells it."""
         return {"float16": "half", "float32": "float", "float64": "double"}.get(self.value, self.value)

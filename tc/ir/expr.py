@@ -44,21 +44,24 @@ _interned: weakref.WeakValueDictionary[tuple[Any, ...], Any] = weakref.WeakValue
 
 
 def _key(part: Any) -> Any:
-    if isinstance(part, Expr):
-        return part.serial  # not the node: freeing a long chain must not recurse through the table's callbacks
-    if isinstance(part, tuple):
-        return tuple(map(_key, part))
-    return part.hex() if isinstance(part, float) else part  # keeps -0.0 apart from 0.0, and NaN equal to itself
+    kind = type(part)
+    if kind is tuple:
+        return tuple([getattr(item, "serial", item) for item in part])
+    if kind is float:
+        return part.hex()  # keeps -0.0 apart from 0.0, and NaN equal to itself
+    # A node's serial, not the node: freeing a long chain must not recurse through the table's callbacks.
+    return getattr(part, "serial", part)
 
 
 class _Interning(type):
+    """An interned node takes positional arguments."""
+
     def __call__(cls, *args: Any, **named: Any) -> Any:
         if not cls.interned:  # type: ignore[attr-defined]
             return super().__call__(*args, **named)
+        assert not named
         key = (cls, *map(_key, args))
-        assert not named, "interned nodes take positional arguments"
-        node = _interned.get(key)
-        return node or _interned.setdefault(key, super().__call__(*args))
+        return _interned.get(key) or _interned.setdefault(key, super().__call__(*args))
 
 
 class Expr(metaclass=_Interning):
@@ -67,6 +70,7 @@ class Expr(metaclass=_Interning):
     serial: int  # order of creation
     bounds: tuple[int, int]  # inclusive; means nothing for a float
     wraps: bool  # this node's own integer arithmetic may overflow its type
+    checked: bool  # it holds a `Check`, and so may not be dropped
 
     @property
     def children(self) -> tuple[Expr, ...]:
@@ -80,7 +84,8 @@ class Expr(metaclass=_Interning):
         least, most = dtype.limits
         wraps = bounds is not None and not dtype.is_float and (bounds[0] < least or bounds[1] > most)
         bounds = dtype.limits if bounds is None or wraps else bounds
-        vars(self).update(dtype=dtype, serial=next(_serials), bounds=bounds, wraps=wraps)
+        checked = type(self) is Check or any(child.checked for child in self.children)
+        vars(self).update(dtype=dtype, serial=next(_serials), bounds=bounds, wraps=wraps, checked=checked)
 
 
 @dataclass(frozen=True, eq=False)

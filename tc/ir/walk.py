@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 
 from tc.ir import build
-from tc.ir.expr import Check, Expr, Load, Tensor, Var
+from tc.ir.expr import Expr, Load, Tensor, Var
 
 
 def nodes(
@@ -62,4 +62,4 @@ def tensors(*roots: Expr) -> list[Tensor]:
 
 
 def has_checks(*roots: Expr) -> bool:
-    return any(isinstance(node, Check) for node in nodes(*roots))
+    return any(root.checked for root in roots)

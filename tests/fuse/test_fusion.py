@@ -89,6 +89,19 @@ CASES = {
         1,
         False,
     ),
+    "a reshape by scatter, into a reduction": (
+        """def flat(float(A, B) X) -> (float(A * B + 2) Y) { Y(A * B - a * B - b) = X(a, b) }
+        def f(float(A, B) X) -> (s) { s +=! flat(X)(i) * i }""",
+        [MATRIX],
+        1,
+        False,
+    ),
+    "rows written out by scatter": (
+        "def f(float(A, B) X) -> (float(A * B) O) { m(a) max=! X(a, b)  O(a * B + b) = X(a, b) - m(a) }",
+        [MATRIX],
+        1,
+        False,
+    ),
     "an append": (APPEND, [MATRIX, MATRIX[0] + 1, 3], 1, False),
     "the old row of a cache": (
         APPEND

@@ -35,7 +35,7 @@ def merge(a: Nest, b: Nest) -> Nest:
         thread=a.thread,
         body=(If(build.lt(block, a.block.extent), first, second),),
         mapping=f"{a.mapping}; beside it, {b.mapping}",
-        resident_blocks=min(a.resident_blocks, b.resident_blocks),
+        resident_blocks=min(filter(None, (a.resident_blocks, b.resident_blocks)), default=None),
         origins=a.origins + b.origins,
         bytes_moved=a.bytes_moved + b.bytes_moved,
     )

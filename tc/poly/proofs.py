@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -13,12 +14,14 @@ from tc.ir.program import Range
 if TYPE_CHECKING:
     from tc.poly.model import Model
 
+_MOST_CORNER_INDICES = 4
+
 
 @dataclass(frozen=True)
 class Escape:
     """A point at which a subscript may be out of bounds."""
 
-    certain: bool  # everything that matters is affine in the ranges' indices, so the point really occurs
+    certain: bool  # it depends on the indices alone, so the point really occurs
     value: int
     point: Mapping[Var, int]
 
@@ -54,7 +57,23 @@ def escape(subscript: Expr, extent: int, ranges: Sequence[Range], guards: Sequen
         return None
     point = {symbol: at for symbol, at in witness.items() if isinstance(symbol, Var) and symbol in indices}
     found = walk.substitute(subscript, {var: build.const(at) for var, at in point.items()})
-    return Escape(certain and found.bounds[0] == found.bounds[1], found.bounds[0], point)
+    if certain and found.bounds[0] == found.bounds[1]:
+        return Escape(True, found.bounds[0], point)
+    return _at_a_corner(subscript, extent, ranges, guards) or Escape(False, found.bounds[0], point)
+
+
+def _at_a_corner(subscript: Expr, extent: int, ranges: Sequence[Range], guards: Sequence[Expr]) -> Escape | None:
+    """isl cannot follow `i * i`, but the ends of the ranges can be tried."""
+    needed = _needed(ranges, [subscript, *guards])
+    if len(needed) > _MOST_CORNER_INDICES or not all(r.constant for r in ranges):
+        return None
+    for corner in itertools.product(*(r.index.bounds for r in needed)):
+        point = {r.index: at for r, at in zip(needed, corner)}
+        value, *tests = walk.rewrite_all([subscript, *guards], None, {v: build.const(at) for v, at in point.items()})
+        known = build.known(value)
+        if known is not None and not 0 <= known < extent and all(test is build.TRUE for test in tests):
+            return Escape(True, known, point)
+    return None
 
 
 def injective(subscripts: Sequence[Expr], ranges: Sequence[Range], outer: Sequence[Range]) -> bool:

@@ -8,9 +8,10 @@ from collections.abc import Iterator, Sequence
 from tc.ir import build, walk
 from tc.ir.expr import Expr
 from tc.sema.expressions import Evaluator, Selection
-from tc.sema.nodes import Access, Index
+from tc.sema.nodes import Access, Index, Read
 from tc.sema.spaces import ALWAYS
 from tc.sema.stores import Store
+from tc.sema.values import Scalar
 from tc.sema.wording import one_slip, quoted
 from tc.syntax import tree
 
@@ -22,7 +23,7 @@ def check(ev: Evaluator, store: Store, selections: Sequence[Selection]) -> None:
     if reduced and store.combiner == "add":
         _repeated_term(ev, store)
     if store.statement.op == "=" and selections:
-        _scan(store, selections)
+        _scan(ev, store, selections)
 
 
 def _terms(root: tree.Node) -> Iterator[tree.Node]:
@@ -53,7 +54,7 @@ def _repeated_term(ev: Evaluator, store: Store) -> None:
             return
 
 
-def _scan(store: Store, selections: Sequence[Selection]) -> None:
+def _scan(ev: Evaluator, store: Store, selections: Sequence[Selection]) -> None:
     tensor = store.frame.tensors[store.name].tensor
     indices = {r.index for r in store.domain.ranges.values()}
 
@@ -65,7 +66,12 @@ def _scan(store: Store, selections: Sequence[Selection]) -> None:
             return None
         return offset and offset // factors[0]
 
-    reads = [load for load in walk.loads(store.value.expr) if load.tensor is tensor]
+    # From the accesses, not the value: the arguments of a call are no longer part of that.
+    own = [
+        v for (node, _), v in ev.memory.values.items() if isinstance(node, Access | Read) and node.name == store.name
+    ]
+    elements = [value.expr if isinstance(value, Scalar) else value.element(value.variables).expr for value in own]
+    reads = [load for load in walk.loads(*elements) if load.tensor is tensor]
     steps = [[step(read, s.position) for read, s in zip(load.subscripts, selections)] for load in reads]
     fixed = [n for n, selection in enumerate(selections) if not selection.uses.indices and not selection.kept]
     steps = [row for row in steps if all(row[n] == 0 for n in fixed)]  # the others read what this never writes

@@ -113,7 +113,11 @@ def _scan(source: Source, first: int, last: int) -> Iterator[Token]:
         yield previous
 
 
-def _begins_statement(source: Source, before: Token, bracket: Token) -> bool:
+def _begins_statement(source: Source, tokens: list[Token], opened: int) -> bool:
+    """Whether the tokens end in a bracketed list, from `opened`, that does not belong to what precedes it."""
+    if not opened or tokens[-1].kind != ")":
+        return False
+    before, bracket = tokens[opened - 1], tokens[opened]
     return before.kind in ("{", "}", ";", ")", "NUMBER") or "\n" in source.text[before.end : bracket.start]
 
 
@@ -142,9 +146,8 @@ def tokenize(source: Source, first: int, last: int) -> list[Token]:
             opened = brackets.pop()
         elif kind in ("{", "}"):
             blocks += 1 if kind == "{" else -1
-        elif kind in ("=", "ASSIGN") and not brackets and opened and tokens[-1].kind == ")":
-            if _begins_statement(source, tokens[opened - 1], tokens[opened]):
-                tokens[opened] = tokens[opened]._replace(kind="OPEN_TARGETS")
+        elif kind in ("=", "ASSIGN") and not brackets and _begins_statement(source, tokens, opened):
+            tokens[opened] = tokens[opened]._replace(kind="OPEN_TARGETS")
         if max(len(brackets), signs, blocks) > MAX_NESTING + 1:
             _refuse(source, token.start, token.end, TOO_DEEP)
         tokens.append(token)

@@ -128,6 +128,7 @@ NEED_SHAPES = {
     "O(i) = i > 1 ? X(i + 1) : 0 where i in 1:N": "reaches 5 when i = 4",
     "O(i) = X(i - 1) where i in 0:N": "reaches -1 when i = 0",
     "O = X  for t in 0:N { O(t + 1) = 0 }": "reaches 5 when t = 4",
+    "O(i) = X(i * i) where i in 0:N": "reaches 16 when i = 4",
     "O = X(3:7)": "reaches 6",
     "O = X(9:9)": "reaches 9",
     "O = X(3:1)": "ends before it starts",
@@ -189,7 +190,8 @@ def test_python_arguments_must_fit(run, header, arguments, words):
 
 
 def test_an_error_has_its_position_and_its_calls(run):
-    text = "def a(float(N) X) -> y {\n  y = X(7)\n}\ndef b(float(N) X) -> y { y = a(X) }\ndef c(float(N) X) -> y { y = b(X) }"
+    text = "def a(float(N) X) -> y {\n  y = X(7)\n}\n"
+    text += "def b(float(N) X) -> y { y = a(X) }\ndef c(float(N) X) -> y { y = b(X) }"
     with pytest.raises(tc.CompileError) as caught:
         run(text, X)
     assert (caught.value.line, caught.value.column) == (2, 9)
@@ -220,6 +222,7 @@ def given_warnings(body):
         ("O = sqrt(N / 2)", "divides integers", "E = N / 2  O = sqrt(E)", False),
         ("O(r) +=! M(r, c) - M(r, 0)", r"`M\(r, 0\)` has no reduction", "O(r) +=! M(r, c)  O(r) += -M(r, 0)", False),
         ("O = X  O(t) = O(t - 1) + X(t)", "`for` loop", "O = X  P = O  O(t) = P(t - 1) + X(t)", False),
+        ("O = X  O(t) = relu(O(t - 1))", "`for` loop", "O = X  O(t) = relu(O(t - 1)) + total(O)", False),
         ("O = M  O(r, c) = O(r - 1, c) + O(r, c - 1)", "`for` loop", "O = M  O(r, c) = O(r + 1, c)", False),
         ("O(row) +=! M(row, c) * X(rwo)", "did you mean `row`", "O(row) +=! M(row, c) * X(k)", False),
     ],

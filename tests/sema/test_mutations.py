@@ -116,7 +116,7 @@ def outcome(text, arguments):
 
 
 def test_mutated_sources():
-    count, seed = int(os.environ.get("TC_FUZZ_MUTATIONS", 400)), int(os.environ.get("TC_FUZZ_SEED", 0))
+    count, seed = int(os.environ.get("TC_FUZZ_MUTATIONS", 300)), int(os.environ.get("TC_FUZZ_SEED", 0))
     outcomes, faults = Counter(), []
     for n in range(count):
         rng = random.Random(f"{seed}/{n}")

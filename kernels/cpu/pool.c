@@ -11,9 +11,10 @@
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <time.h>
 
-enum { MOST_THREADS = 256, LINE = 128, STACK_BYTES = 8 << 20, SPIN_NANOSECONDS = 200000 };
+enum { MOST_THREADS = 256, LINE = 128, STACK_BYTES = 8 << 20, HUGE_PAGE = 2 << 20, SPIN_NANOSECONDS = 200000 };
 
 typedef union { void* pointer; int64_t integer; double real; } Argument;
 typedef void (*Kernel)(const Argument* arguments, int task, unsigned char* memory);
@@ -178,7 +179,7 @@ static void launch(const Call* call, Kernel kernel, const Argument* arguments, i
 
 // The table. A slot is a position in the frame: the buffers, then the scalars, then the variables of the loops.
 //
-//   table  = threads, memory bytes, slots given, slots in all, steps
+//   table  = threads, memory bytes, slots given, slots in all, count, (slot, bytes) of each large new buffer..., steps
 //   steps  = length in words, step...
 //   step   = kernel, tasks, count, (slot, offset in bytes)...  |  0, slot, bound, bound, steps
 //   bound  = constant, count, (slot, factor)...
@@ -206,12 +207,22 @@ static void run_steps(const Call* call, const int64_t* steps) {
   }
 }
 
+// Faulting in a new buffer by small pages can take longer than computing what goes in it.
+static void prefer_huge_pages(uintptr_t start, size_t bytes) {
+#ifdef MADV_HUGEPAGE
+  uintptr_t first = (start + HUGE_PAGE - 1) / HUGE_PAGE * HUGE_PAGE, end = (start + bytes) / HUGE_PAGE * HUGE_PAGE;
+  madvise((void*)first, end - first, MADV_HUGEPAGE);
+#endif
+}
+
 // Returns 0, or 1 if there was no memory for a task, in which case nothing has run.
 int tc_run(const int64_t* table, const void* given) {
   Argument frame[table[3] + 1];
   memcpy(frame, given, table[2] * sizeof(Argument));
   Call call = {table[0] < MOST_THREADS ? table[0] : MOST_THREADS, table[1], task_memory(table[1]), frame};
   if (!call.memory) return 1;
-  run_steps(&call, table + 4);
+  const int64_t* at = table + 5;
+  for (int64_t count = table[4]; count; count--, at += 2) prefer_huge_pages(frame[at[0]].integer, at[1]);
+  run_steps(&call, at);
   return 0;
 }

@@ -238,7 +238,8 @@ class VectorPrinter:
                 return None
             return self._call(f"tc_v{source}_to_{dtype}", self.held(dtype), self.code(value).text)
         if dtype is BOOL:
-            return self._compare("ne", self.code(value), self.code(build.const(0, source)))
+            code = self.code(value)
+            return self._compare("ne", code, self.typed(build.const(0, source), code.dtype))
         if source.is_float and not dtype.is_float:
             if source is not F32 or not self.fills_register(F32) or (dtype is not I32 and dtype.bits >= 32):
                 return None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import array
 import ctypes
 import functools
+import math
 import os
 import platform
 import re
@@ -15,11 +16,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 from tc import resources
 from tc.diagnostics import BackendError, TCWarning
+from tc.ir.dtypes import DType
 from tc.options import Cpu
 from tc.plan import Bound, Launch, Plan, Pointer, Repeat, Scalar, launches_of
 from tc.runtime import toolchain
 
 _UNIT_CHARACTERS = 20_000  # of kernels in one run of the compiler; a large plan is built by several at once
+_LARGE_BYTES = 4 << 20
 
 
 def available() -> bool:
@@ -125,6 +128,13 @@ class _Table:
         return [constant, len(terms), *(word for name, f in terms.items() for word in (self.scalars[name], f))]
 
 
+def _large_buffers(plan: Plan) -> list[int]:
+    new = [(slot, buffer) for slot, buffer in enumerate(plan.buffers) if buffer.role in ("output", "scratch")]
+    sizes = [(slot, math.prod(buffer.shape) * DType(buffer.dtype).bytes) for slot, buffer in new]
+    large = [(slot, size) for slot, size in sizes if size >= _LARGE_BYTES]
+    return [len(large), *(word for pair in large for word in pair)]
+
+
 def _format(scalar: Scalar) -> str:
     return "d" if "float" in scalar.dtype else "Q" if scalar.dtype == "uint64" else "q"
 
@@ -138,7 +148,8 @@ class CpuExecutor:
         given = table.slots
         steps = table.steps(plan.launches)
         self._task_bytes = max((launch.shared_bytes for launch in launches_of(plan.launches)), default=0)
-        self._table = array.array("q", [threads, self._task_bytes, given, table.slots, *steps]).tobytes()
+        head = [threads, self._task_bytes, given, table.slots, *_large_buffers(plan)]
+        self._table = array.array("q", head + steps).tobytes()
         self._pack = struct.Struct(f"={len(plan.buffers)}Q{''.join(map(_format, plan.scalars))}").pack
         self._run = _pool()
 

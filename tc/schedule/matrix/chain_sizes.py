@@ -82,7 +82,7 @@ def _candidates(chain: Chain, matrix: DType | None, options: Options) -> Iterato
         for first in sizes.multipliers(chain.first, matrix, rows, columns, threads):
             second = _second(chain, first)
             totals = rows * (columns * sizes.words(chain.first) + (second.columns if second else 0)) // threads
-            most = (144 if matrix else 96) if second else 64
+            most = (160 if matrix else 96) if second else 128 if matrix else 64
             if first.warps_across == 1 and totals <= most * min(1, 256 / threads):
                 for depth, stages in itertools.product(depths, [options.stages] if options.stages else [2, 1]):
                     yield ChainSizes(first, second, depth, stages, depth == whole, bool(matrix and matrix.bits == 16))

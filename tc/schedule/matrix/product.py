@@ -22,7 +22,7 @@ from tc.schedule.matrix.tiles import Fragment
 
 _REGISTER_FILE = 65536
 _MOST_REGISTERS = 255
-_BOOKKEEPING = 28  # registers for addresses and counters
+_BOOKKEEPING = 31  # registers for addresses and counters
 
 
 @dataclass(frozen=True)

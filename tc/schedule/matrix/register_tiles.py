@@ -16,7 +16,8 @@ from tc.schedule.matrix.multiplier import Source, Step
 from tc.schedule.matrix.tiles import CHUNK_BYTES, WARP, Fragment, SharedTile, Strip, TileLayout, pointer
 
 _PADDING = 4  # keeps lines aligned for vectors, and starts 8 successive ones in different banks
-_MOST_UNROLLED = 1200  # operations in the body of the loop over the depth
+MOST_UNROLLED = 1200  # operations in the body of the loop over the depth
+_MOST_READ = 440  # values in that body; the assembler would try to hold them all
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ class RegisterTiles:
 
     @property
     def operand_registers(self) -> int:
-        return (self.down + self.across) * max(1, self.dtype.bytes // 4)
+        return (self.down + self.across) * (3 if self.dtype.bytes > 4 else 1)
 
     def _run(self, count: int) -> int:
         return math.gcd(count, CHUNK_BYTES // max(4, self.dtype.bytes))
@@ -97,7 +98,9 @@ class RegisterTiles:
         together = math.gcd(lo, hi, self._run(4)) if lengthwise else 1
         groups = (hi - lo) // together
         work = totals.size * together * sum(len(a.products) or 2 for a in accumulations)
-        unroll = max(n for n in range(1, groups + 1) if groups % n == 0 and (n == 1 or n * work <= _MOST_UNROLLED))
+        read = together * (self.down * len(step.left) + self.across * len(step.right))
+        most = max(1, min(MOST_UNROLLED // work, _MOST_READ // read))
+        unroll = max(n for n in range(1, most + 1) if groups % n == 0)
         with emitter.loop("k", lo // together, hi // together, unroll=0 if unroll == groups else unroll) as group:
             first = build.mul(group, together)
             left = _read(emitter, step.left, totals.rows, first, together)

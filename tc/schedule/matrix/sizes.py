@@ -20,7 +20,7 @@ from tc.schedule.context import Context
 from tc.schedule.matrix.multiplier import Multiplier
 from tc.schedule.matrix.problem import Flat, Problem
 from tc.schedule.matrix.product import StagedProduct, register_limit
-from tc.schedule.matrix.register_tiles import RegisterTiles
+from tc.schedule.matrix.register_tiles import MOST_UNROLLED, RegisterTiles
 from tc.schedule.matrix.tiles import WARP
 from tc.schedule.matrix.warp_tiles import WarpTiles, instruction_depth
 
@@ -29,6 +29,7 @@ LOADED_BYTES_A_CYCLE = 64  # by one multiprocessor, as far as it fails to overla
 DEVICE_BYTES_A_CYCLE = 2000
 LATENCY = 600  # cycles for a load
 LAUNCH = 4000
+_RUNNERS_UP = 4  # tiles that are tried for one that leaves room for a second block
 _LONGEST_SUM = 16384  # terms in one running total
 
 _Multiplier = TypeVar("_Multiplier", bound=Multiplier)
@@ -72,12 +73,20 @@ def choose_product(problem: Problem, matrix: DType | None, context: Context[Gpu]
     """With the number of parts. `None` if nothing fits, unless the options are to blame."""
     options = context.options
     reasons = []
+    fitting: list[tuple[StagedProduct, int]] = []
     for multiplier, split in ranked(problem, _candidates(problem, matrix, options), matrix, context):
         product = _fitted(problem, multiplier, matrix, split, context)
-        if isinstance(product, StagedProduct):
-            steps = problem.depth.tiles(product.depth)
-            return product, -(-steps // -(-steps // split))
-        reasons.append(product)
+        if isinstance(product, str):
+            reasons.append(product)
+            continue
+        steps = problem.depth.tiles(product.depth)
+        fitting.append((product, -(-steps // -(-steps // split))))
+        if _leaves_room(product, context.target):
+            return fitting[-1]
+        if len(fitting) == _RUNNERS_UP:
+            break
+    if fitting:
+        return fitting[0]
     if (options.tile, options.threads, options.stages) == (None, None, None):
         return None
     unit = "a 16x16 tile or more for each warp" if matrix else "a tile for each thread"
@@ -138,10 +147,12 @@ def _cycles(problem: Problem, multiplier: Multiplier, matrix: DType | None, spli
     loading = loaded * (matrix.bytes if matrix else 4) / LOADED_BYTES_A_CYCLE
     storing = multiplier.rows * multiplier.columns * words(contraction) / 16 + LATENCY / 4
     busy = blocks * (depth * (multiplier.cycles(operations(contraction)) + loading) + storing)
-    stalls = 1 + 1 / min(16, blocks * multiplier.threads // WARP)  # few warps hide little
+    stalls = 1 + 2 / min(16, blocks * multiplier.threads // WARP)  # few warps hide little
     waiting = depth / (128 if matrix else 32) * LATENCY
     partials = 8 * split * problem.points * words(contraction) / DEVICE_BYTES_A_CYCLE
-    return max(busy * stalls, waiting) + (split > 1) * (LAUNCH + partials)
+    is_idle = _blocks(problem, multiplier) * split < 0.95 * target.multiprocessors
+    doubt = 1 + 0.15 * (split > 1) + 0.2 * is_idle  # a close call goes to one launch that fills the device
+    return doubt * (max(busy * stalls, waiting) + (split > 1) * (LAUNCH + partials))
 
 
 def _depths(depth: Flat, matrix: DType | None, split: int) -> Sequence[int]:
@@ -156,13 +167,16 @@ def _depths(depth: Flat, matrix: DType | None, split: int) -> Sequence[int]:
         windows = {math.prod(a.extent for a in depth.axes[n:]) for n in range(1, len(depth.axes))}
         window = max((w for w in windows if w <= 40), default=0)
         fitting = [n for n in range(40, 5, -1) if window and n % window == 0 and n <= depth.extent]
-        plain = sorted(fitting, key=lambda n: depth.extent % n > 0) + plain
-        return plain
+        return sorted(fitting, key=lambda n: depth.extent % n > 0) or plain
 
     def waste(n: int) -> tuple[int, bool]:
         return -depth.extent % n * 16 // depth.extent + (n >= 2 * length), len(depth.axes) > 1 and inner % n > 0
 
     return sorted(plain, key=waste)
+
+
+def _leaves_room(product: StagedProduct, target: Gpu) -> bool:
+    return product.resident_blocks > 1 and 2 * (product.shared_bytes + 1024) <= target.shared_bytes
 
 
 def _fitted(
@@ -173,6 +187,8 @@ def _fitted(
     depths = [options.tile[2]] if options.tile else _depths(problem.depth, matrix, split)
     if matrix and depths[0] % instruction_depth(matrix):
         return f"the matrix units need a tile whose depth is a multiple of {instruction_depth(matrix)}"
+    if not matrix and not options.tile:  # a deeper tile would be a loop, which costs registers
+        depths = [n for n in depths if n * multiplier.rows * multiplier.columns <= MOST_UNROLLED * multiplier.threads] or depths
     products = []
     for depth in depths:
         product = StagedProduct.of(problem, multiplier, depth, 1, context)
@@ -181,7 +197,7 @@ def _fitted(
         wanted = [options.stages] if options.stages else [4, 3] if copied else [2]
         for stages in wanted:
             products.append(replace(product, stages=min(stages, steps)))
-            if products[-1].resident_blocks > 1 and 2 * (products[-1].shared_bytes + 1024) <= room:
+            if _leaves_room(products[-1], context.target):
                 return products[-1]
     limit = register_limit(multiplier.threads)
     fitting = (p for p in products if p.shared_bytes <= room and p.registers <= limit)

@@ -73,9 +73,11 @@ class Staging:
         return mentions(node, self.side.axes) and mentions(node, self.depth.axes)
 
     def registers(self, threads: int) -> int:
-        """That a thread needs for one tile in flight."""
-        words = sum(-(-self.width * read.dtype.bytes // 4) for read in self.reads)
-        return 0 if self.asynchronous else -(-self.runs // threads) * words
+        """A guess at what a thread needs for one tile in flight: the values, and addresses that are not in step."""
+        rounds = -(-self.runs // threads)
+        words = 0 if self.asynchronous else sum(-(-self.width * read.dtype.bytes // 4) for read in self.reads)
+        is_regular = isinstance(self.value, Load) and self.side.extent % self.layout.length == 0
+        return rounds * words + (rounds // 3 if is_regular else rounds)
 
     def points(self, position: Expr, k: Expr) -> list[Point]:
         """Of the run that starts there."""

@@ -84,7 +84,7 @@ class _Lowering:
         name = "attention" if self.chain.softmax and second else "chain" if second else "reduced contraction"
         skips = ", skipping masked tiles" * (build.known(self.masks.count) != self.masks.tile_column.extent)
         description = f"{name} streamed in tiles of {sizes.first.rows}x{sizes.first.columns}{skips}: {self.product}"
-        return Nest("streamed", self.block, self.thread, emitter.finish(), description)
+        return Nest("streamed", self.block, self.thread, emitter.finish(), description, resident_blocks=1)
 
     def _column(self, tile: Expr) -> Expr:
         return build.mul(tile, self.sizes.first.columns)

@@ -17,7 +17,7 @@ from tc.schedule.matrix.tiles import CHUNK_BYTES, WARP, Fragment, SharedTile, St
 MMA_HEADER = "cuda/mma.cuh"
 SIDE = 16  # rows of one instruction, and columns of two
 _SUFFIXES = {F16: "f16", BF16: "bf16", F32: "tf32"}
-_MULTIPLY_ADDS_A_CYCLE = 2560  # of 16 bits, on one multiprocessor
+_MULTIPLY_ADDS_A_CYCLE = 1280  # of 16 bits, on one multiprocessor
 
 
 def instruction_depth(dtype: DType) -> int:
@@ -55,7 +55,8 @@ class WarpTiles:
 
     def cycles(self, products: int) -> float:
         arithmetic = self.rows * self.columns * products * self.dtype.bytes / 2 / _MULTIPLY_ADDS_A_CYCLE
-        return arithmetic + self.threads // WARP * (self.down + self.across) * self.dtype.bytes / 256
+        shared = self.threads // WARP * (self.down + self.across) * self.dtype.bytes / 128
+        return max(arithmetic, shared) + min(arithmetic, shared) / 4
 
     def stored(self, operand: Expr) -> Expr:
         return operand if self.dtype is F32 else build.cast(unwidened(operand), self.dtype)

@@ -5,6 +5,7 @@ import multiprocessing
 import sys
 import threading
 import time
+import timeit
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -70,14 +71,13 @@ def test_memory_is_flat_over_100000_calls():
     assert blocks() - before < 100
 
 
-@pytest.mark.parametrize(("name", "most"), [("reference", 16), pytest.param("cpu", 256, marks=pytest.mark.slow)])
-def test_1000_shapes_warn_once_and_are_not_all_kept(name, most, monkeypatch):
-    monkeypatch.setattr(dispatch, "MOST_RUNNERS", most)
+def test_1000_shapes_warn_once_and_are_not_all_kept(monkeypatch):
+    monkeypatch.setattr(dispatch, "MOST_RUNNERS", 16)
     rows = tc.define(ROWS).rows
 
     def call(lengths):
         for length in lengths:
-            assert rows(np.ones((1, length), np.float32), 1.0, backend=name) == length
+            assert rows(np.ones((1, length), np.float32), 1.0, backend="reference") == length
 
     with pytest.warns(tc.TCWarning, match="rows has been compiled 32 times.*the shape of X keeps changing") as caught:
         call(range(1, 401))
@@ -85,9 +85,21 @@ def test_1000_shapes_warn_once_and_are_not_all_kept(name, most, monkeypatch):
     before = blocks()
     call(range(401, 1001))
     assert blocks() - before < 600 * 25  # keeping each runner would take over 60; NumPy's own caches take some
-    if name == "cpu" and sys.platform == "linux":
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_the_code_of_a_dropped_signature_is_unloaded_and_comes_back(monkeypatch):
+    monkeypatch.setattr(dispatch, "MOST_RUNNERS", 2)
+    rows = tc.define(ROWS.replace("rows", "unloaded")).unloaded
+
+    def libraries_after(lengths):
+        for length in lengths:
+            assert rows(np.ones((1, length), np.float32), 1.0, backend="cpu") == length
+        gc.collect()
         with open("/proc/self/maps") as maps:
-            assert len({line.split()[-1] for line in maps if "/compiled/" in line}) < 900
+            return len({line.split()[-1] for line in maps if "/compiled/" in line})
+
+    assert libraries_after([1, 2]) == libraries_after([3, 4, 1, 5])
 
 
 def test_the_warning_names_a_constant_that_keeps_changing():
@@ -173,3 +185,15 @@ def test_a_warm_start_runs_no_pass_and_no_compiler_and_is_five_times_faster(pyth
     cold = float(python(CALL + timed, TC_CACHE_DIR=tmp_path))
     warm = min(float(python(CALL + disarmed + timed, TC_CACHE_DIR=tmp_path)) for _ in range(2))
     assert cold > 5 * warm
+
+
+def test_a_warm_call_costs_at_most_five_times_torch_add():
+    add = tc.define("def add(float(N) X, float(N) Y) -> (Z) { Z(i) = X(i) + Y(i) }").add
+    x, t = np.ones(8, np.float32), torch.ones(8)
+    add(x, x)
+    # The best of many short turns, taken alternately, is steady even on a busy machine.
+    turns = [
+        [timeit.timeit(call, number=100) for call in (lambda: add(x, x), lambda: torch.add(t, t))] for _ in range(200)
+    ]
+    ours, theirs = np.min(turns, axis=0)
+    assert ours < 5 * theirs

@@ -82,7 +82,7 @@ template <int COUNT> __device__ __forceinline__ void tc_grow_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
 }
 
-// A whole warpgroup calls each of the next four together: tc_wgmma_fence, some products, tc_wgmma_commit, and later
+// A whole warpgroup calls each of these together: tc_wgmma_fence, some products, tc_wgmma_commit, and later
 // tc_wgmma_wait. Until that wait, only further products may touch the COUNT accumulators, and nothing may overwrite
 // the operands. The empty statements keep the compiler from moving uses of the accumulators past the call.
 template <int COUNT>
@@ -90,10 +90,16 @@ __device__ __forceinline__ void tc_pin_registers(float* d) {
 #pragma unroll
   for (int r = 0; r < COUNT; r++) asm volatile("" : "+f"(d[r])::"memory");
 }
-
 template <int COUNT>
-__device__ __forceinline__ void tc_wgmma_fence(float* d) {
-  tc_pin_registers<COUNT>(d);
+__device__ __forceinline__ void tc_pin_registers(unsigned* a) {
+#pragma unroll
+  for (int r = 0; r < COUNT; r++) asm volatile("" : "+r"(a[r])::"memory");
+}
+
+// For the accumulators, and for an A that is in registers.
+template <int COUNT, class Register>
+__device__ __forceinline__ void tc_wgmma_fence(Register* registers) {
+  tc_pin_registers<COUNT>(registers);
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 }
 
@@ -116,22 +122,32 @@ __device__ __forceinline__ void tc_wgmma_wait(float* d) {
   "%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
 #define TC_4(r) "+f"(d[r]), "+f"(d[r + 1]), "+f"(d[r + 2]), "+f"(d[r + 3])
 #define TC_32(r) TC_4(r), TC_4(r + 4), TC_4(r + 8), TC_4(r + 12), TC_4(r + 16), TC_4(r + 20), TC_4(r + 24), TC_4(r + 28)
-#define TC_WGMMA(n, type, registers, rest, ...)                                                                \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n" n "k16.f32." type "." type " {" registers "}, " rest ";"    \
-               : __VA_ARGS__ : "l"(a), "l"(b), "n"((int)A_TRANSPOSED), "n"((int)B_TRANSPOSED))
+#define TC_WGMMA_OF_SIZE(n, type, registers, rest)                                                             \
+  "wgmma.mma_async.sync.aligned.m64n" n "k16.f32." type "." type " {" registers "}, " rest ";"
+#define TC_WGMMA(type, rest_64, rest_128, rest_256, ...)                                                       \
+  static_assert(N == 64 || N == 128 || N == 256);                                                              \
+  if constexpr (N == 64) asm volatile(TC_WGMMA_OF_SIZE("64", type, TC_REGISTERS_0, rest_64) : TC_32(0) : __VA_ARGS__); \
+  if constexpr (N == 128)                                                                                      \
+    asm volatile(TC_WGMMA_OF_SIZE("128", type, TC_REGISTERS_0 "," TC_REGISTERS_32, rest_128)                   \
+                 : TC_32(0), TC_32(32) : __VA_ARGS__);                                                         \
+  if constexpr (N == 256)                                                                                      \
+    asm volatile(TC_WGMMA_OF_SIZE("256", type, TC_REGISTERS_0 "," TC_REGISTERS_32 "," TC_REGISTERS_64 ","      \
+                                  TC_REGISTERS_96, rest_256)                                                   \
+                 : TC_32(0), TC_32(32), TC_32(64), TC_32(96) : __VA_ARGS__)
 
-// Starts d += A times B, given their descriptors. N is 64, 128 or 256.
+// Starts d += A times B, given their descriptors. N is 64, 128 or 256. In the second form A is in registers, and each
+// warp holds its 16 rows as it would for tc_mma_f16.
 #define TC_WGMMA_OF(type)                                                                                      \
   template <int N, bool A_TRANSPOSED, bool B_TRANSPOSED>                                                       \
   __device__ __forceinline__ void tc_wgmma_##type(float* d, unsigned long long a, unsigned long long b) {      \
-    static_assert(N == 64 || N == 128 || N == 256);                                                            \
-    if constexpr (N == 64) TC_WGMMA("64", #type, TC_REGISTERS_0, "%32, %33, 1, 1, 1, %34, %35", TC_32(0));     \
-    if constexpr (N == 128)                                                                                    \
-      TC_WGMMA("128", #type, TC_REGISTERS_0 "," TC_REGISTERS_32, "%64, %65, 1, 1, 1, %66, %67",                \
-               TC_32(0), TC_32(32));                                                                           \
-    if constexpr (N == 256)                                                                                    \
-      TC_WGMMA("256", #type, TC_REGISTERS_0 "," TC_REGISTERS_32 "," TC_REGISTERS_64 "," TC_REGISTERS_96,       \
-               "%128, %129, 1, 1, 1, %130, %131", TC_32(0), TC_32(32), TC_32(64), TC_32(96));                  \
+    TC_WGMMA(#type, "%32, %33, 1, 1, 1, %34, %35", "%64, %65, 1, 1, 1, %66, %67",                              \
+             "%128, %129, 1, 1, 1, %130, %131", "l"(a), "l"(b), "n"((int)A_TRANSPOSED), "n"((int)B_TRANSPOSED)); \
+  }                                                                                                            \
+  template <int N, bool B_TRANSPOSED>                                                                          \
+  __device__ __forceinline__ void tc_wgmma_##type(float* d, const unsigned* a, unsigned long long b) {         \
+    TC_WGMMA(#type, "{%32, %33, %34, %35}, %36, 1, 1, 1, %37", "{%64, %65, %66, %67}, %68, 1, 1, 1, %69",      \
+             "{%128, %129, %130, %131}, %132, 1, 1, 1, %133",                                                  \
+             "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"((int)B_TRANSPOSED));                      \
   }
 TC_WGMMA_OF(f16)
 TC_WGMMA_OF(bf16)

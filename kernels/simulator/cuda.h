@@ -111,13 +111,16 @@ inline void tc_tma_load(void* to, const void* map, unsigned long long* barrier, 
 }
 template <int COUNT> inline void tc_shrink_registers() { tc_sim_set_registers(COUNT, false); }
 template <int COUNT> inline void tc_grow_registers() { tc_sim_set_registers(COUNT, true); }
-template <int COUNT> inline void tc_wgmma_fence(float*) { tc_sim_wgmma_fence(); }
+template <int COUNT> inline void tc_wgmma_fence(void*) { tc_sim_wgmma_fence(); }
 template <int PENDING, int COUNT> inline void tc_wgmma_wait(float*) { tc_sim_wgmma_wait(PENDING); }
-template <int N, bool A_TRANSPOSED, bool B_TRANSPOSED>
-inline void tc_wgmma_f16(float* d, unsigned long long a, unsigned long long b) {
-  tc_sim_wgmma(d, N, false, a, A_TRANSPOSED, b, B_TRANSPOSED);
-}
-template <int N, bool A_TRANSPOSED, bool B_TRANSPOSED>
-inline void tc_wgmma_bf16(float* d, unsigned long long a, unsigned long long b) {
-  tc_sim_wgmma(d, N, true, a, A_TRANSPOSED, b, B_TRANSPOSED);
-}
+#define TC_SIM_WGMMA(name, bfloat16)                                            \
+  template <int N, bool A_TRANSPOSED, bool B_TRANSPOSED>                        \
+  inline void name(float* d, unsigned long long a, unsigned long long b) {      \
+    tc_sim_wgmma(d, N, bfloat16, nullptr, a, A_TRANSPOSED, b, B_TRANSPOSED);    \
+  }                                                                             \
+  template <int N, bool B_TRANSPOSED>                                           \
+  inline void name(float* d, const unsigned* a, unsigned long long b) {         \
+    tc_sim_wgmma(d, N, bfloat16, a, 0, false, b, B_TRANSPOSED);                 \
+  }
+TC_SIM_WGMMA(tc_wgmma_f16, false)
+TC_SIM_WGMMA(tc_wgmma_bf16, true)

@@ -49,8 +49,8 @@ void tc_named_barrier(int name, int threads);
 __attribute__((const)) unsigned tc_shared_address(const void* pointer);
 void tc_sim_set_registers(int count, bool grow);
 void tc_sim_wgmma_fence();
-void tc_sim_wgmma(float* d, int n, bool bfloat16, unsigned long long a, bool a_transposed, unsigned long long b,
-                  bool b_transposed);
+void tc_sim_wgmma(float* d, int n, bool bfloat16, const unsigned* a_registers, unsigned long long a, bool a_transposed,
+                  unsigned long long b, bool b_transposed);
 void tc_wgmma_commit();
 void tc_sim_wgmma_wait(int pending);
 }

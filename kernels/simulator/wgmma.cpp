@@ -9,6 +9,7 @@ constexpr int DEPTH = 16, ROWS = 64, REGISTER_FILE = 65536;
 
 struct Product {
   float* d;
+  const unsigned* a_registers;
   uint64_t a, b;
 };
 
@@ -44,6 +45,8 @@ Accumulator& take_accumulator(Thread& thread, Thread** threads, int columns) {
   return taken;
 }
 
+float widen(uint16_t bits, bool bfloat16) { return bfloat16 ? tc_bfloat16_to_float(bits) : tc_half_to_float(bits); }
+
 // Reads an operand into values[k][mn].
 void fetch(Thread** threads, uint64_t descriptor, int extent, bool transposed, bool bfloat16, float values[][256]) {
   Thread& first = *threads[0];
@@ -62,9 +65,18 @@ void fetch(Thread** threads, uint64_t descriptor, int extent, bool transposed, b
       read_operand(first, offset, held_by(first, warpgroup.groups));
       read_operand(*threads[WARPGROUP - 1], offset, held_by(first, warpgroup.groups));
       warpgroup.operands.append() = {offset, warpgroup.groups};
-      for (int n = 0; n < 8; n++)
-        (transposed ? values[k][mn + n] : values[k + n][mn]) =
-            bfloat16 ? tc_bfloat16_to_float(chunk[n]) : tc_half_to_float(chunk[n]);
+      for (int n = 0; n < 8; n++) (transposed ? values[k][mn + n] : values[k + n][mn]) = widen(chunk[n], bfloat16);
+    }
+}
+
+// The same for an A in registers.
+void gather(Thread** threads, bool bfloat16, float values[][256]) {
+  for (int n = 0; n < WARPGROUP; n++)
+    for (int r = 0; r < 4; r++) {
+      unsigned pair = ((Product*)threads[n]->operands)->a_registers[r];
+      int row = n / WARP * 16 + n % WARP / 4 + r % 2 * 8, k = r / 2 * 8 + n % 4 * 2;
+      values[k][row] = widen(pair, bfloat16);
+      values[k + 1][row] = widen(pair >> 16, bfloat16);
     }
 }
 
@@ -74,17 +86,18 @@ void tc_sim_wgmma_fence() {
   if (meet_warpgroup(self(), "a wgmma fence")) warpgroup_of(self()).fenced = true;
 }
 
-void tc_sim_wgmma(float* d, int columns, bool bfloat16, unsigned long long a, bool a_transposed, unsigned long long b,
-                  bool b_transposed) {
+void tc_sim_wgmma(float* d, int columns, bool bfloat16, const unsigned* a_registers, unsigned long long a,
+                  bool a_transposed, unsigned long long b, bool b_transposed) {
   Thread& thread = self();
-  Product mine{d, a, b};
+  Product mine{d, a_registers, a, b};
   Thread** threads = meet_warpgroup(thread, "a wgmma", &mine);
   if (!threads) return;
   for (int n = 0; n < WARPGROUP; n++)
     if (const Product* theirs = (Product*)threads[n]->operands; theirs->a != a || theirs->b != b)
       fail(thread, "divergence", "gives wgmma other descriptors than thread %d does", threads[n]->index);
   float left[DEPTH][256], right[DEPTH][256];
-  fetch(threads, a, ROWS, a_transposed, bfloat16, left);
+  if (a_registers) gather(threads, bfloat16, left);
+  else fetch(threads, a, ROWS, a_transposed, bfloat16, left);
   fetch(threads, b, columns, b_transposed, bfloat16, right);
   Accumulator& accumulator = take_accumulator(thread, threads, columns);
   accumulator.group = warpgroup_of(thread).groups;

@@ -48,6 +48,13 @@ def test_random_contractions_agree_with_the_reference(seed, draw, agree):
     assert "contraction in tiles" in executable.source
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [n for n in range(200) if n % 7 in (1, 2, 4)])  # those of 16 bits
+def test_random_contractions_agree_under_wgmma(seed, draw, agree):
+    source, arguments, options = random_contraction(seed)
+    agree(source, *(draw(*argument) for argument in arguments), wgmma=True, **options)
+
+
 @pytest.mark.parametrize(("left", "right"), [("m,k", "k,n"), ("k,m", "n,k")])
 def test_tf32_is_used_only_when_asked_for(left, right, draw, agree):
     source = f"def f(float(P,P) A, float(P,P) B) -> (O) {{ O(m,n) +=! A({left}) * B({right}) }}"

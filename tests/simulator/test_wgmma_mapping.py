@@ -1,5 +1,8 @@
 """Contractions under `Options(wgmma=True)`: which path each takes, and that its values are exact."""
 
+import random
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -22,13 +25,12 @@ def small_integers(shapes, dtype=F16, seed=0):
     return [rng.integers(-2, 3, shape).astype(dtype.numpy) if isinstance(shape, tuple) else shape for shape in shapes]
 
 
-def check(source, arguments, path, options=WGMMA):
+def check(source, arguments, path, options=WGMMA, tolerance=0, backend="simulator"):
     f = tc.define(source).f
-    executable = f.compile(*arguments, backend="simulator", options=options)
+    executable = f.compile(*arguments, backend=backend, options=options)
     assert path in executable.explain()
-    np.testing.assert_array_equal(
-        executable(*arguments).astype(float), f(*arguments, backend="reference").astype(float)
-    )
+    got, expected = executable(*arguments), f(*arguments, backend="reference")
+    np.testing.assert_allclose(got.astype(float), expected.astype(float), rtol=tolerance, atol=tolerance)
     return executable
 
 
@@ -104,9 +106,71 @@ def test_views():
     check(LINEAR, [a[:, 1:-7], b], FALLBACK)
 
 
+def random_product(seed):
+    """Every axis is a multiple of 8, so that operands move in chunks however they are laid out."""
+    rng = random.Random(seed)
+    groups = [{"b": 2} if rng.random() < 0.4 else {}]
+    for names in ("mi", "nj", "kl"):
+        lengths = rng.choice([(48,), (72,), (136,), (264,), (3, 64), (2, 128), (5, 24)])
+        groups.append(dict(zip(names, lengths)))
+    sizes = {axis: length for group in groups for axis, length in group.items()}
+
+    def laid_out(*sides):
+        *outer, last = [list(groups[side]) for side in rng.sample(sides, 2)]
+        others = [*groups[0], *outer[0], *last[:-1]]
+        return [*(rng.sample(others, len(others)) if rng.random() < 0.3 else others), last[-1]]
+
+    a, b, o = laid_out(1, 3), laid_out(2, 3), laid_out(1, 2)
+    heads = [f"T({','.join(f'D{axis}' for axis in axes)}) {name}" for name, axes in (("A", a), ("B", b))]
+    left, right, out = (f"{name}({','.join(axes)})" for name, axes in zip("ABO", (a, b, o)))
+    epilogue = rng.choice(["", f"{out} = max({out}, n - m)"])
+    source = f"def f<T>({', '.join(heads)}) -> (O) {{ {out} +=! {left} * {right}  {epilogue} }}"
+    tile = rng.choice([None, None, (64, 256, 64), (128, 64, 128), (128, 128, 64), (128, 256, 64)])
+    options = tc.Options(wgmma=True, tile=tile, split=rng.choice([None, 1, 2]), stages=rng.choice([None, 1, 2, 3]))
+    shapes = [tuple(sizes[axis] for axis in axes) for axes in (a, b)]
+    return source, small_integers(shapes, rng.choice([F16, BF16]), seed), options
+
+
+@pytest.mark.parametrize("seed", [*range(8), *(pytest.param(n, marks=pytest.mark.slow) for n in range(8, 100))])
+def test_random_layouts(seed):
+    source, arguments, options = random_product(seed)
+    check(source, arguments, "by wgmma", options)
+
+
+ATTENTION = """def f<T>(T(H,L,D) Q, T(H,U,D) K, T(H,{values}) V) -> (O) {{
+    S(h,t,u) +=! Q(h,t,d) * K(h,u,d)
+    S(h,t,u) = u <= t ? S(h,t,u) * rsqrt(D) : -inf
+    O(h,t,e) +=! softmax(S)(h,t,u) * V(h,{at}) }}"""
+
+
+@pytest.mark.parametrize(
+    "dtype, queries, keys, depth, width, at, settings",
+    [
+        (BF16, 200, 200, 64, 64, "u,e", {}),
+        (F16, 260, 150, 128, 128, "u,e", {"tile": (128, 128, 64)}),
+        (F16, 70, 136, 40, 96, "e,u", {"stages": 3}),
+        (F16, 130, 70, 67, 35, "u,e", {"stages": 1}),
+    ],
+)
+def test_attention(dtype, queries, keys, depth, width, at, settings):
+    shapes = (2, queries, depth), (2, keys, depth), (2, keys, width) if at == "u,e" else (2, width, keys)
+    arguments = [np.random.default_rng(n).normal(size=shape).astype(dtype.numpy) for n, shape in enumerate(shapes)]
+    options, source = tc.Options(wgmma=True, **settings), ATTENTION.format(values=at.upper(), at=at)
+    executable = check(source, arguments, "by wgmma", options, tolerance=4e-3 if dtype is F16 else 3e-2)
+    assert len(executable.plan["launches"]) == 1
+
+
 def test_only_sm_90_takes_it_and_only_when_asked():
     f, specs = tc.define(LINEAR).f, [tc.Spec((4096, 4096), "float16")] * 2
     for arch, options, built in [("sm_90", WGMMA, "sm_90a"), ("sm_90", None, "sm_90"), ("sm_80", WGMMA, "sm_80")]:
         executable = f.compile(*specs, backend="simulator", arch=arch, options=options)
         assert executable.plan["arch"] == built
         assert ("wgmma" in executable.source) == (built == "sm_90a")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(24))
+def test_random_layouts_on_a_gpu(seed):
+    """Only a Hopper takes the path; any other GPU must fall back."""
+    source, arguments, options = random_product(seed)
+    check(source, arguments, "contraction", replace(options, tile=None), backend="cuda")

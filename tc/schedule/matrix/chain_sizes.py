@@ -17,6 +17,7 @@ from tc.schedule.matrix.multiplier import Multiplier
 from tc.schedule.matrix.register_tiles import RegisterTiles
 from tc.schedule.matrix.tiles import WARP
 from tc.schedule.matrix.warp_tiles import SIDE, WarpTiles, instruction_depth
+from tc.schedule.matrix.warpgroup_tiles import COLUMNS, PANEL, ROWS, WarpgroupTiles, is_wanted
 
 _LENGTHS = (128, 64, 32, 16)
 _DEEPEST_RESIDENT = 256
@@ -34,6 +35,10 @@ class ChainSizes:
     is_resident: bool  # the left operand stays in shared memory, and `depth` is all there is
     is_narrow: bool  # the operands have 16 bits
 
+    @property
+    def by_warpgroups(self) -> bool:
+        return isinstance(self.first, WarpgroupTiles)
+
 
 def choose_sizes(chain: Chain, kernel: Kernel, target: Gpu, options: Options) -> ChainSizes | None:
     """`None` if the parts are better apart. Options that a chain cannot take are left to the other kernels."""
@@ -49,8 +54,9 @@ def choose_sizes(chain: Chain, kernel: Kernel, target: Gpu, options: Options) ->
         return None
     if any(e.dtype is BOOL for r in chain.reductions for e in r.monoid.identity):
         return None
-    for wanted in (options, Options()):
-        fitting = [s for s in _candidates(chain, matrix, wanted) if _shared_bytes(chain, s) <= target.shared_bytes]
+    preferred = _on_warpgroups(chain, matrix, options) if matrix and is_wanted(matrix, target, options) else ()
+    for candidates in (preferred, *(_candidates(chain, matrix, wanted) for wanted in (options, Options()))):
+        fitting = [s for s in candidates if _shared_bytes(chain, s) <= target.shared_bytes]
         if fitting:
             break
     else:
@@ -86,6 +92,18 @@ def _candidates(chain: Chain, matrix: DType | None, options: Options) -> Iterato
             if first.warps_across == 1 and totals <= most * min(1, 256 / threads):
                 for depth, stages in itertools.product(depths, [options.stages] if options.stages else [2, 1]):
                     yield ChainSizes(first, second, depth, stages, depth == whole, bool(matrix and matrix.bits == 16))
+
+
+def _on_warpgroups(chain: Chain, matrix: DType, options: Options) -> Iterator[ChainSizes]:
+    """For two products whose depth and width come near the sizes that `wgmma` takes."""
+    if chain.second is None or sizes.words(chain.first) > 1 or extent(chain.first.rows) < PANEL:
+        return
+    lengths = extent(chain.first.depth), extent(chain.second.axes)
+    depth, width = (next((n for n in COLUMNS[:2] if n // 2 < length <= n), 0) for length in lengths)
+    for rows, columns in itertools.product(ROWS, COLUMNS[:2]):
+        if depth and width and (not options.tile or options.tile[:2] == (rows, columns)):
+            first, second = WarpgroupTiles.of(rows, columns, matrix), WarpgroupTiles.of(rows, width, matrix)
+            yield ChainSizes(first, second, depth, options.stages or 2, is_resident=True, is_narrow=True)
 
 
 def _second(chain: Chain, first: RegisterTiles | WarpTiles) -> Multiplier | None:

@@ -14,23 +14,33 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from tc.ir import build
-from tc.ir.dtypes import BF16, F16, I32, I64, U64, DType
+from tc.ir.dtypes import U64, DType
 from tc.ir.expr import Expr
-from tc.loops import Address, Barrier, If, Intrinsic, Invoke, Primitive
+from tc.loops import Address, Barrier, If, Invoke, Primitive
 from tc.options import Gpu, Options
 from tc.schedule.context import Context
 from tc.schedule.emitter import Emitter
 from tc.schedule.gpu.tiling import narrowed
 from tc.schedule.matrix import sizes
 from tc.schedule.matrix.boxes import Boxes
+from tc.schedule.matrix.multiplier import Step
 from tc.schedule.matrix.pipeline import load_now
 from tc.schedule.matrix.problem import Problem
-from tc.schedule.matrix.product import Share, register_limit, stagings, starting_totals
+from tc.schedule.matrix.product import Share, register_limit, stagings, starting_totals, tiles_of
 from tc.schedule.matrix.staging import ASYNC_HEADER, Stager, Staging
 from tc.schedule.matrix.tiles import CHUNK_BYTES, WARP, Fragment
-from tc.schedule.matrix.warpgroup_tiles import COLUMNS, PANEL, WARPGROUP, WarpgroupTiles, hopper, invoke
+from tc.schedule.matrix.warpgroup_tiles import (
+    COLUMNS,
+    PANEL,
+    PUBLISH,
+    ROWS,
+    WARPGROUP,
+    WarpgroupTiles,
+    invoke,
+    is_wanted,
+    own_warpgroup,
+)
 
-_ROWS = (64, 128)  # one consumer or two
 _DEPTHS = (64, 128)
 _MOST_TOTALS = 128  # registers in a consumer's thread
 _STAGES = 4
@@ -49,7 +59,7 @@ class _Ring:
             with emitter.loop("stage", 0, stages, unroll=0) as stage:
                 invoke(emitter, "mbarrier_init", self.full(stage), fillers)
                 invoke(emitter, "mbarrier_init", self.empty(stage), emptiers)
-            invoke(emitter, "fence_async_proxy")
+            emitter.emit(PUBLISH)
         emitter.emit(Barrier())
 
     def stage(self, step: Expr) -> Expr:
@@ -109,7 +119,7 @@ class SpecialisedProduct:
         )
         fillers = bool(self.boxes) + self._copies * WARPGROUP
         ring = _Ring(emitter, thread, self.stages, fillers, consumers // WARP)
-        warpgroup = emitter.let(build.cast(Intrinsic(hopper("warpgroup"), (), I32), I64), "warpgroup")
+        warpgroup = own_warpgroup(emitter, self.threads)
         kept, claimed = self._register_shares()
         with emitter.block() as producer:
             if kept:
@@ -149,7 +159,7 @@ class SpecialisedProduct:
         ):
             with emitter.when(build.le(lag, step) if copied else build.FALSE):
                 emitter.emit(Invoke(Primitive(f"tc_copy_async_wait<{lag - 1}>", ASYNC_HEADER)))
-                invoke(emitter, "fence_async_proxy")
+                emitter.emit(PUBLISH)
                 invoke(emitter, "mbarrier_arrive", ring.full(build.sub(step, lag)))
             with emitter.when(build.lt(step, share.steps) if copied else build.TRUE):
                 ring.wait_until_empty(step)
@@ -179,8 +189,9 @@ class SpecialisedProduct:
         pending = min(1, self.stages - 1)
         with emitter.loop("step", 0, share.steps, unroll=1) as step:
             ring.wait_until_full(step)
-            left, right = ({e: stager.tile(ring.stage(step)) for e, stager in side.items()} for side in stagers)
-            self.multiplier.start(emitter, warpgroup, self.problem.contraction.accumulations, totals, (left, right))
+            left, right = (tiles_of(side, ring.stage(step)) for side in stagers)
+            tiles = Step(left, right, share.batch, self.depth)
+            self.multiplier.start(emitter, warpgroup, self.problem.contraction.accumulations, totals, tiles)
             self.multiplier.wait(emitter, totals, pending)
             with emitter.when(build.both(build.le(pending, step), build.eq(build.mod(thread, WARP), 0))):
                 invoke(emitter, "mbarrier_arrive", ring.empty(build.sub(step, pending)))
@@ -193,7 +204,7 @@ def choose_product(
 ) -> tuple[SpecialisedProduct, int] | None:
     """With the number of parts. `None` leaves the contraction to `mma.sync`."""
     options = context.options
-    if not options.wgmma or context.target.capability != 90 or matrix is None or matrix not in (F16, BF16):
+    if matrix is None or not is_wanted(matrix, context.target, options):
         return None
     used = math.prod(min(flat.extent, PANEL) for flat in (problem.rows, problem.columns, problem.depth))
     if used * _MOST_PADDING < PANEL**3 and not options.tile:
@@ -210,7 +221,7 @@ def choose_product(
 
 
 def _candidates(problem: Problem, matrix: DType, options: Options) -> Iterator[WarpgroupTiles]:
-    for rows in _ROWS:
+    for rows in ROWS:
         for columns in COLUMNS:
             fits = sizes.words(problem.contraction) * columns // 2 <= _MOST_TOTALS
             if fits and (not options.tile or options.tile[:2] == (rows, columns)):

@@ -25,11 +25,19 @@ def load_now(transfers: Sequence[Transfer]) -> None:
 
 @contextmanager
 def pipelined(
-    emitter: Emitter, first: Expr, count: Expr, limit: int, stages: int, asynchronous: bool, transfers: Transfers
+    emitter: Emitter,
+    first: Expr,
+    count: Expr,
+    limit: int,
+    stages: int,
+    asynchronous: bool,
+    transfers: Transfers,
+    publish: Sequence[Invoke] = (),
 ) -> Iterator[tuple[Expr, Expr]]:
     """Yields each of `count` steps from `first`, all below `limit`, and the stage in which its tiles are ready.
 
     With two stages or more there is one barrier a step: it publishes this step's tiles, and frees the last step's.
+    Each thread does `publish` just before it.
     """
     ahead = stages - 1
 
@@ -49,7 +57,7 @@ def pipelined(
             load_now(transfers(step(n, "next"), build.const(0)))
             copies("commit")
         copies(f"wait<{max(0, ahead - 1)}>")
-        emitter.emit(Barrier())
+        emitter.emit(*publish, Barrier())
         later = build.add(n, ahead)
         coming = transfers(step(later, "next"), build.mod(later, stages)) if ahead else ()
         with emitter.when(build.lt(later, count)):

@@ -25,6 +25,7 @@ from tc.schedule.matrix.product import Share, StagedProduct, stagings, starting_
 from tc.schedule.matrix.rows import Rows
 from tc.schedule.matrix.staging import Stager, Staging, Transfer
 from tc.schedule.matrix.tiles import Fragment
+from tc.schedule.matrix.warpgroup_tiles import PUBLISH
 
 
 @dataclass(frozen=True)
@@ -84,7 +85,8 @@ class _Lowering:
         name = "attention" if self.chain.softmax and second else "chain" if second else "reduced contraction"
         skips = ", skipping masked tiles" * (build.known(self.masks.count) != self.masks.tile_column.extent)
         description = f"{name} streamed in tiles of {sizes.first.rows}x{sizes.first.columns}{skips}: {self.product}"
-        return Nest("streamed", self.block, self.thread, emitter.finish(), description, resident_blocks=1)
+        body, features = emitter.finish(), sizes.by_warpgroups
+        return Nest("streamed", self.block, self.thread, body, description, 1, features)
 
     def _column(self, tile: Expr) -> Expr:
         return build.mul(tile, self.sizes.first.columns)
@@ -112,7 +114,8 @@ class _Lowering:
 
         asynchronous = any(s.staging.asynchronous for side in (left, right, last) for s in side.values())
         limit = self.masks.tile_column.extent
-        with pipelined(emitter, first, count, limit, sizes.stages, asynchronous, transfers) as (tile, stage):
+        publish = [PUBLISH] * sizes.by_warpgroups
+        with pipelined(emitter, first, count, limit, sizes.stages, asynchronous, transfers, publish) as (tile, stage):
             scores = starting_totals(emitter, self.problem, layout)
             step = step_of(self.problem, tiles_of(left, zero), tiles_of(right, stage), self.batch, zero, sizes.depth)
             sizes.first.multiply(emitter, self.thread, self.chain.first.accumulations, scores, step)

@@ -2,34 +2,51 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from tc.ir import build
 from tc.ir.build import Linear, Operand
 from tc.ir.contraction import Accumulation
-from tc.ir.dtypes import F16, U64, DType
+from tc.ir.dtypes import BF16, F16, I32, I64, U64, DType
 from tc.ir.expr import Expr
-from tc.loops import Address, Intrinsic, Invoke, Primitive
+from tc.loops import Address, Array, Intrinsic, Invoke, Primitive
+from tc.options import Gpu, Options
 from tc.schedule.emitter import Emitter
-from tc.schedule.matrix.tiles import CHUNK_BYTES, Fragment, SharedTile, TileLayout
+from tc.schedule.gpu.tiling import narrowed
+from tc.schedule.matrix.multiplier import Source, Step
+from tc.schedule.matrix.tiles import CHUNK_BYTES, Fragment, TileLayout
 from tc.schedule.matrix.warp_tiles import WarpTiles, instruction_depth
 
 WARPGROUP = 128
 PANEL = 64  # 16-bit elements in a line of a swizzled tile; also the rows of one instruction
 SWIZZLE_BYTES = 128
+ROWS = (64, 128)  # one warpgroup or two
 COLUMNS = (64, 128, 256)  # that one instruction can have
 _PATTERN_BYTES = 8 * SWIZZLE_BYTES  # after which the swizzle repeats
 _MULTIPLY_ADDS_A_CYCLE = 2048  # on one multiprocessor
 _SHARED_BYTES_A_CYCLE = 128
 
 
-def hopper(name: str) -> Primitive:
+def is_wanted(matrix: DType | None, target: Gpu, options: Options) -> bool:
+    return options.wgmma and target.capability == 90 and matrix in (F16, BF16)
+
+
+def primitive(name: str) -> Primitive:
     return Primitive(f"tc_{name}", "cuda/hopper.cuh")
 
 
 def invoke(emitter: Emitter, name: str, *args: Operand) -> None:
-    emitter.emit(Invoke(hopper(name), tuple(arg if isinstance(arg, Expr) else build.const(arg) for arg in args)))
+    emitter.emit(Invoke(primitive(name), tuple(arg if isinstance(arg, Expr) else build.const(arg) for arg in args)))
+
+
+def own_warpgroup(emitter: Emitter, threads: int) -> Expr:
+    """In a block of that many. All its threads ask together."""
+    index = build.cast(Intrinsic(primitive("warpgroup"), (), I32), I64)
+    return narrowed(emitter, "warpgroup", index, threads // WARPGROUP)
+
+
+PUBLISH = Invoke(primitive("fence_async_proxy"))  # after a thread's stores to a tile, and before the barrier
 
 
 @dataclass(frozen=True)
@@ -73,54 +90,59 @@ class WarpgroupTiles(WarpTiles):
     def lay_out(self, length: int, depth: int, dtype: DType, along_depth: bool) -> TileLayout:
         return PanelLayout(dtype, length, depth, along_depth)
 
-    def start(
-        self,
-        emitter: Emitter,
-        warpgroup: Expr,
-        accumulations: Sequence[Accumulation],
-        totals: Fragment,
-        tiles: tuple[dict[Expr, SharedTile], dict[Expr, SharedTile]],
+    def multiply(
+        self, emitter: Emitter, thread: Expr, accumulations: Sequence[Accumulation], totals: Fragment, step: Step
     ) -> None:
-        """Starts the products of one step's left and right tiles, as one group."""
-        left = {e: _Operand.of(emitter, tile, build.mul(warpgroup, PANEL)) for e, tile in tiles[0].items()}
-        right = {e: _Operand.of(emitter, tile, 0) for e, tile in tiles[1].items()}
-        sums = [Address(array, build.const(0), True) for array in totals.arrays]
-        for total in sums:
-            invoke(emitter, f"wgmma_fence<{totals.size}>", total)
-        name, unit = "wgmma_f16" if self.dtype is F16 else "wgmma_bf16", instruction_depth(self.dtype)
-        for k in range(0, next(iter(left.values())).layout.depth, unit):
-            for accumulation, total in zip(accumulations, sums):
+        self.start(emitter, own_warpgroup(emitter, self.threads), accumulations, totals, step)
+        self.wait(emitter, totals, 0)
+
+    def start(
+        self, emitter: Emitter, warpgroup: Expr, accumulations: Sequence[Accumulation], totals: Fragment, step: Step
+    ) -> None:
+        """Starts the products of a step, as one group."""
+        left = {e: _operand(emitter, source, build.mul(warpgroup, PANEL)) for e, source in step.left.items()}
+        right = {e: _operand(emitter, source, 0) for e, source in step.right.items()}
+        for array in (*(source for source in step.left.values() if isinstance(source, Array)), *totals.arrays):
+            invoke(emitter, f"wgmma_fence<{array.size}>", _whole(array))
+        name = "wgmma_f16" if self.dtype is F16 else "wgmma_bf16"
+        for k in range(0, step.depth, instruction_depth(self.dtype)):
+            for accumulation, array in zip(accumulations, totals.arrays):
                 for a, b in accumulation.products:
-                    form = f"{self.columns}, {left[a].transposed}, {right[b].transposed}"
-                    invoke(emitter, f"{name}<{form}>", total, left[a].at(k), right[b].at(k))
+                    form = ", ".join([str(self.columns), *left[a].form, *right[b].form])
+                    invoke(emitter, f"{name}<{form}>", _whole(array), left[a].at(k), right[b].at(k))
         invoke(emitter, "wgmma_commit")
 
     def wait(self, emitter: Emitter, totals: Fragment, pending: int) -> None:
         """For all groups but the latest `pending`."""
         for array in totals.arrays:
-            invoke(emitter, f"wgmma_wait<{pending}, {totals.size}>", Address(array, build.const(0), True))
+            invoke(emitter, f"wgmma_wait<{pending}, {totals.size}>", _whole(array))
+
+
+def _whole(array: Array) -> Expr:
+    return Address(array, build.const(0), True)
 
 
 @dataclass(frozen=True)
 class _Operand:
-    """A tile, from some row or column on, as `wgmma` is told of it."""
+    """As `wgmma` is told of it."""
 
-    layout: PanelLayout
-    descriptor: Expr
+    form: tuple[str, ...]  # template arguments
+    at: Callable[[int], Expr]  # the argument, for a depth
 
-    @classmethod
-    def of(cls, emitter: Emitter, tile: SharedTile, first: Operand) -> _Operand:
-        layout = tile.layout
-        assert isinstance(layout, PanelLayout)
-        start = Address(tile.array, (build.linear(tile.stage) * layout.size + layout.corner(first, 0)).expr(), False)
-        distances = build.const(layout.lines * SWIZZLE_BYTES), build.const(_PATTERN_BYTES)
-        descriptor = Intrinsic(hopper(f"matrix_descriptor<{SWIZZLE_BYTES}>"), (start, *distances), U64)
-        return cls(layout, emitter.let(descriptor, f"{tile.array.name}_at"))
 
-    @property
-    def transposed(self) -> str:
-        return "false" if self.layout.along_depth else "true"
+def _operand(emitter: Emitter, source: Source, first: Operand) -> _Operand:
+    """From the row or column `first` on."""
+    if isinstance(source, Array):
+        return _Operand((), lambda k: Address(source, build.const(k // 4), False))  # 4 registers hold a depth of 16
+    layout = source.layout
+    assert isinstance(layout, PanelLayout)
+    start = Address(source.array, (build.linear(source.stage) * layout.size + layout.corner(first, 0)).expr(), False)
+    distances = build.const(layout.lines * SWIZZLE_BYTES), build.const(_PATTERN_BYTES)
+    described = Intrinsic(primitive(f"matrix_descriptor<{SWIZZLE_BYTES}>"), (start, *distances), U64)
+    descriptor = emitter.let(described, f"{source.array.name}_at")
 
-    def at(self, k: int) -> Expr:
+    def at(k: int) -> Expr:
         """A descriptor's low bits are its address, in chunks."""
-        return build.add(self.descriptor, self.layout.corner(0, k).constant * self.layout.dtype.bytes // CHUNK_BYTES)
+        return build.add(descriptor, layout.corner(0, k).constant * layout.dtype.bytes // CHUNK_BYTES)
+
+    return _Operand(("false" if layout.along_depth else "true",), at)

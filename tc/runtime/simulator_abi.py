@@ -25,6 +25,7 @@ _KERNEL_FLAGS = (
     *("-fsanitize=thread,bounds,integer-divide-by-zero", "-nodefaultlibs", "-lm", "-lc"),
     *(("-undefined", "dynamic_lookup") if sys.platform == "darwin" else ("-fno-plt",)),
 )
+_GCC_FLAGS = ("-lgcc",)  # it counts bits there
 _CLANG_FLAGS = ("-mllvm", "-tsan-instrument-read-before-write")  # or the read in `x += 1` goes unseen
 
 
@@ -108,7 +109,7 @@ class Kernels:
         exports = "".join(f"TC_SIM_EXPORT({name})\n" for name in names)
         unit = f'#include "simulator/cuda.h"\n#line 1 "kernels.cu"\n{source}\n{exports}'
         clang = sys.platform == "darwin" or "clang" in toolchain.find("c++").identity
-        flags = (*_KERNEL_FLAGS, *(_CLANG_FLAGS if clang else ()))
+        flags = (*_KERNEL_FLAGS, *(_CLANG_FLAGS if clang else _GCC_FLAGS))
         self._library = toolchain.load_library(unit, "c++", flags, [resources.folder("kernels")])
         toolchain.unload_with(self, self._library)
 

@@ -124,6 +124,13 @@ def test_a_failed_bounds_check_excuses_the_writes_that_it_skipped():
     assert kit.run(kit.plan(source, buffers, kit.launch("O", STATUS)))[1] == 1 << 32 | 31
 
 
+def test_what_the_host_compiler_leaves_to_its_support_library():
+    plan = kit.plan(
+        "KERNEL k(int* O) { O[T] = tc_popcount(T); }", [kit.output("O", 32, dtype="int32")], kit.launch("O")
+    )
+    assert kit.run(plan)[0].tolist() == [n.bit_count() for n in range(32)]
+
+
 def test_empty_buffers_and_plans():
     plan, x = row_sums(32)
     buffers = (Buffer("X", "input", "float32", (0, 3)), kit.output("O", 0), kit.output("Z", 2, zeroed=True))

@@ -74,6 +74,10 @@ class Memory:
         array = Array(buffer or tensor.name, tensor.dtype, size, "global", 16, layout.misalignment, buffer)
         self._placements[tensor] = Placement(array, layout.strides)
 
+    def keep(self, tensor: Tensor, placement: Placement) -> None:
+        """Places a tensor that a mapping has made up."""
+        self._placements[tensor] = placement
+
     def root(self, tensor: Tensor) -> Tensor:
         return self._storage.get(tensor, tensor)
 

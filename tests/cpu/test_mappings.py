@@ -19,6 +19,8 @@ CONVOLUTION = """def f(float(N,C,H,W) X, float(F,C,P,P) K, int step) -> (O) {
         where r = step * y + p - P / 2, s = step * x + q - P / 2,
             y in 0:(H + step - 1) / step, x in 0:(W + step - 1) / step
 }"""
+ATTENTION = """def f(float(H,L,D) Q, float(H,S,D) K, float(H,S,E) V, int at) -> (Y) {
+    Y = causal_attention(Q, K, V, at) }"""
 COLUMN_SUM = "def f<T>(T(N,D) X) -> (s) { s(d) +=! X(n,d) }"
 DOT = "def f<T>(T(N) u, T(N) v) -> (s) { s +=! u(i) * v(i) }"
 TRANSPOSE = "def f<T>(T(M,N) X) -> (O) { O(n,m) = X(m,n) }"
@@ -118,6 +120,23 @@ CASES = {
     "convolution": ("contraction", CONVOLUTION, (2, 35, 13, 21), (19, 35, 3, 3), 1),
     "strided convolution": ("contraction", CONVOLUTION, (1, 3, 37, 37), (16, 3, 7, 7), 2),
     "convolution of small images": ("contraction", CONVOLUTION, (3, 9, 5, 5), (40, 9, 3, 3), 1),
+    "attention": ("chain", ATTENTION, (5, 211, 24), (5, 150, 24), (5, 150, 20), 7),
+    "attention of one query": ("chain", ATTENTION, (6, 1, 24), (6, 150, 24), (6, 150, 20), 70),
+    "nearest": (
+        "chain",
+        """def f(float(N,D) X, float(C,D) Y) -> (which, S) {
+        G(n,c) +=! X(n,d) * Y(c,d)  H(n,c) = G(n,c) * G(n,c)  S(n) +=! H(n,c)  which(n) argmin=! H(n,c) }""",
+        (1009, 19),
+        (251, 19),
+    ),
+    "two layers": (
+        "chain",
+        """def f(float(B,K) X, float(N,K) V, float(M,N) W) -> (H, Y) {
+        H(b,n) +=! X(b,k) * V(n,k)  H(b,n) = tanh(H(b,n))  Y(m,b) +=! H(b,n) * W(m,n) }""",
+        (1009, 19),
+        (51, 19),
+        (33, 51),
+    ),
     "scan of one number": (
         "general",
         "def f(float(L) u) -> (h) { h = 0.0  for t in 0:L { h = 0.5 * h + u(t) } }",

@@ -10,10 +10,11 @@ from tc.ir.kernel import Kernel
 from tc.ir.program import Update
 from tc.options import Cpu, Options
 from tc.schedule.context import Context, Mapping
-from tc.schedule.cpu import blocking, columns, general, maps, rows, split, tiles
+from tc.schedule.cpu import blocking, chains, columns, general, maps, rows, split, tiles
 from tc.schedule.cpu.columns import Columns
 from tc.schedule.cpu.contractions import Packed
 from tc.schedule.cpu.general import General
+from tc.schedule.cpu.maps import Pointwise
 from tc.schedule.cpu.rows import Rows
 from tc.schedule.cpu.vectors import VectorEmitter
 
@@ -25,20 +26,26 @@ _LARGEST_VECTOR_BODY = 1500  # operations
 
 
 def choose(kernel: Kernel, context: Context[Cpu]) -> Mapping:
+    if tiling := chains.tiling_of(kernel):
+        return chains.Chain(kernel, context, tiling, _whole)
+    whole = _whole(kernel, context)
+    if isinstance(whole, Pointwise) or not split.can_split(kernel):
+        return whole
+    halves = split.split(kernel, context.memory, _parts(whole), guarded=isinstance(whole, Packed))
+    return split.Split(*(_whole(half, context) for half in halves)) if halves else whole
+
+
+def accepts(kernel: Kernel, target: Cpu, options: Options) -> bool:
+    return chains.tiling_of(kernel) is not None
+
+
+def _whole(kernel: Kernel, context: Context[Cpu]) -> Columns | General | Packed | Pointwise | Rows:
+    """A mapping with one launch."""
     if context.options.vector == 1 or not _has_vector_form(kernel):
         return general.choose(kernel, context)
     if not kernel.has_loop and not kernel.reductions and not any(kernel.output(s).ranges for s in kernel.statements):
         return maps.choose(kernel, context)
-    whole = _unsplit(kernel, context)
-    if not split.can_split(kernel):
-        return whole
-    halves = split.split(kernel, context.memory, _parts(whole), guarded=isinstance(whole, Packed))
-    return split.Split(*(_unsplit(half, context) for half in halves)) if halves else whole
-
-
-def accepts(kernel: Kernel, target: Cpu, options: Options) -> bool:
-    """No mapping here runs reductions that have inner axes; on a CPU the next launch finds their results in cache."""
-    return False
+    return _cheapest(kernel, context)
 
 
 def _has_vector_form(kernel: Kernel) -> bool:
@@ -52,7 +59,7 @@ def _has_vector_form(kernel: Kernel) -> bool:
     return not (dependent or scatters or any(map(kernel.inner, kernel.reductions)))
 
 
-def _unsplit(kernel: Kernel, context: Context[Cpu]) -> Columns | General | Packed | Rows:
+def _cheapest(kernel: Kernel, context: Context[Cpu]) -> Columns | General | Packed | Rows:
     """Puts the lanes where a term of the longest reduction costs least."""
     emitter = VectorEmitter(kernel, context)
     if kernel.has_loop:

@@ -1,0 +1,161 @@
+"""Kernels whose reductions have inner axes, such as attention: a task takes a few rows through every stage.
+
+A stage is an ordinary kernel over one box of the outer axes, and has an ordinary mapping, whose tasks become a loop.
+What passes between stages stays in the task's own memory.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from tc.ir import build, walk
+from tc.ir.expr import Expr, Load, Tensor, Var, axis
+from tc.ir.kernel import Kernel
+from tc.ir.program import Map, Range, Reduce, Statement, Update, dense_strides, reads
+from tc.loops import Comment, For, Nest
+from tc.options import Cpu
+from tc.schedule.context import Context, Mapping
+from tc.schedule.cpu import tiles
+from tc.schedule.cpu.tiles import Point, Tiling
+from tc.schedule.cpu.vectors import LINE_BYTES, VectorEmitter
+from tc.schedule.memory import Placement
+
+_CACHED_BYTES = 384 << 10  # of what a task keeps
+_MOST_BYTES = 16 << 20
+_FREE_BYTES = 64 << 10  # that every task may read again
+_REUSE = 48  # terms for each element that every task reads again, and packs again
+_ENOUGH_TASKS = 8
+_TASK_TERMS = 1 << 19
+
+
+@dataclass(frozen=True)
+class Chain:
+    kernel: Kernel
+    context: Context[Cpu]
+    tiling: Tiling
+    choose: Callable[[Kernel, Context[Cpu]], Mapping]  # for a stage
+
+    def lower(self) -> list[Nest]:
+        emitter, task = VectorEmitter(self.kernel, self.context), self.tiling.task()
+        # Every box is whole: the last overlaps the one before, and stores the same bits there.
+        starts = {
+            span.index: emitter.let(build.op("min", span.start, span.index.extent - size), f"{span.index.name}_first")
+            for span, size in zip(self.tiling.box(emitter, task), self.tiling.sizes.values())
+        }
+        descriptions = []
+        for stage in _stages(_in_box(self.kernel, self.tiling, starts)):
+            for statement in stage.statements:
+                if statement.target in stage.stored and not isinstance(statement, Update):
+                    tensor = statement.target
+                    array = emitter.shared(tensor.name, tensor.dtype, tensor.size, LINE_BYTES)
+                    emitter.memory.keep(tensor, Placement(array, dense_strides(tensor.shape)))
+            for nest in self.choose(stage, self.context).lower():
+                emitter.emit(Comment(nest.mapping))
+                emitter.emit(For(nest.block, build.const(0), build.const(nest.block.extent), 1, nest.body))
+                descriptions.append(nest.name)
+        return [emitter.nest(task, f"chain: a task takes {self.tiling} through {', '.join(descriptions)}")]
+
+
+def _in_box(kernel: Kernel, tiling: Tiling, starts: dict[Var, Expr]) -> Kernel:
+    """The kernel over one box. Its statements make tensors of the box's size, and updates copy out what is stored."""
+    own = {index: axis(index.name, size) for index, size in tiling.sizes.items()}
+    positions: Point = {index: build.add(starts[index], build.subscript(own[index])) for index in own}
+    needed = {tensor for statement in kernel.statements for tensor in reads(statement)}
+    boxed: dict[Tensor, Statement] = {}
+    original = {statement.target: statement for statement in kernel.statements}
+
+    def from_box(node: Expr) -> Expr | None:
+        if not isinstance(node, Load) or node.tensor not in boxed:
+            return None
+        pairs = zip(original[node.tensor].axes, node.subscripts)
+        return build.load(boxed[node.tensor].target, (own.get(index, subscript) for index, subscript in pairs))
+
+    phases: list[Statement] = []
+    for statement in kernel.statements:
+        assert not isinstance(statement, Update)
+        whole, axes = statement.target, tuple(own.get(index, index) for index in statement.axes)
+        target = replace(whole, shape=tuple(index.extent for index in axes))
+        moved = statement.rewritten(lambda roots: walk.rewrite_all(roots, from_box, positions))
+        boxed[whole] = moved = replace(moved, target=target, axes=axes)
+        direct = isinstance(moved, Map) and whole not in needed
+        phases += [] if direct else [moved]
+        if whole in kernel.stored:
+            subscripts = tuple(positions.get(index, build.subscript(index)) for index in statement.axes)
+            value = moved.value if direct else build.load(target, axes)
+            ranges = tuple(map(Range.of, axes))
+            phases.append(Update(whole, whole, ranges, subscripts, value, moved.origin, absorbed=moved.absorbed))
+    return Kernel(tuple(index for index in own.values() if index.extent > 1), tuple(phases), kernel.stored)
+
+
+def _stages(kernel: Kernel) -> Iterator[Kernel]:
+    """Each reduction with inner axes and its epilogue, and each run of the statements between those."""
+    groups: list[list[Statement]] = []
+    for statement in kernel.statements:
+        last = groups[-1] if groups else []
+        if last and _is_wide(kernel, last[0]) and (epilogue := _as_epilogue(statement, last)):
+            last.append(epilogue)
+        elif last and not _is_wide(kernel, last[0]) and not _is_wide(kernel, statement):
+            last.append(statement)
+        else:
+            groups.append([statement])
+    for n, group in enumerate(groups):
+        later = {tensor for following in groups[n + 1 :] for s in following for tensor in reads(s)}
+        stored = frozenset(s.target for s in group if s.target in later or isinstance(s, Update))
+        outer = [index for index in group[0].axes if index.extent > 1] if _is_wide(kernel, group[0]) else kernel.outer
+        yield Kernel(tuple(outer), tuple(group), stored)
+
+
+def _is_wide(kernel: Kernel, statement: Statement) -> bool:
+    return isinstance(statement, Reduce) and bool(kernel.inner(statement))
+
+
+def _as_epilogue(statement: Statement, group: Sequence[Statement]) -> Statement | None:
+    """The statement over the group's axes, if it needs only the same point of what the group makes."""
+    axes, made = group[0].axes, {s.target for s in group}
+    if isinstance(statement, Reduce) or [a.extent for a in statement.axes] != [a.extent for a in axes]:
+        return None
+    names: Point = dict(zip(statement.axes, axes))
+    renamed = statement.rewritten(lambda roots: walk.rewrite_all(roots, given=names))
+    loads = [load for load in walk.loads(*renamed.expressions) if load.tensor in made]
+    if not loads or any(load is not build.load(load.tensor, axes) for load in loads):
+        return None
+    return (
+        replace(renamed, axes=axes) if isinstance(renamed, Map) else replace(renamed, ranges=tuple(map(Range.of, axes)))
+    )
+
+
+def tiling_of(kernel: Kernel) -> Tiling | None:
+    """The boxes, if keeping the stages' results in cache gains more than reading their other operands again costs."""
+    statements = kernel.statements
+    if kernel.has_loop or any(isinstance(s, Update) for s in statements):
+        return None
+    point_bytes = sum(s.target.nbytes for s in statements if s.target not in kernel.stored) // kernel.points
+    if not point_bytes or not any(_is_wide(kernel, s) for s in statements):
+        return None
+    terms = sum(r.target.size * tiles.likely_volume(r.ranges) for r in kernel.reductions)
+    inputs = set(kernel.inputs)
+    loads = [load for load in walk.loads(*(e for s in statements for e in s.expressions)) if load.tensor in inputs]
+
+    def pays(tiling: Tiling) -> bool:
+        kept, again = tiling.size * point_bytes, _read_again(loads, tiling)
+        wasted = tiling.size * tiling.count > 1.1 * kernel.points
+        cheap = again <= max(2 * kept, _FREE_BYTES) and again // 4 * _REUSE * tiling.count <= terms
+        return cheap and not wasted and kept <= _MOST_BYTES and tiling.count >= min(_ENOUGH_TASKS, terms // _TASK_TERMS)
+
+    sizes = (factor << shift for shift in range(14) for factor in (2, 3))
+    paying = [tiling for size in (1, *sizes) if pays(tiling := Tiling.of(kernel.outer, size))]
+    cached = [tiling for tiling in paying if tiling.size * point_bytes <= _CACHED_BYTES]
+    return cached[-1] if cached else next(iter(paying), None)
+
+
+def _read_again(loads: Sequence[Load], tiling: Tiling) -> int:
+    """The bytes that a task reads which other tasks read too."""
+    cuts = {index: count for index, count in zip(tiling.sizes, tiling.counts) if count > 1}
+    shares: dict[Tensor, int] = {}
+    for load in loads:
+        mentioned = cuts.keys() & walk.variables(load)
+        if len(mentioned) < len(cuts):
+            shares[load.tensor] = load.tensor.nbytes // math.prod(cuts[index] for index in mentioned)
+    return sum(shares.values())

@@ -78,7 +78,7 @@ void* tc_memset(void* to, int byte, __SIZE_TYPE__ bytes) { return __tsan_memset(
 }
 #endif
 
-// ../cuda/base.cuh
+// ../cuda/base.cuh and ../cuda/atomics.cuh
 #define TC_INFINITY __builtin_inff()
 #define TC_NAN __builtin_nanf("")
 template <int BYTES> inline void tc_copy(void* to, const void* from) { tc_sim_copy(to, from, BYTES); }

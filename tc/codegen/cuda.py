@@ -9,6 +9,7 @@ from tc.loops import Address, Barrier, Copy, Declare, For, Instruction, Store
 from tc.options import Options
 
 HEADERS = ("scalar.h", "cuda/base.cuh")
+_ATOMICS = "cuda/atomics.cuh"
 
 
 def compiler_options(options: Options) -> tuple[str, ...]:
@@ -19,6 +20,8 @@ def compiler_options(options: Options) -> tuple[str, ...]:
 class CudaPrinter(FunctionPrinter):
     def function(self, name: str) -> str:
         nest = self.nest
+        if self.signature.checks:
+            self.expressions.headers[_ATOMICS] = None
         self.comment(nest.mapping)
         # Warpgroups can trade registers only if the assembler is told how many blocks share a multiprocessor.
         bounds = f"{nest.thread.extent}, {nest.resident_blocks}" if nest.resident_blocks else nest.thread.extent
@@ -61,6 +64,7 @@ class CudaPrinter(FunctionPrinter):
 
     def _atomic(self, store: Store, op: str) -> None:
         printer, dtype = self.expressions, store.array.dtype
+        printer.headers[_ATOMICS] = None
         at, value = printer.text(Address(store.array, store.offset, True)), printer.typed(store.value, dtype).text
         if op == "add":
             self.line(f"tc_atomic_add({at}, {value});")

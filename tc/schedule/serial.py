@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from tc.ir import build, walk
 from tc.ir.expr import Expr, Select, Tensor, Var
 from tc.ir.kernel import Kernel, Output
-from tc.ir.program import Call, Loop, Node, Range, Reduce, Statement, Update, dense_strides, volume, writes
+from tc.ir.program import Call, Loop, Map, Node, Range, Reduce, Statement, Update, dense_strides, volume, writes
 from tc.loops import Element, Instruction, Store
 from tc.poly import nests
 from tc.schedule.emitter import Emitter, Known, element
@@ -188,7 +188,9 @@ class _Phases:
             assert not isinstance(phase, Call)
             if isinstance(phase, Loop):
                 lo, hi = walk.rewrite_all([phase.range.lo, phase.range.hi], given=self.point)
-                with emitter.loop(phase.range.index.name, lo, hi) as index:
+                # Unrolled, the loads of later steps go out while the recurrence waits for this one.
+                light = all(isinstance(s, Map | Update) and not self.kernel.inner(s) for s in phase.body)
+                with emitter.loop(phase.range.index.name, lo, hi, unroll=8 if light else None) as index:
                     self.point[phase.range.index] = index
                     self._region(phase.body)
                 continue

@@ -11,7 +11,7 @@ from tc.runtime.simulator import SimulatorExecutor
 
 
 def prelude(*headers):
-    names = ["scalar.h", "cuda/base.cuh", *(f"cuda/{header}.cuh" for header in headers)]
+    names = ["scalar.h", "cuda/base.cuh", "cuda/atomics.cuh", *(f"cuda/{header}.cuh" for header in headers)]
     return "\n".join((resources.folder("kernels") / name).read_text() for name in names)
 
 

@@ -1,0 +1,34 @@
+"""The harness, driven on the CPU."""
+
+import json
+from dataclasses import replace
+
+import pytest
+
+from bench import __main__ as command
+from bench import devices, measure, report
+from bench.workloads import WORKLOADS
+
+
+def test_a_run_saves_its_rows_and_resumes(tmp_path, capsys):
+    common = ["--device", "cpu", "--no-compile", "--seconds", "0.01", "--out", str(tmp_path)]
+    assert command.main(["two_lookups", *common]) == 0
+    first = json.loads((tmp_path / "cpu.json").read_text())
+    assert first["two_lookups"]["kernel"].keys() == {"tc", "eager"}
+    assert "| two_lookups |" in capsys.readouterr().out
+    assert (tmp_path / "cpu.png").read_bytes().startswith(b"\x89PNG")
+
+    assert command.main(["two_lookups", "tbmm", "--resume", "--patience", "0", *common]) == 1
+    second = json.loads((tmp_path / "cpu.json").read_text())
+    assert second == {**first, "tbmm": {"error": "no answer in 0 s"}}
+    assert "| tbmm | FAILED: no answer" in (tmp_path / "cpu.md").read_text(encoding="utf-8")
+
+
+def test_a_wrong_result_is_not_timed():
+    wrong = replace(WORKLOADS["tmm_small"], eager=lambda torch, a, b: 1.01 * a @ b.T)
+    with pytest.raises(ValueError, match="wrong result"):
+        measure.measure(wrong, devices.Host(), 0.01, [])
+
+
+def test_the_best_baseline_is_the_faster_one():
+    assert report.speedups({"kernel": {"tc": 2.0, "eager": 8.0, "compiled": 3.0}}) == (4.0, 1.5)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from tc.diagnostics import CompileError, Origin
@@ -12,7 +12,7 @@ from tc.inline.statements import define, solid, updatable, widened
 from tc.ir import build, trips, walk
 from tc.ir.descent import Descent
 from tc.ir.expr import Expr, Tensor, Var
-from tc.ir.program import Call, Carry, Loop, Map, Node, Range, Update, reads, writes
+from tc.ir.program import Call, Carry, Loop, Map, Node, Range, Update, reads
 
 
 def flatten_loop(scope: Scope, loop: Loop, expand: Callable[[Scope, Sequence[Node]], Descent[None]]) -> Descent[None]:
@@ -66,23 +66,32 @@ def _held(inner: Scope, current: Window, after: Window, parent: dict[Tensor, Ten
     return define(inner, current.tensor.name, axes, value, origin, *current.mapped)
 
 
+def _certain(body: Sequence[Node], assumed: set[Expr]) -> Iterator[Expr]:
+    """The expressions that are evaluated whenever `body` runs and the `assumed` conditions hold."""
+    for node in body:
+        assert not isinstance(node, Call)
+        if isinstance(node, Loop):
+            if node.range.lo.bounds[1] < node.range.hi.bounds[0]:
+                yield from _certain(node.body, assumed)
+            continue
+        ranges = [*map(Range.of, node.axes), *(() if isinstance(node, Map) else node.ranges)]
+        if not all(r.constant and r.index.extent for r in ranges):
+            continue
+        if isinstance(node, Update) and not assumed.issuperset(build.conjuncts(node.predicate)):
+            yield node.predicate
+        else:
+            yield from node.expressions
+
+
 def _checked_limit(inner: Scope, step: Var, carries: list[Carry], origin: Origin) -> int:
     """A loop that subscripts a tensor by its variable cannot get far past the end of it."""
     assumed = set(build.conjuncts(inner.guard))
-    changing = {tensor for node in inner.body for tensor in writes(node)} | {carry.current for carry in carries}
-    roots: list[Expr] = []
-    for node in inner.body:
-        if isinstance(node, Loop | Call):
-            continue
-        ranges = [*map(Range.of, node.axes), *(() if isinstance(node, Map) else node.ranges)]
-        if all(r.constant and r.index.extent for r in ranges):
-            partial = isinstance(node, Update) and not assumed.issuperset(build.conjuncts(node.predicate))
-            roots += [node.predicate] if isinstance(node, Update) and partial else node.expressions
+    outside = set(reads(Loop(Range.of(step), tuple(carries), tuple(inner.body), origin)))
 
     def fixed(term: Expr) -> bool:
-        return step not in walk.variables(term) and changing.isdisjoint(walk.tensors(term))
+        return step not in walk.variables(term) and outside.issuperset(walk.tensors(term))
 
-    limit = trips.checked_limit(step, roots, assumed, fixed)
+    limit = trips.checked_limit(step, _certain(inner.body, assumed), assumed, fixed)
     if limit is None:
         advice = f"give it a limit, as in `for {step.name} in 0:min(n, 1000)`"
         raise CompileError.at(origin, f"cannot tell, before the program runs, how long this loop may be; {advice}")

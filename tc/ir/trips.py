@@ -11,7 +11,7 @@ MOST_IDLE = 1 << 20  # the longest range worth running just because a type's lim
 
 def is_linear(e: Expr, scalars: Callable[[Var], bool]) -> bool:
     """Whether `e` is a constant plus multiples of such scalars."""
-    leaves = [t.value if isinstance(t, Cast) and not t.wraps else t for t in build.linear(e).terms]
+    leaves = [t.value if isinstance(t, Cast) else t for t in build.linear(e).terms]
     return all(isinstance(leaf, Var) and not leaf.dtype.is_float and scalars(leaf) for leaf in leaves)
 
 
@@ -45,8 +45,10 @@ def _loosened(term: Expr, factor: int, rest: Linear) -> Iterable[Linear]:
             for one, other in ((a, b), (b, a)):
                 if (build.linear(other) * factor + rest).expr().bounds[1] <= 0:
                     yield build.linear(one) * factor + rest
-        case Cast(Op("min" | "max" as name, (a, b))) if not term.wraps:
-            yield Linear({Op(name, (build.cast(a, term.dtype), build.cast(b, term.dtype))): factor}) + rest
+        case Cast(Op("min" | "max" | "add" | "mul" | "div" as name, (a, b)) as narrow) if not narrow.dtype.is_float:
+            if not narrow.wraps or (factor > 0 and not narrow.dtype.is_signed):  # unsigned wrapping only lowers it
+                wide = build.op(name, build.cast(a, term.dtype), build.cast(b, term.dtype))
+                yield build.linear(wide) * factor + rest
 
 
 def checked_limit(

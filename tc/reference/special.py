@@ -87,7 +87,7 @@ def sinpi(x: Doubles) -> Doubles:
     turn = np.fmod(np.abs(x), 2)
     part = np.fmod(turn, 1)
     value = np.sin(np.pi * np.minimum(part, 1 - part))
-    return np.where((turn > 1) != np.signbit(x), -value, value)
+    return np.asarray(np.where((turn > 1) != np.signbit(x), -value, value))
 
 
 def cospi(x: Doubles) -> Doubles:

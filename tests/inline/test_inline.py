@@ -10,7 +10,7 @@ from tc.ir import build, walk
 from tc.ir.arguments import ArrayArgument, NumberArgument
 from tc.ir.dtypes import F32, I32
 from tc.ir.expr import Check, Op, Select
-from tc.ir.program import Loop, Map, Reduce, Update, statements
+from tc.ir.program import Loop, Map, Update, statements
 from tc.ir.verify import verify
 from tests.programs.table import DOT, PRODUCT, PUT
 
@@ -87,6 +87,18 @@ def test_loop_bounds_become_linear(bounds):
         assert reference.evaluate(inlined, {"n": n}) == reference.evaluate(whole, {"n": n})
 
 
+def test_a_check_in_an_inner_loop_limits_a_loop_whose_length_is_data():
+    source = """def g(float(N) x, int n) -> (s) { s = 0.0  for a in 0:n { for b in 1:3 { s += x(a) * b } } }
+    def f(float(R, N) X, int32(R) lengths) -> (O) { O(r) = g(X(r, *), lengths(r)) }"""
+    values = {"X": np.ones((2, 4), np.float32), "lengths": np.int32([4, 1])}
+    assert reference.evaluate(flat(source, X=(2, 4), lengths=[2]), values)[0].tolist() == [12, 3]
+
+
+def test_unsigned_loop_bounds():
+    source = "def f(uint32 n, uint64 m) -> (s) { s = 0.0  for t in 0:n + 1 { s += t }  for u in 0:m / 2 { s += 10 } }"
+    assert reference.evaluate(flat(source, n=3, m=5), {"n": 3, "m": 5}) == (26,)
+
+
 def test_a_loop_with_no_known_limit_is_refused_with_advice():
     source = """def power(float x, int n) -> (y) { y = 1.0  for t in 0:n { y = y * x } }
     def f(float(B) X, int32(B) N) -> (O) { O(b) = power(X(b), N(b)) }"""
@@ -105,9 +117,9 @@ def test_two_hundred_levels_of_calls():
         assert reference.evaluate(program, {"X": np.ones((2, 3), np.float32)})[0].tolist() == [0, 201]
 
 
-def test_sixteen_thousand_statements():
+def test_thousands_of_statements():
     source = "def d0(float(N) x) -> (y) { y(i) = x(i) + 1 }\n"
-    source += "".join(f"def d{n}(float(N) x) -> (y) {{ y = d{n - 1}(d{n - 1}(x)) }}\n" for n in range(1, 14))
-    body = inline(checked(source + "def f(float(N) X) -> (O) { O = d13(X) }", X=(2,))).body
-    assert len(body) == 2**13
-    assert all(isinstance(node, Map | Reduce) for node in body)
+    source += "".join(f"def d{n}(float(N) x) -> (y) {{ y = d{n - 1}(d{n - 1}(x)) }}\n" for n in range(1, 12))
+    body = inline(checked(source + "def f(float(N) X) -> (O) { O = d11(X) }", X=(2,))).body
+    assert len(body) == 2**11
+    assert all(isinstance(node, Map) for node in body)

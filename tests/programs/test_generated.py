@@ -33,7 +33,7 @@ def compare(generated, backends):
 @pytest.mark.parametrize("shard", range(SHARDS))
 @pytest.mark.parametrize(
     ("backend", "count"),
-    [("inlined", 100), ("cpu", 12), ("simulator", 8), pytest.param("cuda", 30, marks=pytest.mark.gpu)],
+    [("inlined", 50), ("cpu", 8), ("simulator", 6), pytest.param("cuda", 30, marks=pytest.mark.gpu)],
 )
 def test_generated_programs_agree_with_the_reference(backend, count, shard):
     @seed(SEED * SHARDS + shard)

@@ -8,7 +8,8 @@ from dataclasses import dataclass, field, replace
 
 from tc.autodiff import shares
 from tc.autodiff.chain import plus
-from tc.autodiff.gather import gathered
+from tc.autodiff.derivatives import neg
+from tc.autodiff.gather import gathered, is_injective
 from tc.autodiff.shares import Share
 from tc.diagnostics import Origin
 from tc.ir import build, contraction, walk
@@ -67,7 +68,19 @@ class Adjoint:
         self.dense |= dense
 
     def add(self, share: Share) -> None:
-        self._shares += [self._summed(part) for part in shares.separated(share)]
+        for part in shares.separated(share):
+            self._shares += map(self._summed, shares.by_cases(self._summed(part)))
+
+    @property
+    def is_begun(self) -> bool:
+        return bool(self._wholes)
+
+    def written_once(self, zeros: Tensor, steps: Var) -> Tensor | None:
+        """The total, if it is one share on top of a carry that starts as `zeros`, and meets no element twice."""
+        alone = self._wholes == [zeros] and len(self._shares) == 1
+        if alone and is_injective(self._shares[0], self.tensor.shape, steps):
+            return self.writer.update(zeros, self._inside(self._shares[0]))
+        return None
 
     def total(self, dtype: DType, in_place: bool = False) -> Tensor:
         """With `in_place`, as in a loop, a share that touches part of the tensor costs no pass over the rest."""
@@ -114,12 +127,16 @@ class Adjoint:
         if not plain and not (fixed and set(indices).isdisjoint(walk.variables(*share.guards))):
             return share  # the subscripts may be read only at the points that the guards allow
         outside: list[contraction.Factor] = []
+        negated = False
         if fixed and not share.guards:
             factors = contraction.factors_of(share.value)
             outside = [factor for factor in factors if not contraction.mentions(factor[1], indices)]
             inside = [factor for factor in factors if factor not in outside]
+            sign = ("mul", build.const(-1, share.value.dtype))
+            negated, outside = outside.count(sign) % 2 == 1, [factor for factor in outside if factor != sign]
             share = replace(share, value=contraction.product_of(inside, share.value))
         place = {index: n for n, index in enumerate(walk.variables(*share.subscripts))}
         axes = sorted((r.index for r in kept), key=place.__getitem__)
         total = build.load(self.writer.reduce(self.name, axes, "add", summed, share.term), axes)
-        return Share(kept, share.subscripts, () if plain else share.guards, contraction.scaled(total, outside))
+        total = contraction.scaled(total, outside)
+        return Share(kept, share.subscripts, () if plain else share.guards, neg(total) if negated else total)

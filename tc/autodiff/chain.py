@@ -35,7 +35,10 @@ class Guarded:
 def plus(a: Expr, b: Expr) -> Expr:
     if a is b:
         return build.mul(2, a)
-    return build.sub(a, b.args[0]) if isinstance(b, Op) and b.name == "neg" else build.add(a, b)
+    for first, second in ((a, b), (b, a)):
+        if isinstance(second, Op) and second.name == "neg":
+            return build.sub(first, second.args[0])
+    return build.add(a, b)
 
 
 def _sum(parts: Sequence[Guarded]) -> Guarded:

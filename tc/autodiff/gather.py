@@ -6,10 +6,10 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tc.autodiff.shares import Share, pruned, within
+from tc.autodiff.shares import Share, is_plain, pruned, within
 from tc.ir import build, walk
-from tc.ir.expr import Check, Expr, Load, Var
-from tc.ir.program import volume
+from tc.ir.expr import Check, Expr, Load, Op, Var, axis
+from tc.ir.program import Range, volume
 from tc.poly import inverse
 
 _MOST_WASTE = 16  # points visited for each one that counts, past which a scatter is better
@@ -37,7 +37,7 @@ def gathered(share: Share, element: Sequence[Var]) -> Share | None:
         if size * math.prod(step.extent for step in steps) > _MOST_WASTE * (size + volume(share.kept)):
             return None
     inside = [c for r in share.kept for c in within(solved[r.index], r.lo, r.hi)]
-    equations = walk.rewrite_all(equations, given={index: solved[index] for index in unknown})
+    equations = list(map(_by_remainder, walk.rewrite_all(equations, given={i: solved[i] for i in unknown})))
     # An equation that reads data is tested last, as the read was, under the statement's own guards.
     late = [equation for equation in equations if not _is_safe(equation) or walk.loads(equation)]
     early = [equation for equation in equations if equation not in late]
@@ -45,6 +45,25 @@ def gathered(share: Share, element: Sequence[Var]) -> Share | None:
     guards = (part for guard in (*inside, *early, *moved.guards, *late) for part in build.conjuncts(guard))
     turned = replace(moved, subscripts=positions, guards=tuple(dict.fromkeys(guards)))
     return pruned(turned) if turned.guards else turned
+
+
+def is_injective(share: Share, shape: Sequence[int], steps: Var) -> bool:
+    """Whether no element is met twice, over all the iterations of a loop whose variable is the axis `steps`."""
+    whole = replace(share, ranges=(Range.of(steps), *share.ranges))
+    turned = gathered(whole, [axis("e", extent) for extent in shape]) if all(map(is_plain, share.subscripts)) else None
+    return turned is not None and not turned.summed
+
+
+def _by_remainder(equation: Expr) -> Expr:
+    """`i / 2 * 2 == i` as `i % 2 == 0`."""
+    if isinstance(equation, Op) and equation.name == "eq":
+        difference = build.linear(build.sub(*equation.args))
+        for term, factor in difference.terms.items():
+            if isinstance(term, Op) and term.name == "div" and build.known(term.args[1]) == factor:
+                rest = (difference - build.Linear({term: factor})).expr()
+                if build.known(build.add(rest, term.args[0])) == 0:
+                    return build.eq(build.mod(*term.args), 0)
+    return equation
 
 
 def _read_off(subscripts: Sequence[Expr], positions: Sequence[Expr], unknown: Sequence[Var]) -> dict[Expr, Expr]:

@@ -11,11 +11,14 @@ import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from tc.ir import build, trips, walk
+from tc.ir import build, walk
 from tc.ir.dtypes import I64
-from tc.ir.expr import Check, Expr, Load, Var, axis
+from tc.ir.expr import Check, Expr, Load, Op, Select, Var, axis
 from tc.ir.program import Range
 from tc.poly import inverse
+
+_LONGEST_AXIS = 1 << 30  # past this, only the limits of a type bound an index
+_MOST_FORKS = 6  # both edges of three axes, which is 27 pieces
 
 
 @dataclass(frozen=True)
@@ -120,14 +123,42 @@ def pruned(share: Share) -> Share:
 
 def separated(share: Share) -> Iterator[Share]:
     """Shares that add up to this one, in which few indices are left in the subscripts, and those few are axes."""
-    ends = [end for r in share.ranges for end in (r.lo, r.hi)]
-    if all(map(is_plain, [*ends, *share.subscripts])) and inverse.follows([*ends, *share.subscripts], share.indices):
+    worked = [e for e in share.subscripts if e.children]
+    worked += [end for r in share.ranges if not r.constant for end in (r.lo, r.hi)]
+    if worked and all(map(is_plain, worked)) and inverse.follows(worked, share.indices):
         tests = [guard if walk.loads(guard) else walk.rewrite(guard, unchecked) for guard in share.guards]
         if boxed := _boxed(replace(share, guards=tuple(tests)).changed({})):
             yield from _skewed(boxed)
             return
     if simple := simplified(share):
         yield simple
+
+
+def by_cases(share: Share) -> Iterator[Share]:
+    """One share for each piece of subscripts that clamp or reflect, so that the interior pays nothing for the edges."""
+    indices = set(share.indices)
+    forks = [(node, sides) for node in walk.nodes(*share.subscripts) if (sides := _sides(node))]
+    forks = [(node, sides) for node, sides in forks if not indices.isdisjoint(walk.variables(node))]
+    if not 0 < len(forks) <= _MOST_FORKS or not all(map(is_plain, share.subscripts)):
+        yield share
+        return
+    node, (condition, then, otherwise) = forks[0]
+    for guard, value in ((condition, then), (build.op("not", condition), otherwise)):
+        subscripts = tuple(walk.rewrite_all(share.subscripts, given={node: value}))
+        if piece := simplified(replace(share, subscripts=subscripts, guards=(*build.conjuncts(guard), *share.guards))):
+            yield from by_cases(piece)
+
+
+def _sides(node: Expr) -> tuple[Expr, Expr, Expr] | None:
+    """An integer as a condition and the two values that it chooses between."""
+    match node:
+        case Op("min" | "max" as name, (a, b)) if node.dtype.is_integer:
+            return build.op("le" if name == "min" else "ge", a, b), a, b
+        case Op("abs", (a,)) if node.dtype.is_integer:
+            return build.le(0, a), a, build.op("neg", a)
+        case Select(condition, then, otherwise) if node.dtype.is_integer:
+            return condition, then, otherwise
+    return None
 
 
 def _boxed(share: Share) -> Share | None:
@@ -140,7 +171,7 @@ def _boxed(share: Share) -> Share | None:
         if ends is None:
             return replace(share, guards=(build.FALSE,))
         start, (lo, hi) = min(zip(starts, ends), key=lambda choice: choice[1][1] - choice[1][0])
-        if hi - lo > trips.MOST_IDLE * 1024:
+        if hi - lo > _LONGEST_AXIS:
             return None
         new = axis(r.index.name, hi - lo + 1)
         others = {earlier.index for earlier in share.ranges if not earlier.constant}

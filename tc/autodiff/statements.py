@@ -23,6 +23,7 @@ class Region:
     in_loop: bool = False
     adjoints: dict[Tensor, Adjoint] = field(default_factory=dict)
     reductions: dict[Tensor, Reduce] = field(default_factory=dict)  # the forward ones, by target
+    first_writes: set[Tensor] = field(default_factory=set)  # the targets of updates that overwrite only constants
     tie_counts: dict[Tensor, Tensor] = field(default_factory=dict)
 
     def adjoint(self, tensor: Tensor) -> Adjoint:
@@ -75,7 +76,7 @@ class _Step:
         self.through_value(Guarded((*conditions, *seed.guards), seed.value), {})
         if base not in region.active:
             return
-        if update.op == "add":
+        if update.op == "add" or update.target in region.first_writes:
             region.adjoint(base).absorb(self.gradient, self.dense)
         elif update.op:
             axes = axes_of(base.shape)

@@ -7,11 +7,13 @@ from dataclasses import replace
 
 from tc.autodiff import tapes
 from tc.autodiff.adjoint import Writer, axes_of
+from tc.autodiff.gather import is_injective
+from tc.autodiff.shares import Share
 from tc.autodiff.statements import Region, pull_back
 from tc.diagnostics import CompileError
 from tc.ir import build, trips, walk
-from tc.ir.expr import Tensor, Var
-from tc.ir.program import Carry, Loop, Node, Range, Reduce, Statement, volume
+from tc.ir.expr import Expr, Tensor, Var
+from tc.ir.program import Carry, Loop, Node, Range, Reduce, Statement, Update, reads, volume
 
 
 def sweep(region: Region, body: Sequence[Node], recorded: Mapping[Tensor, Tensor], outer: Sequence[Var] = ()) -> None:
@@ -42,44 +44,72 @@ def _countdown(loop: Loop, outer: Sequence[Var]) -> Range:
 def _reverse(region: Region, loop: Loop, recorded: Mapping[Tensor, Tensor], outer: Sequence[Var]) -> None:
     """Each backward iteration repeats its forward one from the tapes, and then sweeps that."""
     steps = _countdown(loop, outer)
-    index = build.sub(build.sub(loop.range.hi, 1), steps.index)
     inner = Region(Writer(loop.origin), region.active, in_loop=True)
+    body, copies = _replay(inner.writer, loop, recorded, build.sub(build.sub(loop.range.hi, 1), steps.index))
+    region.active.update([copy for original, copy in copies.items() if original in region.active])
+    again = tapes.recorded(body)
+    inner.writer.body += again.body
+    blanks = {copies[carry.current]: carry for carry in loop.carries if carry.initial not in region.active}
+    inner.first_writes = {
+        node.target
+        for node in body
+        if isinstance(node, Update) and node.base in blanks and copies.get(blanks[node.base].next) is node.target
+        if is_injective(Share(node.ranges, node.subscripts, (), node.value), node.base.shape, steps.index)
+    }
+
+    # It carries the gradients of what the loop carried, and those of what it read from outside, which only grow.
+    carried = [carry for carry in loop.carries if carry.current in region.active or carry.final in region.active]
+    looked_at = [*reads(replace(loop, carries=())), *(carry.next for carry in carried)]
+    outside = [tensor for tensor in dict.fromkeys(looked_at) if tensor in region.active and tensor not in copies]
+    begun = [tensor for tensor in outside if region.in_loop and region.adjoint(tensor).is_begun]
+    starts = [_taken(region, carry.final) for carry in carried]
+    starts += [_taken(region, tensor) if tensor in begun else _zeros(region, tensor) for tensor in outside]
+    owners = [*(carry.initial for carry in carried), *outside]
+    currents = [replace(start, name=f"d{owner.name}") for start, owner in zip(starts, owners)]
+    for tensor, current in zip([*(copies.get(carry.next, carry.next) for carry in carried), *outside], currents):
+        if tensor in region.active:
+            inner.adjoint(tensor).absorb(current)
+    sweep(inner, body, again.tapes, (*outer, steps.index))
+    nexts = [_taken(inner, copies[carry.current]) for carry in carried]
+    for tensor, current in zip(outside, currents[len(carried) :]):
+        once = None if tensor in begun else inner.adjoint(tensor).written_once(current, steps.index)
+        nexts.append(once or _taken(inner, tensor))
+
+    known = {copies[version]: carry.final for carry in loop.carries for version in tapes.settled(loop, carry)}
+    backward = [tapes.loading(node, known) if isinstance(node, Statement) else node for node in inner.writer.body]
+    carries = [Carry(*values, replace(values[1])) for values in zip(starts, currents, nexts)]
+    region.writer.body.append(_without_constant_carries(Loop(steps, tuple(carries), tuple(backward), loop.origin)))
+    for owner, carry in zip(owners, carries):
+        if owner in region.active:
+            region.adjoint(owner).absorb(carry.initial if carry.next is carry.current else carry.final)
+
+
+def _replay(
+    writer: Writer, loop: Loop, recorded: Mapping[Tensor, Tensor], index: Expr
+) -> tuple[list[Node], dict[Tensor, Tensor]]:
+    """A copy of the body for the iteration `index`, and the copy of each of its tensors."""
     copies: dict[Tensor, Tensor] = {}
     for value in (carry.current for carry in loop.carries):
         axes = axes_of(value.shape)
         row = build.load(recorded[value], (build.sub(index, loop.range.lo), *axes))
-        copies[value] = inner.writer.map(value.name, axes, row)
-    body = list(tapes.copied(loop.body, copies, {loop.range.index: index}))
-    region.active.update([copy for original, copy in copies.items() if original in region.active])
-    again = tapes.recorded(body)
-    inner.writer.body += again.body
+        copies[value] = writer.map(value.name, axes, row)
+    return list(tapes.copied(loop.body, copies, {loop.range.index: index})), copies
 
-    carried = [carry for carry in loop.carries if carry.current in region.active or carry.final in region.active]
-    starts = [region.adjoint(carry.final).total(carry.final.dtype.wide, region.in_loop) for carry in carried]
-    currents = [replace(start, name=f"d{carry.current.name}") for carry, start in zip(carried, starts)]
-    for carry, current in zip(carried, currents):
-        del region.adjoints[carry.final]
-        if carry.next in region.active:
-            inner.adjoint(copies.get(carry.next, carry.next)).absorb(current)
-    sweep(inner, body, again.tapes, (*outer, steps.index))
 
-    # The gradients of what the body reads from outside are carried too, and grow with each iteration.
-    owners = [carry.initial for carry in carried]
-    adjoints = [inner.adjoint(copies[carry.current]) for carry in carried]
-    local = set(copies.values())
-    for tensor, adjoint in inner.adjoints.items():
-        if tensor not in local:
-            starts.append(region.writer.zeros(adjoint.name, tensor.dtype.wide, tensor.shape))
-            currents.append(replace(starts[-1]))
-            adjoint.absorb(currents[-1])
-            owners.append(tensor)
-            adjoints.append(adjoint)
-    nexts = [adjoint.total(current.dtype, in_place=True) for adjoint, current in zip(adjoints, currents)]
-    carries = tuple(Carry(*values, replace(values[1])) for values in zip(starts, currents, nexts))
+def _taken(region: Region, tensor: Tensor) -> Tensor:
+    """The gradient so far, which the caller takes charge of."""
+    total = region.adjoint(tensor).total(tensor.dtype.wide, region.in_loop)
+    del region.adjoints[tensor]
+    return total
 
-    finals = {copies[version]: carry.final for carry in loop.carries for version in tapes.settled(loop, carry)}
-    backward = (tapes.loading(node, finals) if isinstance(node, Statement) else node for node in inner.writer.body)
-    region.writer.body.append(Loop(steps, carries, tuple(backward), loop.origin))
-    for owner, carry in zip(owners, carries):
-        if owner in region.active:
-            region.adjoint(owner).absorb(carry.final)
+
+def _zeros(region: Region, tensor: Tensor) -> Tensor:
+    return region.writer.zeros(f"d{tensor.name}", tensor.dtype.wide, tensor.shape)
+
+
+def _without_constant_carries(loop: Loop) -> Loop:
+    """Carrying a value that never changes would cost a copy of it."""
+    tensors = {carry.current: carry.initial for carry in loop.carries if carry.next is carry.current}
+    body = tuple(tapes.copied(loop.body, tensors, {}))
+    changing = (carry for carry in loop.carries if carry.next is not carry.current)
+    return replace(loop, body=body, carries=tuple(replace(c, next=tensors.get(c.next, c.next)) for c in changing))

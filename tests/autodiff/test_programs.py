@@ -33,6 +33,8 @@ AFFINE = {
     "circular": "(double(6) X, double(3) W) -> (O) { O(i) +=! X((i + k) % 6) * W(k) where i in 0:6 }",
     "clamped": "(double(6) X, double(5) W) -> (O) { O(i) +=! X(min(max(i + k - 2, 0), 5)) * W(k) where i in 0:6 }",
     "reflected": "(double(6) X) -> (O) { O(i) = X(abs(i - 2)) * i where i in 0:8 }",
+    "edges": """(double(3, 4) X) -> (O) { O(y, x) = X(min(max(y - 2, 0), 2), x < 5 ? abs(x - 1) : 7 - x) * (y + x)
+        where y in 0:7, x in 0:7 }""",
     "band": "(double(6, 6) X, double(3) W) -> (O) { O(i, j) +=! X(i + k, j + k) * W(k) }",
     "concat": "(double(3) A, double(4) B) -> (O) { O(i) = i < 3 ? A(i) : exp(B(i - 3)) where i in 0:7 }",
     "triangle": "(double(5) X, double(5, 5) W) -> (O) { O(i) +=! X(j) * W(i, j) where i in 0:5, j in 0:i + 1 }",

@@ -1,0 +1,39 @@
+"""The gradients of random programs."""
+
+import pytest
+from hypothesis import HealthCheck, Phase, assume, given, note, seed, settings
+
+import tc
+from tests.autodiff import kit
+from tests.programs.generator import programs
+from tests.programs.test_generated import ASKED, SEED
+
+
+def check(generated, backend):
+    """On the reference against differences, and on any other back end against the reference."""
+    main, arguments = tc.define(generated.source).main, generated.arguments()
+    try:
+        gradient, arguments, values = kit.check(main, arguments)
+    except tc.CompileError as error:
+        assume("only known at launch" not in str(error))
+        raise
+    if backend != "reference":
+        kit.assert_same(gradient(*arguments, backend=backend), values, 1e-9)
+
+
+@pytest.mark.parametrize(("backend", "count"), [("reference", 80), ("cpu", 8)])
+def test_generated_gradients(backend, count):
+    @seed(SEED)
+    @settings(
+        max_examples=ASKED or count,
+        deadline=None,
+        database=None,
+        suppress_health_check=list(HealthCheck),
+        phases=[Phase.generate],
+    )
+    @given(programs(differentiable=True))
+    def agree(generated):
+        note(generated.source)
+        check(generated, backend)
+
+    agree()

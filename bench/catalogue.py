@@ -1,5 +1,5 @@
 """Every row of the benchmark, by name."""
 
-from bench import workloads
+from bench import training, workloads
 
-WORKLOADS = {**workloads.WORKLOADS}
+WORKLOADS = {**workloads.WORKLOADS, **training.WORKLOADS}

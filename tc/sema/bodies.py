@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tc.diagnostics import Origin
-from tc.ir import build
+from tc.ir import build, trips
 from tc.ir.dtypes import F32, F64, DType
 from tc.ir.expr import Expr, Tensor, Var
 from tc.ir.program import Carry, Loop, Map, Program, Range, reads
@@ -194,6 +194,8 @@ def _loop(frame: Frame, loop: tree.For) -> None:
     name = loop.variable.id
     lo, hi = [_size(frame, end, "the bound of a loop") for end in (loop.lo, loop.hi)]
     frame.counts |= lo.uses.launch | hi.uses.launch
+    if not trips.linear_limit(build.sub(hi.index, lo.index), lambda _: True):
+        frame.wanted |= lo.uses.launch | hi.uses.launch  # a plan can count repeats only linearly
     steps = Range.between(name, lo.index, hi.index)
     before = {written: frame.tensors[written] for written in _written(frame, loop.body) if written in frame.tensors}
     current = {written: replace(array, tensor=replace(array.tensor)) for written, array in before.items()}

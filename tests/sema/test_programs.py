@@ -32,6 +32,7 @@ def checked(body, n=None, results="O", library=""):
         ("O(i) = X(i / n) where i in 0:N", True),
         ("O = X  require n > 0", True),
         ("O = every(X, n + 1)", True),
+        ("O = X  for t in 0:n * n { O(i) += 1 }", True),
         ("O = X(n)", False),
         ("O(i) = X(i) * n", False),
         ("O = X(n * 2:n * 2 + 2)", False),

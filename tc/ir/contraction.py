@@ -112,7 +112,7 @@ def recognise(kernel: Kernel) -> Contraction | None:
 def contraction_of(
     reductions: Sequence[Reduce], axes: Sequence[Var], columns: Sequence[Var] | None = None
 ) -> Contraction | None:
-    """`axes` are those of the result. Given `columns`, the rows may be none; otherwise there are some of both."""
+    """`axes` are those of the result. The columns are found too, unless they are given."""
     unified = _over_one_depth(reductions)
     if unified is None:
         return None
@@ -123,7 +123,7 @@ def contraction_of(
         return None
     accesses = [set(walk.variables(load)) for load in walk.loads(*values) if mentions(load, depth)]
     roles = _roles(axes, accesses) if columns is None else (_apart(axes, columns, accesses), tuple(columns))
-    if roles is None:
+    if roles is None or not roles[0]:
         return None
     sides = _Sides(*roles, depth)
     accumulations = [sides.accumulation(statement, value) for statement, value in zip(reductions, values)]
@@ -210,13 +210,13 @@ class _Sides:
         self, value: Expr, guards: tuple[Expr, ...], factors: tuple[Factor, ...]
     ) -> list[tuple[Expr, Expr]] | None:
         """`guards ? value * factors : 0` as a sum of products of a left and a right operand."""
-        if self._mixed(value) or not self.rows:
+        if self._mixed(value):
             match value:
                 case Select(condition, then, otherwise) if _is_zero(otherwise):
                     return self._products(then, (*guards, *build.conjuncts(condition)), factors)
                 case Select(condition, then, otherwise) if _is_zero(then):
                     return self._products(otherwise, (*guards, build.op("not", condition)), factors)
-                case Op("add" | "sub" as name, (a, b)):
+                case Op("add" | "sub" as name, (a, b)) if self._mixed(a) and self._mixed(b):
                     sign = (("mul", build.const(-1, value.dtype)),) * (name == "sub")
                     first, second = self._products(a, guards, factors), self._products(b, guards, factors + sign)
                     return first + second if first and second else None
@@ -253,7 +253,7 @@ class _Sides:
             if self._mixed(node):
                 if isinstance(node, Load | Check):
                     return None
-            elif mentions(node, (*self.rows, *self.columns, *self.depth)) or _reads_or_checks(node):
+            elif mentions(node, (*self.rows, *self.columns, *self.depth)) or reads_or_checks(node):
                 operand = node if node in certain else _unguarded(node)
                 if operand is None:
                     return None
@@ -262,7 +262,7 @@ class _Sides:
         return walk.substitute(value, operands)
 
 
-def _reads_or_checks(e: Expr) -> bool:
+def reads_or_checks(e: Expr) -> bool:
     return any(isinstance(node, Load | Check) for node in walk.nodes(e))
 
 

@@ -1,5 +1,7 @@
 """Attention, contractions with a reducing epilogue, and chains of small reductions, in the simulator."""
 
+import random
+
 import numpy as np
 import pytest
 
@@ -39,6 +41,38 @@ def test_attention_is_one_kernel(element, sizes, score, draw, agree):
     assert is_one_kernel(executable, "attention streamed")
     assert ("skipping masked tiles" in executable.source) == ("inf" in score)
     assert ("mma.sync on" in executable.source) == (element != "float")
+
+
+def random_chain(seed):
+    """Source, the type and shape of each argument, and options."""
+    rng = random.Random(seed)
+    element = rng.choice(["float", "half", "bfloat16", "float", "half", "double"])
+    sizes = {"h": 2, "t": rng.choice([3, 17, 48, 100]), "u": rng.choice([9, 40, 64, 131])}
+    sizes |= {"d": rng.choice([5, 16, 24, 40]), "e": rng.choice([3, 16, 20, 80])}
+    q, k, v, o = ("h," + ",".join(rng.sample(pair, 2)) for pair in ("td", "ud", "ue", "te"))
+    mask = rng.choice(["true", "u <= t", "u + 20 >= t && u < t + 5", "t / 8 == u / 8 || u < 2", "c(u) > -1", "u < 33"])
+    score = rng.choice(["S(h,t,u) / 8", "tanh(S(h,t,u)) + c(u)", "0.1 * S(h,t,u) - 0.01 * t * h"])
+    weights = f"W(h,t,u) = {mask} ? {score} : -inf"
+    body = rng.choice(
+        [
+            f"{weights}  O({o}) +=! softmax(W)(h,t,u) * V({v})",
+            f"{weights}  O({o}) +=! softmax(W)(h,t,u) * c(u) * V({v})  O({o}) = O({o}) + t",
+            f"{weights}  m(h,t) max=! W(h,t,u)  z(h,t) +=! exp(W(h,t,u) - m(h,t))  O(h,t) = m(h,t) + log(z(h,t))",
+            f"{weights}  O(h,t) max=! W(h,t,u)",
+            f"W(h,t,u) = {mask} ? {score} : 0  O({o}) +=! W(h,t,u) * V({v})",
+        ]
+    )
+    tensors = {"Q": q.split(","), "K": k.split(","), "V": v.split(","), "c": ["u"]}
+    parameters = ", ".join(f"{element}({','.join(axes).upper()}) {name}" for name, axes in tensors.items())
+    source = f"def f({parameters}) -> (O) {{ S(h,t,u) +=! Q({q}) * K({k})  {body} }}"
+    options = rng.choice([{}, {"tile": (32, 16, 16)}, {"tile": (16, 32, 16), "stages": 3}, {"stages": 1}])
+    return source, [(element, *(sizes[axis] for axis in axes)) for axes in tensors.values()], options
+
+
+@pytest.mark.parametrize("seed", [*range(5), *(pytest.param(n, marks=pytest.mark.slow) for n in range(5, 120))])
+def test_random_chains_agree_with_the_reference(seed, draw, agree):
+    source, arguments, options = random_chain(seed)
+    agree(source, *(draw(*argument) for argument in arguments), **options)
 
 
 def test_masked_tiles_are_never_read(draw):
@@ -114,13 +148,36 @@ def test_a_decoding_step_reads_its_cache_only_up_to_the_position(draw):
     }""").f
     q, k, v = draw("float", 3, 16), draw("float", 3, 300, 16), draw("float", 3, 300, 16)
     executable = f.compile(q, k, v, 0, backend="simulator")
-    assert is_one_kernel(executable, "a block owns")
+    assert len(executable.plan["launches"]) == 1
     for position in (299, 70, 0, -1):
         k[:, position + 1 :] = v[:, position + 1 :] = np.nan
         want = f(q, k, v, position, backend="reference")
         np.testing.assert_allclose(executable(q, k, v, position), want, atol=1e-5, equal_nan=False)
     with pytest.raises(tc.BoundsError):
         executable(q, k, v, 300)
+
+
+@pytest.mark.parametrize("element", ["float", "half"])
+def test_a_masked_decoding_step_stops_at_the_position_too(element, draw):
+    f = tc.define(attention(f"u <= position + t ? {SCALED} : -inf", ", int position")).f
+    q, k, v = operands(draw, element, 2, 256, 64, 24, 4, 2)
+    executable = f.compile(q, k, v, 0, backend="simulator")
+    assert is_one_kernel(executable, "a block owns")
+    wanted = {position: f(q, k, v, position, backend="reference") for position in (999, 130, 0, -1)}
+    for position, want in wanted.items():
+        v[:, position + 2 :] = np.nan
+        np.testing.assert_allclose(executable(q, k, v, position), want, atol=4e-3 if element == "half" else 1e-5)
+
+
+@pytest.mark.parametrize("size", [1, 30000])
+def test_sixteen_bit_attention_takes_very_large_scores(size, draw):
+    q, k, v = operands(draw, "bfloat16", 16, 80, 16, 16)
+    q, k = (x * np.asarray(size, x.dtype) for x in (q, k))
+    bias = np.where(np.arange(80) < 48, np.finfo(np.float32).min, 0).astype(np.float32)
+    f = tc.define(attention("S(h,t,u) / sqrt(D) + bias(u)", ", float(U) bias")).f
+    got = f(q, k, v, bias, backend="simulator", options=tc.Options(tile=(16, 16, 16)))
+    want = f(*(x.astype(np.float32) for x in (q, k, v)), bias, backend="reference")
+    np.testing.assert_allclose(got.astype(np.float32), want, atol=3e-2, equal_nan=False)
 
 
 def test_large_layers_are_left_apart():

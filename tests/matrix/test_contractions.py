@@ -171,3 +171,8 @@ def test_options_are_honoured():
 def test_impossible_options_say_why(element, options, reason):
     with pytest.raises(tc.ArgumentError, match=reason):
         plan_of(element, 1024, 1024, 1024, **options)
+
+
+def test_a_difference_is_taken_before_it_is_summed(draw, agree):
+    source = "def f(float(M,K) A, float(N,K) B) -> (O) { O(m,n) +=! A(m,k) - B(n,k) }"
+    agree(source, draw("float", 16, 40) + 1e6, draw("float", 16, 40) + 1e6)

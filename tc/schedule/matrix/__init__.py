@@ -10,12 +10,11 @@ from tc.options import Gpu, Options
 from tc.schedule.context import Context, Mapping
 from tc.schedule.matrix import chain_sizes, hopper, owned_sizes, sizes
 from tc.schedule.matrix.chain import chain_of
+from tc.schedule.matrix.masks import trimmed
 from tc.schedule.matrix.owned import Owned
 from tc.schedule.matrix.problem import Problem
 from tc.schedule.matrix.streamed import Streamed
 from tc.schedule.matrix.tiled import Tiled
-
-_LEAST_REUSE = 8  # with fewer rows or columns, a trip through shared memory costs more than it saves
 
 
 def choose(kernel: Kernel, context: Context[Gpu]) -> Mapping | None:
@@ -23,7 +22,7 @@ def choose(kernel: Kernel, context: Context[Gpu]) -> Mapping | None:
     if composite := _composite(kernel, context.target, context.options):
         return composite(context)
     contraction = recognise(kernel)
-    if contraction is None or min(extent(contraction.rows), extent(contraction.columns)) < _LEAST_REUSE:
+    if contraction is None or min(extent(contraction.rows), extent(contraction.columns)) < sizes.LEAST_REUSE:
         return None
     outputs = kernel.substituted()[1]
     if not outputs or any(output.ranges for output in outputs):
@@ -44,6 +43,8 @@ def _composite(kernel: Kernel, target: Gpu, options: Options) -> Callable[[Conte
         return None
     if (chain := chain_of(kernel)) and (tiles := chain_sizes.choose_sizes(chain, kernel, target, options)):
         return lambda context: Streamed(kernel, context, chain, tiles)
-    if owned := owned_sizes.choose_sizes(kernel, target, options):
-        return lambda context: Owned(kernel, context, owned)
-    return None
+    if not owned_sizes.is_promising(kernel):
+        return None
+    shorter = trimmed(kernel)
+    owned = owned_sizes.choose_sizes(shorter, target, options)
+    return (lambda context: Owned(shorter, context, owned)) if owned else None

@@ -16,6 +16,7 @@ from tc.ir.contraction import (
     Contraction,
     Factor,
     contraction_of,
+    extent,
     factors_of,
     mentions,
     product_of,
@@ -25,11 +26,12 @@ from tc.ir.contraction import (
 from tc.ir.dtypes import BF16, F16, DType
 from tc.ir.expr import Cast, Check, Const, Expr, Load, Op, Select, Tensor, Var
 from tc.ir.kernel import Kernel, Output
-from tc.ir.program import Range, Reduce, Update
+from tc.ir.program import Range, Reduce, Update, volume
 from tc.schedule.matrix.epilogue import reading
 from tc.schedule.monoids import Monoid, monoid_of
 
 _MOST_REDUCTIONS = 8
+_WIDEST_SECOND = 256  # results of the second product for each row, which stay in registers
 _MOST_NODES = 400
 
 
@@ -80,7 +82,7 @@ class Chain:
 
 
 def chain_of(kernel: Kernel) -> Chain | None:
-    if not 2 <= len(kernel.reductions) <= _MOST_REDUCTIONS or not kernel.inner(kernel.reductions[0]):
+    if not _has_the_shapes(kernel):
         return None
     reductions, outputs = kernel.substituted()
     made = {r.target for r in reductions}
@@ -93,7 +95,18 @@ def chain_of(kernel: Kernel) -> Chain | None:
         return None
     renamed = [_over(r, dict(zip(kernel.inner(r), columns))) for r in leading]
     first = contraction_of(renamed, (*kernel.outer, *columns), columns)
-    return _Matcher(kernel, first).chain(later, outputs) if first and first.rows else None
+    return _Matcher(kernel, first).chain(later, outputs) if first else None
+
+
+def _has_the_shapes(kernel: Kernel) -> bool:
+    """Rules most kernels out without looking at an expression."""
+    first, *rest = kernel.reductions
+    columns = extent(kernel.inner(first))
+    if not 1 <= len(rest) < _MOST_REDUCTIONS or columns == 1:
+        return False
+    shapes = [(extent(kernel.inner(r)), volume(r.ranges)) for r in rest]
+    along = [width for width, length in shapes if length == columns and width <= _WIDEST_SECOND]
+    return bool(along) and len(along) + shapes.count((columns, volume(first.ranges))) >= len(rest)
 
 
 def is_positive(e: Expr) -> bool:

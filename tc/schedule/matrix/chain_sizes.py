@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tc.ir.contraction import extent, unwidened
-from tc.ir.dtypes import BOOL, F32, DType
+from tc.ir.dtypes import F32, DType
 from tc.ir.expr import Expr
 from tc.ir.kernel import Kernel
 from tc.options import Gpu, Options
@@ -51,8 +51,6 @@ def choose_sizes(chain: Chain, kernel: Kernel, target: Gpu, options: Options) ->
         return None
     is_attention = bool(chain.softmax and second)
     if rows < (8 if is_attention else 32) or not 8 <= columns <= _MOST_COLUMNS:
-        return None
-    if any(e.dtype is BOOL for r in chain.reductions for e in r.monoid.identity):
         return None
     preferred = _on_warpgroups(chain, matrix, options) if matrix and is_wanted(matrix, target, options) else ()
     for candidates in (preferred, *(_candidates(chain, matrix, wanted) for wanted in (options, Options()))):

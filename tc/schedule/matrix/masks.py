@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import islpy as isl
 
 from tc.ir import build, walk
 from tc.ir.contraction import mentions
-from tc.ir.expr import Cast, Const, Expr, Op, Select, Var, axis
-from tc.ir.program import identity
+from tc.ir.expr import Cast, Const, Expr, Op, Select, Tensor, Var, axis
+from tc.ir.kernel import Kernel
+from tc.ir.program import Reduce, identity
 from tc.poly import nests
 from tc.poly.model import Model
 from tc.schedule.matrix.chain import Chain, is_positive
@@ -43,6 +44,12 @@ def _equals(e: Expr, neutral: float) -> Expr:
             return _equals(value, neutral)
         case Op("add", (a, b)) if math.isinf(neutral):
             return build.either(_equals(a, neutral), _equals(b, neutral))
+        case Op("sub", (a, _)) if math.isinf(neutral):
+            return _equals(a, neutral)
+        case Op("exp", (a,)) if neutral == 0:
+            return _equals(a, -math.inf)
+        case Op("div", (a, _)) if neutral == 0:
+            return _equals(a, neutral)
         case Op("mul", (a, b)) if neutral == 0:
             return build.either(_equals(a, neutral), _equals(b, neutral))
         case Op("mul" | "div", (a, b)) if math.isinf(neutral) and is_positive(b):
@@ -90,6 +97,27 @@ def masks_of(chain: Chain, problem: Problem, rows: int, columns: int) -> Masks:
     broken = _Points(inside, [is_row, is_column, build.op("not", walk.substitute(holds, point))])
     count = build.op("max", build.add(build.sub(last, first), 1), 1)
     return Masks(tile_row, tile_column, first, count, build.both(whole, broken.is_empty((i, j))), assumed)
+
+
+def trimmed(kernel: Kernel) -> Kernel:
+    """With each reduction stopping where a mask rules out the rest of its terms: at a position in a cache, say."""
+    ends: dict[Tensor, Expr] = {}
+    for r in kernel.substituted()[0]:
+        if len(r.ranges) == 1 and r.ranges[0].constant and not r.op.startswith("arg") and not walk.has_checks(r.value):
+            dead, index = _equals(r.value, identity(r.op, r.value.dtype).value), r.ranges[0].index
+            if mentions(dead, [index]) and index.extent:
+                live = _Points((index, *kernel.inner(r)), [build.op("not", dead)])
+                # The first term stays, so that a softmax of nothing but -inf is still NaN.
+                end = build.add(live.extremes(index, kernel.inner(r))[1], 1)
+                if not isinstance(end, Const) and set(walk.tensors(end)) <= set(kernel.inputs):
+                    ends[r.target] = end
+    phases = [
+        replace(s, ranges=(replace(s.ranges[0], hi=ends[s.target]),))
+        if isinstance(s, Reduce) and s.target in ends
+        else s
+        for s in kernel.statements
+    ]
+    return replace(kernel, phases=tuple(phases))
 
 
 def _conditions(chain: Chain) -> list[Expr]:

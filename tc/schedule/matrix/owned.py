@@ -6,6 +6,7 @@ What one phase makes for another stays in shared memory. The block's points shar
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
@@ -68,7 +69,8 @@ def _needed(kernel: Kernel) -> dict[Tensor, Expr]:
         found: set[Expr | None] = set()
         for reader in kernel.statements:
             limits: dict[Expr, Expr | None] = dict.fromkeys(kernel.inner(reader), ends.get(reader.target))
-            limits |= {r.index: r.hi for r in reader.ranges if not r.constant} if isinstance(reader, Reduce) else {}
+            if isinstance(reader, Reduce):
+                limits = {r.index: r.hi for r in reader.ranges if not r.constant}
             loads = [load for load in walk.loads(*reader.expressions) if load.tensor is s.target]
             found.update(limits.get(load.subscripts[s.axes.index(inner[0])]) for load in loads)
         end = found.pop() if len(found) == 1 else None
@@ -166,17 +168,21 @@ class _Lowering:
             return _Teams(results, indices, False, max(1, threads // _power_of_two(results.extent // run)), run, 1)
         line = min(WARP, _LINE_BYTES // (run * accesses[0].dtype.bytes)) if accesses else 1
         size = max(line, threads // _power_of_two(results.extent))
-        return _Teams(
-            results, indices, True, min(size, _power_of_two(along.extent // run)) if is_fixed else size, 1, run
-        )
+        if not is_fixed:
+            return _Teams(results, indices, True, size, 1, 1)
+        size = min(size, _power_of_two(along.extent // run))
+        # Few terms for each thread: it takes several results at once, to have enough loads in flight.
+        wanted = 2 * _IN_FLIGHT * size * run // max(1, self.sizes.points * along.extent)
+        most = min(wanted, _IN_FLIGHT, results.extent * size // threads)
+        return _Teams(results, indices, True, size, math.gcd(results.extent, _power_of_two(most)), run)
 
     def _reduce(self, statement: Reduce) -> Expr:
         """Leaves the state of each warp of a team in shared memory, and returns the value that they merge to."""
         emitter, teams, monoid = self.emitter, self._teams(statement), monoid_of(statement)
         count, results = self.sizes.threads // teams.size, teams.results
         stride = 1 if teams.along_terms else count
-        member, team = (build.mod(build.div(self.thread, stride), teams.size), build.mod(self.thread, count))
-        team = build.div(self.thread, teams.size) if teams.along_terms else team
+        member = build.mod(build.div(self.thread, stride), teams.size)
+        team = build.div(self.thread, teams.size) if teams.along_terms else build.mod(self.thread, count)
         in_warp = max(1, min(teams.size, WARP // stride))
         warp = axis("warp", teams.size // in_warp)
         boards = [

@@ -6,12 +6,12 @@ import math
 from dataclasses import dataclass
 
 from tc.ir import walk
-from tc.ir.contraction import extent, mentions
+from tc.ir.contraction import contraction_of, extent, mentions
 from tc.ir.expr import Cast, Load, Op, Tensor, Var
 from tc.ir.kernel import Kernel
 from tc.ir.program import Range, Reduce, Statement, Update, domain, reads, volume
 from tc.options import Gpu, Options
-from tc.schedule.matrix.sizes import DEVICE_BYTES_A_CYCLE, LATENCY, LAUNCH
+from tc.schedule.matrix.sizes import DEVICE_BYTES_A_CYCLE, LATENCY, LAUNCH, LEAST_REUSE
 from tc.schedule.matrix.tiles import WARP
 from tc.schedule.monoids import monoid_of
 
@@ -22,6 +22,7 @@ _MERGING = 64  # operations for a team to merge one result
 _SECTOR = 32
 _UNKNOWN_LENGTH = 1024  # of a range that nothing bounds
 _MANY_BYTES = 128 * 1024  # for one block, which then needs more loads in flight
+_LARGE_PRODUCT = 1 << 24  # multiply-adds
 _MOST_NODES = 600
 
 
@@ -29,6 +30,13 @@ _MOST_NODES = 600
 class OwnedSizes:
     points: int
     threads: int
+
+
+def is_promising(kernel: Kernel) -> bool:
+    """False, and quickly, if it has a matrix product so large that it needs its tiles."""
+    large = (r for r in kernel.reductions if extent(r.axes) * volume(r.ranges) > _LARGE_PRODUCT)
+    found = (contraction_of([r], r.axes) for r in large)
+    return not any(c and min(extent(c.rows), extent(c.columns)) >= LEAST_REUSE for c in found)
 
 
 def choose_sizes(kernel: Kernel, target: Gpu, options: Options) -> OwnedSizes | None:
@@ -39,10 +47,12 @@ def choose_sizes(kernel: Kernel, target: Gpu, options: Options) -> OwnedSizes | 
         isinstance(s, Update) and s.op for s in statements
     ):
         return None
+    if not all(r.ranges for r in kernel.reductions):
+        return None
     if sum(1 for _ in walk.nodes(*(e for s in statements for e in s.expressions))) > _MOST_NODES:
         return None
-    terms = sum(_terms(kernel, s) * _operations(s) for s in statements)
-    operations = terms + _MERGING * sum(extent(kernel.inner(r)) for r in kernel.reductions)
+    operations = sum(_terms(kernel, s) * _operations(s) for s in statements)
+    operations += _MERGING * sum(extent(kernel.inner(r)) for r in kernel.reductions)
     private, common, distinct = _traffic(kernel)
 
     def cycles(points: int) -> float:
@@ -55,7 +65,8 @@ def choose_sizes(kernel: Kernel, target: Gpu, options: Options) -> OwnedSizes | 
     if not counts:
         return None
     best = min(counts, key=cycles)
-    arithmetic = kernel.points * terms / (2 * _OPERATIONS_A_CYCLE * target.multiprocessors)
+    terms = kernel.points * sum(_terms(kernel, r) for r in kernel.reductions)
+    arithmetic = terms / (_OPERATIONS_A_CYCLE * target.multiprocessors)
     apart = (_longest_path(kernel) - 1) * LAUNCH + 1.25 * max(distinct / DEVICE_BYTES_A_CYCLE, arithmetic)
     return OwnedSizes(best, threads) if cycles(best) <= apart else None
 

@@ -99,7 +99,7 @@ class RegisterTiles:
         groups = (hi - lo) // together
         work = totals.size * together * sum(len(a.products) or 2 for a in accumulations)
         read = together * (self.down * len(step.left) + self.across * len(step.right))
-        most = max(1, min(MOST_UNROLLED // work, _MOST_READ // read))
+        most = max(1, min(MOST_UNROLLED // work, _MOST_READ // (read * len(accumulations))))
         unroll = max(n for n in range(1, most + 1) if groups % n == 0)
         with emitter.loop("k", lo // together, hi // together, unroll=0 if unroll == groups else unroll) as group:
             first = build.mul(group, together)

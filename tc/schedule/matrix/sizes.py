@@ -24,6 +24,7 @@ from tc.schedule.matrix.register_tiles import MOST_UNROLLED, RegisterTiles
 from tc.schedule.matrix.tiles import WARP
 from tc.schedule.matrix.warp_tiles import WarpTiles, instruction_depth
 
+LEAST_REUSE = 8  # with fewer rows or columns, a trip through shared memory costs more than it saves
 _LENGTHS = (8, 16, 32, 64, 128, 256)
 LOADED_BYTES_A_CYCLE = 64  # by one multiprocessor, as far as it fails to overlap with the arithmetic
 DEVICE_BYTES_A_CYCLE = 2000
@@ -188,7 +189,9 @@ def _fitted(
     if matrix and depths[0] % instruction_depth(matrix):
         return f"the matrix units need a tile whose depth is a multiple of {instruction_depth(matrix)}"
     if not matrix and not options.tile:  # a deeper tile would be a loop, which costs registers
-        depths = [n for n in depths if n * multiplier.rows * multiplier.columns <= MOST_UNROLLED * multiplier.threads] or depths
+        depths = [
+            n for n in depths if n * multiplier.rows * multiplier.columns <= MOST_UNROLLED * multiplier.threads
+        ] or depths
     products = []
     for depth in depths:
         product = StagedProduct.of(problem, multiplier, depth, 1, context)

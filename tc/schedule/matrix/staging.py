@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from tc.ir import build, walk
-from tc.ir.contraction import mentions
+from tc.ir.contraction import mentions, reads_or_checks
 from tc.ir.dtypes import DType
 from tc.ir.expr import Check, Expr, Load, Select, axis
 from tc.loops import Array, Invoke, Primitive
@@ -64,7 +64,7 @@ class Staging:
         """The parts of `value` that wait for memory. The arithmetic on them is put off until the tile is stored."""
 
         def waits(node: Expr) -> bool:
-            return isinstance(node, Load | Check) or (isinstance(node, Select) and bool(walk.loads(node)))
+            return isinstance(node, Load | Check | Select) and reads_or_checks(node)
 
         parts = walk.nodes(self.value, children=lambda node: () if waits(node) else node.children)
         return [node for node in parts if waits(node) and (node is self.value or self._varies(node))]
@@ -190,9 +190,11 @@ class Transfer:
         guard, *subscripts = walk.rewrite_all([guard, *read.subscripts], given=run.points[0])
         wanted, place = build.both(run.inside, guard), self.emitter.place(read.tensor)
         offset = place.offset(subscripts)
-        if gathered := [term for term in offset.terms if walk.loads(term) or walk.has_checks(term)]:
+        if gathered := [term for term in offset.terms if reads_or_checks(term)]:
             found = self.emitter.values([build.select(wanted, term, 0) for term in gathered])
-            (offset,) = self.emitter.evaluate_offsets([offset], {t: t for t in offset.terms} | dict(zip(gathered, found)))
+            (offset,) = self.emitter.evaluate_offsets(
+                [offset], {t: t for t in offset.terms} | dict(zip(gathered, found))
+            )
         wanted = self.emitter.value(wanted)
         target = pointer(self.emitter, self.tile.array, self.tile.offset(run.position, run.k), True)
         copy = Primitive(f"tc_copy_async<{self.staging.width * read.dtype.bytes}>", ASYNC_HEADER)

@@ -7,17 +7,17 @@ from dataclasses import dataclass, replace
 
 from tc.ir import build, walk
 from tc.ir.build import Linear, Operand
-from tc.ir.dtypes import I32, I64, DType
+from tc.ir.dtypes import BOOL, I32, I64, DType
 from tc.ir.expr import Expr
 from tc.loops import Address, Array, Element, Intrinsic, Primitive
 from tc.schedule.emitter import Emitter, element
+from tc.schedule.gpu.teams import SHUFFLE_XOR
 from tc.schedule.monoids import Monoid
 
 WARP = 32
 CHUNK_BYTES = 16  # the widest access, and the unit of a swizzle
 _CHUNKS_ACROSS_BANKS = 8
 _BEYOND = Primitive("tc_beyond", "cuda/pointers.cuh")
-_SHUFFLE = Primitive("tc_shuffle_xor", "cuda/base.cuh")
 
 
 def pointer(emitter: Emitter, array: Array, offset: Linear, written: bool = False) -> Expr:
@@ -30,7 +30,8 @@ def pointer(emitter: Emitter, array: Array, offset: Linear, written: bool = Fals
 
 
 def shuffled(value: Expr, mask: int) -> Expr:
-    return Intrinsic(_SHUFFLE, (value, build.const(mask, I32)), value.dtype)
+    carried = build.cast(value, I32) if value.dtype is BOOL else value
+    return build.cast(Intrinsic(SHUFFLE_XOR, (carried, build.const(mask, I32)), carried.dtype), value.dtype)
 
 
 @dataclass(frozen=True)

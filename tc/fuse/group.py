@@ -37,7 +37,7 @@ class _Group:
 
 
 def group(program: Program, accepts: Accepts, enabled: bool = True) -> Fused:
-    body = _Grouping(accepts, enabled).region(program.body, graph.outputs(program))
+    body = _Grouping(accepts, enabled, frozenset(graph.outputs(program))).region(program.body, graph.outputs(program))
     return Fused(program, tuple(body), in_place.storage(program))
 
 
@@ -66,6 +66,7 @@ def _is_overwritten(statement: Statement, readers: Sequence[Step]) -> bool:
 class _Grouping:
     accepts: Accepts
     enabled: bool
+    outputs: frozenset[Tensor]
 
     def region(self, body: Sequence[Node], needed: Iterable[Tensor]) -> Iterator[Kernel | Repeated]:
         groups = self._groups(_with_work(body))
@@ -117,7 +118,8 @@ class _Grouping:
                 reason = "it comes after a loop"
             elif siblings or any(s.target in inputs for s in members):
                 siblings = [] if any(s.target in inputs for s in members) else siblings
-                reason = rules.refusal(kernel_of([*candidate.steps, statement], candidate.siblings + siblings))
+                joined = kernel_of([*candidate.steps, statement], candidate.siblings + siblings)
+                reason = rules.refusal(replace(joined, stored=self.outputs))
             else:
                 reason = "it reads nothing that this kernel makes"
             if reason is None:

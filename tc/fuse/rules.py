@@ -69,7 +69,10 @@ def in_place_refusal(kernel: Kernel) -> str | None:
 
 
 def refusal(kernel: Kernel) -> str | None:
-    """Why the kernel is not a map, a reduction with its epilogue, or work on one row at a time."""
+    """Why the kernel is not a map, a reduction with its epilogue, or work on one row at a time.
+
+    `kernel.stored` has only what is already known to be stored.
+    """
     members, reductions = kernel.statements, kernel.reductions
     nodes = sum(1 for _ in walk.nodes(*(e for s in members for e in s.expressions)))
     if len(members) > _MOST_STATEMENTS or nodes > _MOST_NODES:
@@ -90,19 +93,24 @@ def refusal(kernel: Kernel) -> str | None:
 
 
 def _row_refusal(kernel: Kernel, wide: Sequence[Statement]) -> str | None:
-    rows = [[r.index for r in reduction.ranges] for reduction in kernel.reductions]
     length = max(volume(reduction.ranges) for reduction in kernel.reductions)
     if any(math.prod(a.extent for a in kernel.inner(s)) > 2 * length for s in wide):
         return "it is much larger than the reduction, and wants more threads"
-    directions = set()
-    for reduction, indices in zip(kernel.reductions, rows):
-        if operands := _streamed(reduction, indices):
-            largest = max(operands, key=lambda load: load.tensor.size)
-            directions.add(_runs_along(largest.subscripts, indices))
-    directions.update(_runs_along(s.axes, kernel.inner(s)) for s in wide if isinstance(s, Map))
+    made, directions = {s.target for s in kernel.statements}, set()
+    for s in (*kernel.reductions, *wide):
+        along = [r.index for r in s.ranges] if isinstance(s, Reduce) else kernel.inner(s)
+        operands = [load for load in _streamed(s, along) if load.tensor not in made]
+        largest = max(operands, key=lambda load: load.tensor.size, default=None)
+        if largest and (isinstance(s, Reduce) or 8 * largest.tensor.size > s.target.size):
+            directions.add(_runs_along(largest.subscripts, along))
+        else:
+            largest = None
+        # A value that is made from memory may well stay in the kernel, and then its own layout does not matter.
+        if isinstance(s, Map) and (largest is None or s.target in kernel.stored):
+            directions.add(_runs_along(s.axes, along))
     if len(directions) > 1:
         return "it runs along the other axis of memory"
-    together = 1 if True in directions else min(_COLUMNS_TOGETHER, kernel.points)
+    together = 1 if False not in directions else min(_COLUMNS_TOGETHER, kernel.points)
     if kernel.points < _ENOUGH_ROWS * together and length * together > _LONGEST_ROW:
         return "there are too few rows to keep the device busy, so the reduction is split"
     return None

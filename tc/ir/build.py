@@ -101,7 +101,7 @@ def linear(e: Operand) -> Linear:
     root = _expr(e)
     if not isinstance(root, Op):
         return Linear({}, int(root.value)) if isinstance(root, Const) else Linear({root: 1})
-    pending = [(root, 1)]
+    pending: list[tuple[Expr, int]] = [(root, 1)]
     for _ in range(8 * _MOST_TERMS):
         if not pending:
             return Linear({t: f for t, f in terms.items() if f}, constant)
@@ -111,8 +111,8 @@ def linear(e: Operand) -> Linear:
                 constant += factor * int(value)
             case Op("add" | "sub" as name, (a, b)):
                 pending += [(b, factor if name == "add" else -factor), (a, factor)]
-            case Op("mul", (a, Const(value))):
-                pending.append((a, factor * int(value)))
+            case Op("mul", (scaled, Const(scale))):
+                pending.append((scaled, factor * int(scale)))
             case _:
                 terms[node] = terms.get(node, 0) + factor
     return Linear({root: 1})
@@ -156,6 +156,21 @@ def _divide(e: Expr, divisor: int) -> tuple[Expr, Expr]:
     return (whole + linear(quotient)).expr(), remainder
 
 
+def _compared(name: str, difference: Linear) -> Expr | None:
+    """A simpler form of `difference` compared with 0, if there is one."""
+    least, most = Op(name, (difference.expr(), const(0))).bounds
+    if least == most:
+        return const(most, BOOL)
+    unit = math.gcd(*difference.terms.values())
+    if unit < 2 or name not in ("lt", "le"):
+        return None
+    # 4 * q + lane < 1000 is q < 250, so the lanes of a vector share their guard.
+    left = Linear({t: f // unit for t, f in difference.terms.items() if f > 0})
+    right = Linear({t: -f // unit for t, f in difference.terms.items() if f < 0})
+    limit = (-difference.constant - (name == "lt")) // unit + 1
+    return Op("lt", (left.expr(), (right + Linear({}, limit)).expr()))
+
+
 def _index_op(name: str, args: tuple[Expr, ...]) -> Expr | None:
     a, b = args[0], args[-1]
     factor = known(b)
@@ -169,8 +184,7 @@ def _index_op(name: str, args: tuple[Expr, ...]) -> Expr | None:
     if name in ("div", "mod") and factor is not None and factor > 0 and _exact(a):
         return _divide(a, factor)[name == "mod"]
     if name in COMPARISONS and _exact(a) and _exact(b):
-        decided = Op(name, ((linear(a) - linear(b)).expr(), const(0))).bounds
-        return const(decided[0], BOOL) if decided[0] == decided[1] else None
+        return _compared(name, linear(a) - linear(b))
     return None
 
 

@@ -237,15 +237,12 @@ def monoid_of(reduction: Reduce) -> Monoid:
     return Position((reduction,)) if reduction.op.startswith("arg") else Plain((reduction,))
 
 
-def running(reductions: Sequence[Reduce], outputs: Sequence[Expr]) -> list[Monoid]:
-    """Monoids for substituted reductions, in which a softmax's sum or a variance no longer waits for an earlier pass.
-
-    `outputs` is what else the kernel computes.
-    """
+def running(reductions: Sequence[Reduce]) -> list[Monoid]:
+    """Monoids for substituted reductions, in which a softmax's sum or a variance waits for no earlier pass."""
     monoids: list[Monoid] = []
     for reduction in reductions:
         for position, earlier in enumerate(monoids):
-            if isinstance(earlier, Plain) and (joint := _running(earlier.reductions[0], reduction, outputs)):
+            if isinstance(earlier, Plain) and (joint := _running(earlier.reductions[0], reduction)):
                 if isinstance(joint, RunningSoftmax):
                     monoids[position] = joint
                 else:
@@ -264,15 +261,13 @@ def _unrounded(e: Expr) -> Expr:
     return e
 
 
-def _running(first: Reduce, second: Reduce, outputs: Sequence[Expr]) -> Monoid | None:
+def _running(first: Reduce, second: Reduce) -> Monoid | None:
     shapes = [[r.index.within if r.constant else None for r in reduction.ranges] for reduction in (first, second)]
     if shapes[0] != shapes[1] or None in shapes[0] or second.op != "add" or not second.target.dtype.is_float:
         return None
     indices = {r.index for r in second.ranges}
     x = walk.substitute(first.value, {a.index: b.index for a, b in zip(first.ranges, second.ranges)})
-    term = _unrounded(second.value)
-    if term is not second.value and any(isinstance(e, Op) and e.name == "exp" for e in walk.nodes(*outputs)):
-        term = second.value  # only a value that feeds nothing but reductions may be rescaled
+    term = _unrounded(second.value)  # a sum's terms may keep more precision
     match first.op, term:
         case "max", Op("exp", (Op("sub", (value, top)),)) if value is x:
             exact = _unrounded(top) if isinstance(x, Cast) and top.children[:1] and _same_width(x, top) else top

@@ -20,8 +20,10 @@ from tc.schedule.memory import Memory
 
 
 def accepts(kernel: Kernel, target: Gpu | Cpu, options: Options) -> bool:
-    """Whether the device has a mapping for a kernel whose reductions have inner axes."""
-    return matrix.accepts(kernel, target, options) if isinstance(target, Gpu) else cpu.accepts(kernel, target, options)
+    """Whether the device has a mapping for a kernel that fusion would not make by itself."""
+    if isinstance(target, Cpu):
+        return cpu.accepts(kernel, target, options)
+    return basic.accepts(kernel) or matrix.accepts(kernel, target, options)
 
 
 def schedule(fused: Fused, layouts: Mapping[str, Layout], target: Gpu | Cpu, options: Options) -> list[Nest | HostLoop]:

@@ -74,6 +74,16 @@ CASES = {
     "rows too long to keep": (SOFTMAX, lambda: [masked(4, 50_001)], "2 passes"),
     "running softmax": (LOSS, lambda: [masked(5, 40_001), random(5, dtype="int64")], "1 pass"),
     "running variance": (MOMENTS, lambda: [random(3, 40_004) + np.float32(300)], "1 pass"),
+    "running variance down columns": (
+        "def f(float(N, D) X) -> (m, v) { m(d) +=! X(n, d) / N  v(d) +=! (X(n, d) - m(d)) * (X(n, d) - m(d)) }",
+        lambda: [random(20_001, 8) + np.float32(30)],
+        "column reduction.*1 pass, split",
+    ),
+    "softmax along a middle axis": (
+        "def f(float(A, B, C) X) -> (O) { O(a, *, c) = softmax(X(a, *, c)) }",
+        lambda: [random(3, 21, 40)],
+        "column reduction.*kept",
+    ),
     "several reductions": (
         "def f(float(N, D) X) -> (lo, hi, any) { lo(n) min=! X(n, d)  hi(n) max=! X(n, d)  any(n) max=! X(n, d) > 3 }",
         lambda: [random(7, 700)],

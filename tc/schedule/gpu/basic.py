@@ -39,15 +39,28 @@ class General:
         return [Nest(kind, block, thread, emitter.finish(), f"{kind}: a thread for each of {points} points")]
 
 
+def _work(kernel: Kernel) -> Work | None:
+    if kernel.has_loop or any(map(kernel.inner, kernel.reductions)):
+        return None
+    reduces, outputs = kernel.substituted()
+    origins = tuple(o for s in kernel.statements if not isinstance(s, Reduce) for o in (*s.absorbed, s.origin))
+    return Work(kernel.outer, tuple(map(monoid_of, reduces)), tuple(outputs), origins)
+
+
+def accepts(kernel: Kernel) -> bool:
+    """Reductions that wait for each other can be split over the device only if one running pass does them all."""
+    work = _work(kernel)
+    if work is None or len(work.passes) < 2 or any(output.ranges for output in work.outputs):
+        return False
+    return len(work.running().passes) == 1
+
+
 def choose(kernel: Kernel, context: Context[Gpu]) -> Mapping:
-    if not kernel.has_loop and not any(map(kernel.inner, kernel.reductions)):
-        reduces, outputs = kernel.substituted()
-        origins = tuple(o for s in kernel.statements if not isinstance(s, Reduce) for o in (*s.absorbed, s.origin))
-        work = Work(kernel.outer, tuple(map(monoid_of, reduces)), tuple(outputs), origins)
-        if reduces and reductions.supports(work):
-            return reductions.choose(work, context)
-        if not reduces and not any(output.ranges for output in outputs):
-            return transposes.choose(work, context) or pointwise.choose(work, context)
+    work = _work(kernel)
+    if work and work.monoids and reductions.supports(work):
+        return reductions.choose(work, context)
+    if work and not work.monoids and not any(output.ranges for output in work.outputs):
+        return transposes.choose(work, context) or pointwise.choose(work, context)
     return _general(kernel, context)
 
 

@@ -11,7 +11,6 @@ from tc.ir.expr import Load, Var
 from tc.ir.program import volume
 from tc.loops import Nest
 from tc.options import Gpu
-from tc.schedule import monoids
 from tc.schedule.context import Context
 from tc.schedule.gpu.pointwise import RESIDENT_THREADS
 from tc.schedule.gpu.sweeps import WARP
@@ -52,10 +51,8 @@ def choose(work: Work, context: Context[Gpu], may_split: bool = True) -> Reducti
     teams = shape.rows() if shape.lies_along_rows() else shape.columns()
     if shape.revisits and shape.can_keep(teams):
         return Reduction(replace(teams, unroll=None))
-    if all(isinstance(m, monoids.Plain | monoids.Position) for m in work.monoids):
-        stored = [output.value for output in work.outputs]
-        work = replace(work, monoids=tuple(monoids.running([m.reductions[0] for m in work.monoids], stored)))
-    teams = replace(teams, work=work)
+    if may_split:  # a second stage already has the first one's monoids
+        teams = replace(teams, work=(work := work.running()))
     if may_split and shape.constant and len(work.passes) == 1 and not any(output.ranges for output in work.outputs):
         teams = shape.split(teams)
     return Reduction(teams)
@@ -102,8 +99,10 @@ class _Shape:
         run, peeled = self._row_run()
         runs, tiling = -(-self.length // run), Tiling.of(self.axes)
         if self.constant and not self.revisits and not peeled and self.work.points * WARP >= self.device_threads:
-            tiling = tiling.grown(self.memory, self.operands, {}, min(8, self.affordable // run), fixed=0)
-        team = max(_power_of_two(self.length * self.words / _USUAL_WORDS), min(8, _power_of_two(runs / 2)))
+            tiling = tiling.grown(self.memory, self.streamed, {}, min(8, self.affordable // run), fixed=0)
+        team = max(
+            _power_of_two(self.length * self.words / _USUAL_WORDS), min(16 if peeled else 8, _power_of_two(runs / 2))
+        )
         team = min(team, 512 if self.revisits and self.length * self.words <= 512 * self.most_words else 256)
         while tiling.count * team < self.device_threads and 2 * team <= runs and team < (256 if runs < 4096 else 1024):
             team *= 2

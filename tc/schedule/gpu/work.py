@@ -6,7 +6,7 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from tc.diagnostics import Origin
@@ -14,7 +14,7 @@ from tc.ir import build, walk
 from tc.ir.expr import Expr, Load, Var, axis
 from tc.ir.kernel import Output
 from tc.schedule.memory import Memory, aligned
-from tc.schedule.monoids import Monoid
+from tc.schedule.monoids import Monoid, running
 
 Point = dict[Expr, Expr]
 
@@ -44,6 +44,10 @@ class Work:
             else:
                 passes.append([monoid])
         return passes
+
+    def running(self) -> Work:
+        """In as few passes as can be, at the price of more arithmetic."""
+        return replace(self, monoids=tuple(running([r for monoid in self.monoids for r in monoid.reductions])))
 
     def reads(self, *roots: Expr) -> list[Load]:
         """The loads that go to memory."""

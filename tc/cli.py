@@ -63,6 +63,8 @@ def _parser() -> argparse.ArgumentParser:
     show = command(_show, call)
     show.add_argument("--stage", choices=["inlined", *_VIEWS], default="explain", help="default: explain")
     show.add_argument("--arch", help="the GPU to compile for, which need not be here; default: sm_90")
+    tune = command(_tune, call)
+    tune.add_argument("--seconds", type=float, default=30, help="to search for; default: 30")
     command(_doctor)
     return parser
 
@@ -181,6 +183,14 @@ def _show(request: argparse.Namespace) -> int:
     arch = request.arch or ("sm_90" if backend == "cuda" else None)
     executable = function.compile(*values, backend=backend, arch=arch, options=literals.options(request.option))
     print(_VIEWS[request.stage](executable).rstrip())
+    return 0
+
+
+def _tune(request: argparse.Namespace) -> int:
+    """Search for the fastest options, which later calls with these shapes will use."""
+    function, values = _call(request)
+    values, start = literals.drawn(values, 0), literals.options(request.option)
+    print(function.tune(*values, seconds=request.seconds, backend=request.backend, options=start))
     return 0
 
 

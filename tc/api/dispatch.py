@@ -20,6 +20,7 @@ from tc.pipeline import plans
 from tc.pipeline.front import Unit
 from tc.runtime import libraries
 from tc.runtime.launch import Runner
+from tc.tune import records
 
 MOST_RUNNERS = 256  # for each function; one that is dropped comes back from the disk cache
 
@@ -72,6 +73,10 @@ class Dispatcher:
         results = runner(values, words, unchecked)  # type: ignore[operator]
         return results[0] if len(results) == 1 else tuple(results) or None
 
+    def forget(self) -> None:
+        """So that the next call looks for a tuning record again."""
+        self._runners.clear()
+
     def _remember(self, key: Hashable, entry: Runner | tuple[int, ...]) -> None:
         self._runners.pop(key, None)
         self._runners[key] = entry
@@ -88,13 +93,13 @@ class Dispatcher:
             return self._adopting(backend, options), ()
         binding = bind(unit, values)
         chosen = self._fixed or backends.choose(backend, binding.home)
-        settled = backends.settle(options)
+        backends.settle(options)
         signature = binding.signature(values, copied=runners.unusable(binding, chosen))
         if self._admit is not None:
             self._admit(signature)
         if any(array.needs_gradient for array in binding.arrays.values()):
             return self._differentiable(binding, values, backend, options)
-        found = specialise(unit, signature, chosen, settled)
+        found = specialise(unit, signature, chosen, options or records.remembered(unit, signature, chosen))
         self._recompilations.record(_traits(signature, found.constants))
         constants = tuple(sorted(binding.positions[name] for name in found.constants))
         return runners.build(found, binding, chosen), constants

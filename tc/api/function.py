@@ -16,6 +16,7 @@ from tc.api.values import FUNCTIONS, Compilable
 from tc.ir.program import Program
 from tc.options import Options
 from tc.pipeline import front, plans
+from tc.tune import records
 
 
 class Function(Compilable):
@@ -61,7 +62,9 @@ class Function(Compilable):
         """A `Spec` can stand for an array. With an `arch` such as "sm_90", CUDA needs no GPU."""
         binding, values = self._bind(args, named, specs=True)
         chosen = backends.choose(backend, binding.home, arch)
-        executable = Executable(self.unit, binding.signature(values), chosen, backends.settle(options))
+        signature = binding.signature(values)
+        settled = records.remembered(self.unit, signature, chosen) if options is None else backends.settle(options)
+        executable = Executable(self.unit, signature, chosen, settled)
         if chosen.name != "cuda" or arch is None:
             executable.build(binding.home.device)
         return executable
@@ -81,6 +84,29 @@ class Function(Compilable):
         By default those are the float tensor parameters.
         """
         return _function_of(Gradient.of(self.unit, wrt))
+
+    def tune(
+        self,
+        /,
+        *args: Any,
+        seconds: float = 30,
+        backend: str | None = None,
+        options: Options | None = None,
+        progress: bool = True,
+        **named: Any,
+    ) -> Options:
+        """The fastest options found in `seconds`, or until Ctrl-C. Later calls like this one that give none use them.
+
+        `options` is tried first, and its `tf32` and `fast_math` hold for every candidate. No argument is changed.
+        """
+        from tc.tune import search  # a call has no need of it
+
+        binding, values = self._bind(args, named, specs=False)
+        chosen = backends.choose(backend, binding.home)
+        try:
+            return search.tune(binding, values, chosen, backends.settle(options), seconds, progress).options
+        finally:
+            self._dispatcher.forget()
 
     def _bind(self, args: Sequence[Any], named: Mapping[str, Any], specs: bool) -> tuple[Binding, list[Any]]:
         values = adopted(self.unit, arrange(self.unit, args, named))

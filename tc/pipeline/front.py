@@ -42,9 +42,10 @@ def running(stage: str, subject: str) -> Iterator[None]:
 class Script:
     """Source that has been defined. It pickles as its text."""
 
-    def __init__(self, module: sema.Module, key: str, recipe: tuple[Any, ...]) -> None:
+    def __init__(self, module: sema.Module, key: str, content_key: str, recipe: tuple[Any, ...]) -> None:
         self.module = module
         self.key = key  # changes with anything that its defs can see, the standard library apart
+        self.content_key = content_key  # the same, but whatever its files are called
         self.warned: set[str] = set()
         self._recipe = recipe
 
@@ -56,7 +57,8 @@ def define(text: str, filename: str, imports: Sequence[Script] = ()) -> Script:
     with running("sema", filename):
         module = sema.define(text, filename, [script.module for script in imports])
     key = cache.digest([text, filename, *(script.key for script in imports)])
-    return Script(module, key, (_unpickle, (text, filename, tuple(imports))))
+    content_key = cache.digest([text, *(script.content_key for script in imports)])
+    return Script(module, key, content_key, (_unpickle, (text, filename, tuple(imports))))
 
 
 @functools.lru_cache(maxsize=64)  # a pool of workers unpickles the same program for each task
@@ -67,7 +69,7 @@ def _unpickle(text: str, filename: str, imports: tuple[Script, ...]) -> Script:
 @functools.cache
 def standard_library() -> Script:
     with running("sema", "the standard library"):
-        return Script(sema.standard_library(), "stdlib", (standard_library, ()))
+        return Script(sema.standard_library(), "stdlib", "stdlib", (standard_library, ()))
 
 
 @dataclass(frozen=True)

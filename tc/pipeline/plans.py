@@ -69,7 +69,7 @@ def check(unit: front.Unit, signature: Signature) -> Checked:
 
 def plan(unit: front.Unit, signature: Signature, target: Gpu | Cpu, options: Options) -> Planned:
     """Which numbers are constants is known only after checking, so an entry may be just a list of more to ask with."""
-    key = [_compiler_digest(), unit.key, repr((signature.described, signature.layouts, target, options))]
+    key = [compiler_digest(), unit.key, repr((signature.described, signature.layouts, target, options))]
     checked = functools.cache(lambda: check(unit, signature))
     asked: frozenset[str] = frozenset()
 
@@ -107,7 +107,7 @@ def _key(argument: front.Argument) -> object:
 
 
 @functools.cache
-def _compiler_digest() -> str:
+def compiler_digest() -> str:
     package = Path(resources.__file__).parent
     sources = [cache.folder_digest(package, pattern) for pattern in ("*.py", "*.lark")]
     return cache.digest([*sources, *(cache.folder_digest(resources.folder(name)) for name in ("stdlib", "kernels"))])

@@ -1,0 +1,1 @@
+"""The search over `Options`, and its records. A call imports only `records`."""

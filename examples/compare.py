@@ -5,6 +5,8 @@ That is why the frameworks are imported inside the functions.
 """
 
 import argparse
+import importlib
+import itertools
 import multiprocessing
 import os
 import re
@@ -37,9 +39,9 @@ Steps = Callable[[], Iterator[np.ndarray]]  # gives the logits of each token or 
 @dataclass(frozen=True)
 class Run:
     logits: np.ndarray
-    warming: float  # seconds by which the first round's first two steps exceeded a later round's
+    cold: float  # seconds for the very first two steps, which compile
     first: float  # median seconds for the first step of a round, which for GPT-2 reads the whole prompt
-    step: float  # median seconds for each later step
+    later: float  # median seconds for each later step
     peak: int  # bytes resident, at most
     growth: int  # of them, since the imports
     compiled_late: bool  # whether the cache grew after the second step
@@ -49,7 +51,9 @@ def peak_bytes() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
-def measure(load: Callable[[], Steps]) -> Run:
+def measure(load: Callable[[], Steps], *imports: str) -> Run:
+    for name in imports:
+        importlib.import_module(name)
     imported = peak_bytes()
     steps = load()
     with tempfile.TemporaryDirectory() as cache:
@@ -63,11 +67,14 @@ def measure(load: Callable[[], Steps]) -> Run:
                 files.append(len(list(Path(cache).rglob("*"))))
                 start = time.perf_counter()
             rounds.append(seconds)
-    first = statistics.median(seconds[0] for seconds in rounds[1:])
-    step = statistics.median(s for seconds in rounds[1:] for s in seconds[1:])
-    peak = peak_bytes()
     return Run(
-        np.stack(logits), sum(rounds[0][:2]) - first - step, first, step, peak, peak - imported, files[-1] > files[1]
+        logits=np.stack(logits),
+        cold=sum(rounds[0][:2]),
+        first=statistics.median(seconds[0] for seconds in rounds[1:]),
+        later=statistics.median(step for seconds in rounds[1:] for step in seconds[1:]),
+        peak=peak_bytes(),
+        growth=peak_bytes() - imported,
+        compiled_late=files[-1] > files[1],
     )
 
 
@@ -83,62 +90,49 @@ def activations() -> np.ndarray:
     return np.random.default_rng(0).random((1, 64, 56, 56), np.float32)
 
 
-def tc_gpt2() -> Run:
-    def load() -> Steps:
-        model, tokens = gpt2.Gpt2.load(backend="cpu"), prompt()
-        return lambda: (logits for _, logits in model.generate(tokens, TOKENS))
-
-    return measure(load)
+def tc_gpt2(backend: str = "cpu", layers: int | None = None) -> Steps:
+    model, tokens = gpt2.Gpt2.load(backend=backend, layers=layers), prompt()
+    return lambda: (logits for _, logits in model.generate(tokens, TOKENS))
 
 
-def torch_gpt2(**changes: int) -> Run:
+def torch_gpt2(**changes: int) -> Steps:
     import torch
     from transformers import GPT2LMHeadModel, logging
 
     logging.set_verbosity_error()
     logging.disable_progress_bar()
-    torch.set_grad_enabled(False)
+    model, start = GPT2LMHeadModel.from_pretrained(gpt2.MODEL, **changes).eval(), torch.tensor([prompt()])
 
-    def load() -> Steps:
-        model, start = GPT2LMHeadModel.from_pretrained(gpt2.MODEL, **changes).eval(), torch.tensor([prompt()])
+    @torch.inference_mode()
+    def steps() -> Iterator[np.ndarray]:
+        tokens, cache = start, None
+        for _ in range(TOKENS):
+            output = model(tokens, cache=cache, use_cache=True, logits_to_keep=1)
+            tokens, cache = output.logits.argmax(-1), output.cache
+            yield output.logits[0, 0].numpy()
 
-        def steps() -> Iterator[np.ndarray]:
-            tokens, cache = start, None
-            for _ in range(TOKENS):
-                output = model(tokens, past_key_values=cache, use_cache=True, logits_to_keep=1)
-                tokens, cache = output.logits.argmax(-1), output.past_key_values
-                yield output.logits[0, 0].numpy()
-
-        return steps
-
-    return measure(load)
+    return steps
 
 
-def tc_resnet() -> Run:
-    def load() -> Steps:
-        model, batches = resnet.ResNet18(Checkpoint(resnet.MODEL), "cpu"), images()
-        return lambda: map(model, batches)
-
-    return measure(load)
+def tc_resnet() -> Steps:
+    model, batches = resnet.ResNet18(Checkpoint(resnet.MODEL), "cpu"), images()
+    return lambda: map(model, batches)
 
 
-def torch_resnet() -> Run:
+def torch_resnet() -> Steps:
     import torch
 
     from examples.torch_resnet import resnet18
 
-    def load() -> Steps:
-        weights = {name: torch.from_numpy(array) for name, array in Checkpoint(resnet.MODEL).items()}
-        batches = torch.from_numpy(images())
-        return lambda: (resnet18(batch, weights).numpy() for batch in batches)
-
-    return measure(load)
+    weights = {name: torch.from_numpy(array) for name, array in Checkpoint(resnet.MODEL).items()}
+    batches = torch.from_numpy(images())
+    return lambda: (resnet18(batch, weights).numpy() for batch in batches)
 
 
 def simulated_gpt2_block() -> float:
     """The error of the model cut to one layer, reading the prompt and then one token."""
-    ours = [logits for _, logits in gpt2.Gpt2.load(backend="simulator", layers=1).generate(prompt(), 2)]
-    return float(np.abs(ours - torch_gpt2(n_layer=1).logits[:2]).max())
+    pairs = zip(tc_gpt2("simulator", layers=1)(), torch_gpt2(n_layer=1)())
+    return max(float(np.abs(ours - theirs).max()) for ours, theirs in itertools.islice(pairs, 2))
 
 
 def simulated_resnet_block() -> float:
@@ -178,16 +172,16 @@ def resnet_launches() -> int:
     return len(assembled(resnet.PROGRAM.resnet18, images()[0], **weights).plan["launches"])
 
 
-def alone(function: Callable[[], Any]) -> Any:
+def alone(function: Callable[..., Any], *args: Any) -> Any:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        return process.submit(function).result()
+        return process.submit(function, *args).result()
 
 
 def table(title: str, ours: Run, theirs: Run, step: str, first: str | None = None) -> None:
-    rows = {"cold compile or warm-up, s": [f"{run.warming:.2f}" for run in (ours, theirs)]}
+    rows = {f"first two {step}s from cold, s": [f"{run.cold:.2f}" for run in (ours, theirs)]}
     if first:
         rows[f"{first}, ms"] = [f"{run.first * 1e3:.1f}" for run in (ours, theirs)]
-    rows[f"{step}, ms"] = [f"{run.step * 1e3:.1f}" for run in (ours, theirs)]
+    rows[f"each {step}, ms"] = [f"{run.later * 1e3:.1f}" for run in (ours, theirs)]
     rows["peak memory, MiB"] = [f"{run.peak >> 20}" for run in (ours, theirs)]
     rows["  since the imports, MiB"] = [f"{run.growth >> 20}" for run in (ours, theirs)]
     print(f"\n{title:<32}{'tc':>10}{'PyTorch':>10}")
@@ -201,8 +195,8 @@ def error_check(what: str, error: float) -> tuple[bool, str]:
 
 def check_gpt2() -> Iterator[tuple[bool, str]]:
     fetch(gpt2.MODEL, "model.safetensors")
-    ours, theirs = alone(tc_gpt2), alone(torch_gpt2)
-    table(gpt2.MODEL, ours, theirs, "each token", f"a prompt of {len(prompt())} tokens")
+    ours, theirs = alone(measure, tc_gpt2), alone(measure, torch_gpt2, "transformers.models.gpt2.modeling_gpt2")
+    table(gpt2.MODEL, ours, theirs, "token", f"a prompt of {len(prompt())} tokens")
     yield error_check("logits on cpu", np.abs(ours.logits - theirs.logits).max())
     chosen = ours.logits.argmax(-1).tolist()
     text = gpt2.tokenizer().decode(chosen)
@@ -210,16 +204,13 @@ def check_gpt2() -> Iterator[tuple[bool, str]]:
     yield not ours.compiled_late, "nothing is compiled after the second token"
     yield error_check("one block in the simulator", alone(simulated_gpt2_block))
     counts = alone(gpt2_launches)
-    yield (
-        max(counts) <= MOST_LAUNCHES,
-        "compiles for sm_90; a block is {} launches for the prompt, {} for a token".format(*counts),
-    )
+    yield max(counts) <= MOST_LAUNCHES, f"compiles for sm_90; launches in a block, for the prompt and a token: {counts}"
 
 
 def check_resnet() -> Iterator[tuple[bool, str]]:
     fetch(resnet.MODEL, "model.safetensors")
-    ours, theirs = alone(tc_resnet), alone(torch_resnet)
-    table(resnet.MODEL, ours, theirs, "each image")
+    ours, theirs = alone(measure, tc_resnet), alone(measure, torch_resnet, "torch")
+    table(resnet.MODEL, ours, theirs, "image")
     yield error_check("logits on cpu", np.abs(ours.logits - theirs.logits).max())
     yield error_check("one block in the simulator", alone(simulated_resnet_block))
     count = alone(resnet_launches)

@@ -4,15 +4,18 @@
 #define TC_ALL(x) tc_splat(tc_floats, x)
 #if defined(__x86_64__) && !defined(__FMA__)
 #define TC_MAD(a, b, c) ((a) * (b) + (c))
+#define TC_MAD64 TC_MAD
 #else
 #define TC_MAD tc_vfma_float32
+#define TC_MAD64 tc_vfma_float64
 #endif
-#define TC_POLYNOMIAL(x, ...) ({ \
-  static const float highest_first[] = {__VA_ARGS__}; \
-  tc_floats sum = TC_ALL(highest_first[0]); \
-  TC_EACH(k, highest_first) if (k) sum = TC_MAD(sum, x, TC_ALL(highest_first[k])); \
+#define TC_HORNER(V, T, mad, x, ...) ({ \
+  static const T highest_first[] = {__VA_ARGS__}; \
+  V sum = tc_splat(V, highest_first[0]); \
+  TC_EACH(k, highest_first) if (k) sum = mad(sum, x, tc_splat(V, highest_first[k])); \
   sum; \
 })
+#define TC_POLYNOMIAL(x, ...) TC_HORNER(tc_floats, float, TC_MAD, x, __VA_ARGS__)
 #define TC_LN2_HIGH 0.693359375f  // so short that a product with an exponent is exact
 #define TC_LN2_LOW -2.12194440e-4f
 

@@ -13,12 +13,14 @@ from dataclasses import dataclass
 from tc.codegen.c_lanes import Lanes, lane_stride, varies
 from tc.codegen.expressions import ATOM, BITWISE, INFIX, TERNARY, UNARY, Code, ExpressionPrinter, infix, machine_type
 from tc.ir import build, walk
-from tc.ir.dtypes import BF16, BOOL, F16, F32, I32, I64, U8, U16, U32, U64, DType
+from tc.ir.dtypes import BF16, BOOL, F16, F32, F64, I32, I64, U8, U16, U32, U64, DType
 from tc.ir.expr import COMPARISONS, Cast, Check, Const, Expr, Op, Select, Var
 from tc.loops import EXCHANGE, IN_REGISTER, Array, Element, Intrinsic
 
-OWN_MATH = ("exp", "log", "tanh", "erf")  # of floats
+_OWN_MATH = {F32: ("exp", "log", "tanh", "erf"), F64: ("exp", "log", "tanh")}
+_MATH_HEADERS = {F32: ("cpu/math.h",), F64: ("cpu/math.h", "cpu/math64.h")}
 _REGISTER_OPS = ("min", "max", "fmin", "fmax", "fabs", "copysign", "sqrt", "rsqrt", "fma")  # of floats and doubles
+_FAR = 1 << 30
 _ROUNDINGS = ("trunc", "floor", "ceil", "round")
 
 
@@ -34,8 +36,8 @@ class ScalarPrinter(ExpressionPrinter):
         self.headers.update(dict.fromkeys([f"cpu/vector{self.vector_bytes}.h", "cpu/vector.h", *headers]))
 
     def math_function(self, name: str, dtype: DType) -> str:
-        if name in OWN_MATH and dtype is F32:
-            self.need_vectors("cpu/math.h")
+        if name in _OWN_MATH[dtype]:
+            self.need_vectors(*_MATH_HEADERS[dtype])
         elif name not in ("fmin", "fmax"):
             return super().math_function(name, dtype)
         return f"tc_{name}_{dtype.value}"
@@ -248,6 +250,9 @@ class VectorPrinter:
                     "min", (Op("max", (value, build.const(dtype.limits[0], F32))), build.const(dtype.limits[1], F32))
                 )
             return self._call("tc_vfloat32_to_int32", I32, self.code(value).text)
+        if dtype is I32 and machine_type(source, value.bounds) is I64 and self.stride(value) == 1:
+            lane = self.lanes.lane
+            return self.code(Op("add", (Cast(build.sub(value, lane), I32), Cast(lane, I32))))
         code = self.code(value)
         if source is BOOL:
             return self.convert(Code(f"-{code.at(ATOM)}", UNARY, code.dtype), self.held(dtype))
@@ -261,7 +266,7 @@ class VectorPrinter:
 
     def _float_op(self, e: Op) -> Code | None:
         dtype, name = e.args[0].dtype, {"abs": "fabs", "fdivide": "div"}.get(e.name, e.name)
-        own = name in OWN_MATH and dtype is F32
+        own = name in _OWN_MATH[dtype]
         match name:
             case "detach":
                 return self.code(e.args[0])
@@ -279,9 +284,20 @@ class VectorPrinter:
             case _ if name in INFIX and name != "mod":
                 return infix(name, *map(self.code, e.args))
             case _ if (own or name in _REGISTER_OPS + _ROUNDINGS) and self.fills_register(dtype):
-                self.scalars.need_vectors(*["cpu/math.h"] * own)
+                self.scalars.need_vectors(*_MATH_HEADERS[dtype] * own)
                 return self._call(f"tc_v{name}_{dtype.value}", dtype, *(self.code(arg).text for arg in e.args))
         return None
+
+    def _narrow_comparison(self, e: Op) -> Expr | None:
+        """A test of an index in 32 bits. How far away the bound is matters only if it is near."""
+        gap = build.sub(*e.args)
+        stride = self.stride(gap)
+        if not stride or abs(stride) * self.width >= _FAR or any(x.bounds == I64.limits for x in (gap, *e.args)):
+            return None
+        steps = build.mul(self.lanes.lane, stride)
+        return Op(
+            e.name, (steps, Op("max", (Op("min", (build.sub(steps, gap), build.const(_FAR))), build.const(-_FAR))))
+        )
 
     def _integer_op(self, e: Op) -> Code | None:
         name, (a, b) = e.name, (e.args[0], e.args[-1])
@@ -302,6 +318,8 @@ class VectorPrinter:
                 return self._bits(infix(name, self.typed(a, unsigned), self.typed(b, unsigned)), dtype)
             case "add" | "sub" | "mul" | "and" | "or" | "xor":
                 return infix(name, self.typed(a, dtype), self.typed(b, dtype))
+            case "lt" | "le" | "eq" | "ne" if dtype is I64 and (narrow := self._narrow_comparison(e)):
+                return self.code(narrow)
             case "lt" | "le" | "eq" | "ne":
                 return self._compare(name, self.typed(a, dtype), self.typed(b, dtype))
             case "min" | "max" | "abs":

@@ -19,20 +19,30 @@ def floats(step):
 
 
 def units_in_last_place(name, x):
-    got = tc.define(f"def f(float(N) X) -> (Y) {{ Y(i) = {name}(X(i)) }}").f(x, backend="cpu")
+    got = tc.define(f"def f<T>(T(N) X) -> (Y) {{ Y(i) = {name}(X(i)) }}").f(x, backend="cpu")
     with np.errstate(all="ignore"):
-        exact = EXACT[name](x.astype(np.float64))
-        rounded = exact.astype(np.float32)
+        exact = EXACT[name](x.astype(np.float64 if x.itemsize == 4 else np.longdouble))
+        rounded = exact.astype(x.dtype)
     finite = np.isfinite(rounded)
     np.testing.assert_array_equal(got[~finite], rounded[~finite])
     np.testing.assert_array_equal(np.signbit(got[finite]), np.signbit(rounded[finite]))
-    return (np.abs(got[finite] - exact[finite]) / np.spacing(np.minimum(np.abs(rounded[finite]), 3e38))).max()
+    return (
+        np.abs(got[finite] - exact[finite]) / np.spacing(np.minimum(np.abs(rounded[finite]), np.finfo(x.dtype).max / 2))
+    ).max()
 
 
 @pytest.mark.parametrize("step", [4099, pytest.param(199, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", EXACT)
 def test_own_functions_are_within_four_units(name, step):
     assert units_in_last_place(name, floats(step)) < 4
+
+
+@pytest.mark.skipif(np.finfo(np.longdouble).nmant < 60, reason="needs a type that is more precise than double")
+@pytest.mark.parametrize("name", ["exp", "log", "tanh"])
+def test_own_functions_of_doubles_are_too(name):
+    spread = np.random.default_rng(0).integers(0, 1 << 64, 100_000, np.uint64).view(np.float64)
+    near = [np.linspace(-edge, edge, 100_000) for edge in (2, 25, 750)]
+    assert units_in_last_place(name, np.concatenate([SPECIAL, [5e-324, 709.78271289, -745.1], spread, *near])) < 4
 
 
 def bits(array):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 
 from tc.ir import walk
@@ -27,7 +28,7 @@ _LARGEST_VECTOR_BODY = 1500  # operations
 
 def choose(kernel: Kernel, context: Context[Cpu]) -> Mapping:
     if tiling := chains.tiling_of(kernel):
-        return chains.Chain(kernel, context, tiling, _whole)
+        return chains.Chain(kernel, context, tiling, functools.partial(_whole, parallel=False))
     whole = _whole(kernel, context)
     if isinstance(whole, Pointwise) or not split.can_split(kernel):
         return whole
@@ -39,13 +40,15 @@ def accepts(kernel: Kernel, target: Cpu, options: Options) -> bool:
     return chains.tiling_of(kernel) is not None
 
 
-def _whole(kernel: Kernel, context: Context[Cpu]) -> Columns | General | Packed | Pointwise | Rows:
+def _whole(
+    kernel: Kernel, context: Context[Cpu], parallel: bool = True
+) -> Columns | General | Packed | Pointwise | Rows:
     """A mapping with one launch."""
     if context.options.vector == 1 or not _has_vector_form(kernel):
         return general.choose(kernel, context)
     if not kernel.has_loop and not kernel.reductions and not any(kernel.output(s).ranges for s in kernel.statements):
         return maps.choose(kernel, context)
-    return _cheapest(kernel, context)
+    return _cheapest(kernel, context, parallel)
 
 
 def _has_vector_form(kernel: Kernel) -> bool:
@@ -59,7 +62,7 @@ def _has_vector_form(kernel: Kernel) -> bool:
     return not (dependent or scatters or any(map(kernel.inner, kernel.reductions)))
 
 
-def _cheapest(kernel: Kernel, context: Context[Cpu]) -> Columns | General | Packed | Rows:
+def _cheapest(kernel: Kernel, context: Context[Cpu], parallel: bool) -> Columns | General | Packed | Rows:
     """Puts the lanes where a term of the longest reduction costs least."""
     emitter = VectorEmitter(kernel, context)
     if kernel.has_loop:
@@ -74,7 +77,7 @@ def _cheapest(kernel: Kernel, context: Context[Cpu]) -> Columns | General | Pack
     along = rows.cycles(emitter, main, term)
     contraction = recognise(kernel)
     if contraction and not tiles.colliding_axes(kernel) and not any(o.ranges for o in kernel.substituted()[1]):
-        packed, cycles = blocking.choose(kernel, context, contraction)
+        packed, cycles = blocking.choose(kernel, context, contraction, parallel)
         if cycles < len(reductions) * min(across, along):
             return packed
     return columns.choose(kernel, context, axes) if across < along else rows.choose(kernel, context, kernel.outer)

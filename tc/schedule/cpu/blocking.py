@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 
 from tc.ir import build, walk
@@ -24,16 +25,27 @@ _SHALLOW_TOTALS = 24 << 10  # where the depth is so small that writing the total
 _SMALL_OPERAND = 32 << 10
 _DEPTH = 256
 _TASK_TERMS = 1 << 19
-_ENOUGH_TASKS = 16
-_FEWEST_ROWS = 96  # that a box is cut down to for the sake of more tasks
+_WIDTHS = (32, 48, 64, 96, 128, 192, 256, 384, 768)
+_ROW_CUTS = (1, 2, 4, 8)
+_IDLE_WEIGHTS = {2: 0.4, 4: 0.1, 8: 0.03, 16: 0.01}  # how much it matters that so many processors all have work
+_RUN_CYCLES = 24  # to start reading a run of memory that is not in cache
 
 _Micro = tuple[float, int, int]  # a micro-kernel's cost, rows and vectors
 
 
-def choose(kernel: Kernel, context: Context[Cpu], contraction: Contraction) -> tuple[Packed, float]:
+def choose(kernel: Kernel, context: Context[Cpu], contraction: Contraction, parallel: bool) -> tuple[Packed, float]:
     """The mapping, and its cycles for each term."""
     sides = (_Orientation(kernel, context, c) for c in (contraction, contraction.transposed()))
-    return min((found for side in sides for found in side.candidates()), key=lambda found: found[1])
+    candidates = (found for side in sides for found in side.candidates())
+    return min(candidates, key=lambda found: found[1] * (1 + parallel * _imbalance(found[0])))
+
+
+def _imbalance(mapping: Packed) -> float:
+    tasks, depth = mapping.tasks, extent(mapping.contraction.depth)
+    if mapping.kernel.points * depth < 2 * _TASK_TERMS:
+        return tasks.count - 1
+    busiest = {n: ceiling(tasks.count, n) * tasks.size / mapping.kernel.points for n in _IDLE_WEIGHTS}
+    return sum(weight * (n * busiest[n] - 1) for n, weight in _IDLE_WEIGHTS.items())
 
 
 def _spans(*tilings: Tiling) -> list[Span]:
@@ -79,33 +91,47 @@ class _Orientation:
             for registers in range(1, 5):
                 if (height * len(c.accumulations) + len(c.right)) * registers <= spare or height == registers == 1:
                     loads = height * len(c.left) + registers * len(c.right)
-                    yield max(height * registers * work / 2, loads / 2, 4.8) + 0.06 * loads, height, registers
+                    yield max(height * registers * work / 2, loads / 2, 4.8) + 0.06 * loads + 0.3, height, registers
 
     def candidates(self) -> Iterator[tuple[Packed, float]]:
         c, lanes, tile = self.contraction, self.emitter.lanes, self.context.options.tile
-        micro_kernels = list(self._micro_kernels())
-        widths = [min(tile[1], 1024)] if tile else [48, 64, 96, 128, 192, 256, 384]
+        micro_kernels = sorted(self._micro_kernels(), key=lambda m: m[0] / (m[1] * m[2]))
+        widths = [min(tile[1], 1024)] if tile else _WIDTHS
         tilings = [Tiling.of(c.columns, width, 3 * lanes if width % 3 == 0 else 2 * lanes) for width in widths]
         tilings = list({t.size: t for t in tilings}.values())
         pack_left, pack_right, epilogue = self._map_cycles(tilings[len(tilings) // 2])
         for columns in tilings:
-            depth, capacity = self._depth_and_rows(columns)
-            cycles, height, registers = min(self._cycles(micro, capacity, columns, depth) for micro in micro_kernels)
-            rows = Tiling.of(c.rows, capacity, height)
-            batch = Tiling.of(c.batch, _TASK_TERMS // (rows.size * columns.size * extent(c.depth)))
-            total = cycles + pack_left / columns.size + pack_right / rows.size + epilogue / extent(c.depth)
-            mapping = Packed(
-                self.kernel, self.context, c, batch, rows, columns, depth, self.in_place, height, registers
-            )
-            few = mapping.tasks.count < _ENOUGH_TASKS and self.kernel.points * extent(c.depth) > 2 * _TASK_TERMS
-            yield mapping, total * (1 + few * 0.3 / mapping.tasks.count)
+            depth, most = self._depth_and_rows(columns)
+            packing = pack_right + self._streaming(columns, depth)
+            for capacity in [most] if tile else dict.fromkeys(min(most, ceiling(extent(c.rows), n)) for n in _ROW_CUTS):
+                cycles, height, registers = self._best(micro_kernels, capacity, columns, depth)
+                rows = Tiling.of(c.rows, capacity, height)
+                batch = Tiling.of(c.batch, _TASK_TERMS // (rows.size * columns.size * extent(c.depth)))
+                cycles += (pack_left * columns.count / extent(c.columns)) + packing * rows.count / extent(c.rows)
+                tilings_of_task = (batch, rows, columns, depth)
+                mapping = Packed(self.kernel, self.context, c, *tilings_of_task, self.in_place, height, registers)
+                yield mapping, cycles + epilogue / extent(c.depth)
+
+    def _streaming(self, columns: Tiling, depth: Tiling) -> float:
+        """What it adds to an element that a large right operand is read in short runs."""
+        large = [load for load in walk.loads(*self.contraction.right) if load.tensor.nbytes > _PANEL * 8]
+        runs = [columns if self.emitter.stride(load, self.contraction.columns[-1]) == 1 else depth for load in large]
+        return sum(_RUN_CYCLES / run.size for run in runs)
+
+    def _best(self, micro_kernels: Sequence[_Micro], capacity: int, columns: Tiling, depth: Tiling) -> _Micro:
+        """They come fastest first, so most would lose even with no padding."""
+        best: _Micro = (math.inf, 1, 1)
+        for step, height, registers in micro_kernels:
+            if step / (height * registers * self.emitter.lanes) < best[0]:
+                best = min(best, self._cycles((step, height, registers), capacity, columns, depth))
+        return best
 
     def _cycles(self, micro: _Micro, capacity: int, columns: Tiling, depth: Tiling) -> _Micro:
         """From the cycles for a step to those for each term that is wanted."""
         step, height, registers = micro
         width = registers * self.emitter.lanes
         padding = _padded(Tiling.of(self.contraction.rows, capacity, height), height) * _padded(columns, width)
-        return padding * (step + (12 + 2 * height * registers) / depth.size) / (height * width), height, registers
+        return padding * (step + (16 + 3 * height * registers) / depth.size) / (height * width), height, registers
 
     def _depth_and_rows(self, columns: Tiling) -> tuple[Tiling, int]:
         c, tile = self.contraction, self.context.options.tile
@@ -114,10 +140,7 @@ class _Orientation:
         width = rounded_up(columns.size, self.emitter.lanes)
         depth = Tiling.of(self.depth, min(_DEPTH, _PANEL // (width * sum(e.dtype.bytes for e in c.right))), 8)
         capacity = (_TOTALS if extent(c.depth) > 48 else _SHALLOW_TOTALS) // (width * self.total_bytes)
-        others = extent(c.batch) * columns.count
-        for_tasks = ceiling(extent(c.rows), ceiling(_ENOUGH_TASKS, others))
-        least = max(_FEWEST_ROWS, _TASK_TERMS // (columns.size * extent(c.depth)))
-        return depth, max(1, min(capacity, max(for_tasks, least)))
+        return depth, max(1, capacity)
 
     def _map_cycles(self, columns: Tiling) -> tuple[float, float, float]:
         """For one element: of the left operands, of the right ones, and of the result."""
@@ -135,7 +158,7 @@ class _Orientation:
 
         totals = [buffer(a.statement.target.dtype, rows, columns) for a in c.accumulations]
         return (
-            sum(0.1 if e in self.in_place else 0.1 + packed(e, rows, depth) for e in c.left),
+            sum(0.15 if e in self.in_place else 0.1 + packed(e, rows, depth) for e in c.left),
             sum(0.1 + packed(e, depth, columns) for e in c.right),
             BoxMap.of(emitter, _spans(rows, columns), finished(self.kernel, c, totals)).cycles,
         )

@@ -136,8 +136,11 @@ class _Pass:
         emitter = self.emitter
         vectors = tiles.ceiling(self.spans[-1].most, emitter.lanes)
         # Several totals hide the latency of an addition, unless the terms are enough work to do that.
-        wanted = emitter.options.unroll or (1 if vectors < 8 or self.work > 60 else 2 if self.work > 12 else 4)
-        registers = min(wanted, vectors)
+        work = self.work + tiles.expression_work(
+            *(e for m in self.monoids for e in m.merge(_some_state(m), _some_state(m)))
+        )
+        work *= 1 if build.known(self.spans[-1].count) else 2  # each register then has its own copy for the end
+        registers = min(emitter.options.unroll or (1 if vectors < 8 or work > 60 else 2 if work > 14 else 4), vectors)
         size = registers * emitter.lanes
         saved = [[emitter.registers("lanes", e.dtype, size) for e in monoid.identity] for monoid in self.monoids]
         with emitter.side_by_side(registers) as lane:
@@ -183,7 +186,9 @@ class _Pass:
 
         with emitter.side_by_side() as lane:
             firsts = range(0, arrays[0].size, emitter.lanes)
-            registers: list[State] = [tuple(element(a, build.add(lane, first)) for a in arrays) for first in firsts]
+            registers: list[State] = [
+                tuple(emitter.let(element(a, build.add(lane, n))) for a in arrays) for n in firsts
+            ]
             state = functools.reduce(merge, registers)
             for level in range(emitter.lanes.bit_length() - 1):
                 others = (Intrinsic(EXCHANGE, (e, build.const(1 << level)), e.dtype) for e in state)
@@ -191,6 +196,10 @@ class _Pass:
             for array, value in zip(arrays, state):
                 emitter.assign(element(array, lane), value)
         return tuple(element(array) for array in arrays)
+
+
+def _some_state(monoid: Monoid) -> State:
+    return tuple(Var("state", e.dtype) for e in monoid.identity)
 
 
 def along_a_row(emitter: VectorEmitter, spans: Sequence[Span], roots: Sequence[Expr]) -> tuple[list[Span], Point]:

@@ -38,9 +38,10 @@ class _NarrowPosition(Position):
 
 def monoid_for(reduction: Reduce) -> Monoid:
     monoid = monoid_of(reduction)
-    if isinstance(monoid, Position) and max(map(abs, reduction.ranges[0].index.bounds)) < I32.limits[1]:
-        return _NarrowPosition((reduction,))
-    return monoid
+    if not isinstance(monoid, Position):
+        return monoid
+    least, most = reduction.ranges[0].index.bounds
+    return _NarrowPosition((reduction,)) if I32.limits[0] <= least and most < I32.limits[1] else monoid
 
 
 def in_blocks(

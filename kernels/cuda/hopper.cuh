@@ -157,7 +157,8 @@ __device__ __forceinline__ unsigned tc_shared_address(const void* pointer) { ret
 
 // Describes the operand whose first element would be at `start` if its tile were not swizzled. Distances are in bytes.
 template <int SWIZZLE>
-__device__ __forceinline__ unsigned long long tc_matrix_descriptor(const void* start, unsigned leading, unsigned stride) {
+__device__ __forceinline__ unsigned long long
+tc_matrix_descriptor(const void* start, unsigned leading, unsigned stride) {
   static_assert(SWIZZLE == 32 || SWIZZLE == 64 || SWIZZLE == 128);
   constexpr unsigned mode = SWIZZLE == 128 ? 1 : SWIZZLE == 64 ? 2 : 3;
   const unsigned low = (tc_shared_address(start) & 0x3ffff) >> 4 | leading >> 4 << 16, high = stride >> 4 | mode << 30;

@@ -69,10 +69,14 @@ __device__ __forceinline__ float tc_fast_exp2(float x) {
 
 // The rest need sm_80.
 
-__device__ __forceinline__ void tc_mma_bf16(float* d, const unsigned* a, const unsigned* b) { TC_MMA("m16n8k16", "bf16"); }
+__device__ __forceinline__ void tc_mma_bf16(float* d, const unsigned* a, const unsigned* b) {
+  TC_MMA("m16n8k16", "bf16");
+}
 
 // Ignores the low 13 bits of each operand; tc_to_tf32 rounds instead.
-__device__ __forceinline__ void tc_mma_tf32(float* d, const unsigned* a, const unsigned* b) { TC_MMA("m16n8k8", "tf32"); }
+__device__ __forceinline__ void tc_mma_tf32(float* d, const unsigned* a, const unsigned* b) {
+  TC_MMA("m16n8k8", "tf32");
+}
 
 __device__ __forceinline__ unsigned tc_to_tf32(float x) {
   unsigned rounded;

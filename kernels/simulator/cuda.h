@@ -94,7 +94,9 @@ template <class T> inline T tc_atomic_swap_if(T* at, T expected, T desired) {
 
 // ../cuda/async_copy.cuh
 template <int BYTES>
-inline void tc_copy_async(void* to, const void* from, bool wanted = true) { tc_sim_copy_async(to, from, BYTES, wanted); }
+inline void tc_copy_async(void* to, const void* from, bool wanted = true) {
+  tc_sim_copy_async(to, from, BYTES, wanted);
+}
 template <int PENDING> inline void tc_copy_async_wait() { tc_sim_copy_async_wait(PENDING); }
 
 // ../cuda/mma.cuh

@@ -60,7 +60,9 @@ tc_switch_stack:
 namespace {
 
 // A thread's place in the order of running, and the other way round.
-int turn(const Machine& machine, int index) { return machine.launch.reverse ? machine.thread_count - 1 - index : index; }
+int turn(const Machine& machine, int index) {
+  return machine.launch.reverse ? machine.thread_count - 1 - index : index;
+}
 
 dim3 unflatten(int64_t index, dim3 extent) {
   return {unsigned(index % extent.x), unsigned(index / extent.x % extent.y), unsigned(index / extent.x / extent.y)};

@@ -1,4 +1,4 @@
-// The twins of the mbarriers and tensor copies of ../cuda/hopper.cuh. A copy lands only when a wait cannot end without it.
+// The twins of the mbarriers and tensor copies of ../cuda/hopper.cuh. A copy lands as late as it may.
 #include "machine.h"
 
 namespace {
@@ -12,7 +12,9 @@ struct TensorMap {  // as tc/runtime/simulator.py packs it
   uint32_t box[5], rank, swizzle;
 };
 
-int actor_of(const Machine& machine, const MBarrier& barrier) { return FIRST_MBARRIER + (&barrier - machine.mbarriers); }
+int actor_of(const Machine& machine, const MBarrier& barrier) {
+  return FIRST_MBARRIER + (&barrier - machine.mbarriers);
+}
 
 MBarrier* find_mbarrier(Machine& machine, uint32_t offset) {
   for (int n = 0; n < machine.mbarrier_count; n++)
@@ -24,7 +26,8 @@ MBarrier& mbarrier_at(Thread& thread, const void* address) {
   uint32_t offset = shared_offset(thread, address, 8, 8, READ);
   read_shared(thread, offset, 8);
   MBarrier* barrier = find_mbarrier(*thread.machine, offset);
-  if (!barrier || memcmp(address, MARK, 8)) fail(thread, "illegal", "finds no mbarrier at byte %u of shared memory", offset);
+  if (!barrier || memcmp(address, MARK, 8))
+    fail(thread, "illegal", "finds no mbarrier at byte %u of shared memory", offset);
   return *barrier;
 }
 
@@ -80,8 +83,10 @@ void tc_mbarrier_arrive_expect(unsigned long long* address, int bytes) {
   Thread& thread = self();
   MBarrier& barrier = mbarrier_at(thread, address);
   advance(*thread.machine, barrier);  // this arrival may be for the next phase
-  if (!barrier.pending) fail(thread, "async", "is one more than the %d arrivals that an mbarrier expects", barrier.expected);
-  if (bytes < 0 || barrier.bytes + bytes > MAX_COUNT) fail(thread, "illegal", "announces %d bytes to an mbarrier", bytes);
+  if (!barrier.pending)
+    fail(thread, "async", "is one more than the %d arrivals that an mbarrier expects", barrier.expected);
+  if (bytes < 0 || barrier.bytes + bytes > MAX_COUNT)
+    fail(thread, "illegal", "announces %d bytes to an mbarrier", bytes);
   barrier.bytes += bytes;
   release(thread, barrier.gathering);
   if (--barrier.pending) return;

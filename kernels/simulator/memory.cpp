@@ -196,7 +196,9 @@ uint32_t shared_offset(Thread& thread, const void* address, uint64_t bytes, unsi
   return offset;
 }
 
-void read_shared(Thread& thread, uint32_t offset, uint32_t bytes) { record_read(thread, offset, bytes, stamp_of(thread)); }
+void read_shared(Thread& thread, uint32_t offset, uint32_t bytes) {
+  record_read(thread, offset, bytes, stamp_of(thread));
+}
 
 // wgmma reads 16 bytes through the asynchronous proxy, which sees a thread's stores only after a fence.
 void read_operand(Thread& thread, uint32_t offset, Stamp stamp) {

@@ -74,7 +74,8 @@ void tc_named_barrier(int name, int threads) {
   NamedBarrier& barrier = machine.named_barriers[name];
   if (!barrier.arrivals) barrier = {0, threads, {}};
   if (barrier.expected != threads)
-    fail(thread, "divergence", "expects %d threads at the named barrier %d, but others %d", threads, name, barrier.expected);
+    fail(thread, "divergence", "expects %d threads at the named barrier %d, but others %d",
+         threads, name, barrier.expected);
   release(thread, barrier.gathering);
   if (++barrier.arrivals < threads) return block(thread, "a named barrier", &barrier);
   barrier.arrivals = 0;

@@ -54,7 +54,8 @@ void fetch(Thread** threads, uint64_t descriptor, int extent, bool transposed, b
   uint32_t start = (descriptor & 0x3fff) * 16, leading = (descriptor >> 16 & 0x3fff) * 16;
   uint32_t stride = (descriptor >> 32 & 0x3fff) * 16, swizzle = 256 >> (descriptor >> 62);
   if (swizzle == 256 || swizzled(start, swizzle) != start)
-    fail(first, "misaligned", "gives wgmma an operand at byte %u, which is not in the first row of a swizzled tile", start);
+    fail(first, "misaligned", "gives wgmma an operand at byte %u, which is not in the first row of a swizzled tile",
+         start);
   for (int mn = 0; mn < extent; mn += transposed ? 8 : 1)
     for (int k = 0; k < DEPTH; k += transposed ? 1 : 8) {
       uint32_t row = transposed ? k : mn, along = 2 * (transposed ? mn : k);
@@ -133,7 +134,8 @@ void tc_sim_wgmma_wait(int pending) {
   for (int n = accumulators.size; n--;) {
     if (!finished(accumulators.items[n].group)) continue;
     each_element(accumulators.items[n], [&](float& reg, float& sum) {
-      if (tc_bits_of_float(reg) != POISON) fail(thread, "async", "its warpgroup wrote an accumulator before the wgmma wait");
+      if (tc_bits_of_float(reg) != POISON)
+        fail(thread, "async", "its warpgroup wrote an accumulator before the wgmma wait");
       reg = sum;
     });
     if (n != --accumulators.size) accumulators.items[n] = accumulators.items[accumulators.size];

@@ -5,7 +5,8 @@ constexpr int A_BYTES = 2 * PANEL, STAGE_BYTES = A_BYTES + N / 64 * PANEL;
 
 template <bool TRANSPOSED>
 __device__ void load(unsigned char* to, int panels, const tc_tensor_map* map, unsigned long long* full, int mn, int k) {
-  for (int n = 0; n < panels; n++, mn += 64) tc_tma_load(to + n * PANEL, map, full, TRANSPOSED ? mn : k, TRANSPOSED ? k : mn);
+  for (int n = 0; n < panels; n++, mn += 64)
+    tc_tma_load(to + n * PANEL, map, full, TRANSPOSED ? mn : k, TRANSPOSED ? k : mn);
 }
 
 template <bool TRANSPOSED>

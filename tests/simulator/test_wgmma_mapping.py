@@ -8,6 +8,7 @@ import pytest
 
 import tc
 from tc.ir.dtypes import BF16, F16
+from tc.runtime import nvrtc
 
 WGMMA = tc.Options(wgmma=True)
 TMA, BOTH, COPIES, FALLBACK = "by TMA in", "by TMA and cp.async in", "by cp.async in", "mma.sync"
@@ -166,6 +167,19 @@ def test_only_sm_90_takes_it_and_only_when_asked():
         executable = f.compile(*specs, backend="simulator", arch=arch, options=options)
         assert executable.plan["arch"] == built
         assert ("wgmma" in executable.source) == (built == "sm_90a")
+
+
+@pytest.mark.skipif(not nvrtc.available(), reason="no NVRTC")
+@pytest.mark.parametrize(
+    "source, shapes", [(LINEAR, [(4096, 4096)] * 2), (CONVOLUTION, [(8, 28, 28, 64), (256, 3, 3, 64)])]
+)
+def test_a_block_starts_with_the_registers_that_its_warpgroups_trade(source, shapes):
+    """With fewer, a consumer's claim would wait for ever."""
+    options, specs = tc.Options(wgmma=True, tile=(128, 256, 64), split=1), [tc.Spec(s, "float16") for s in shapes]
+    executable = tc.define(source).f.compile(*specs, backend="cuda", arch="sm_90", options=options)
+    (cubin,) = nvrtc.cubins(executable._plan()).values()
+    assert "tc_grow_registers<2" in executable.source
+    assert (cubin.usage.registers, cubin.usage.spill_bytes) == (168, 0)
 
 
 @pytest.mark.gpu

@@ -150,30 +150,32 @@ class SpecialisedProduct:
     ) -> None:
         boxed = [(stager, first) for stager, first in stagers if stager.staging in self.boxes]
         copied = [(stager, first) for stager, first in stagers if stager.staging not in self.boxes]
-        # A thread can announce its copies only when they have landed, so it does that some steps late.
-        lag = max(1, self.stages - 2) if copied else 0
         leader = build.eq(lane, 0)
-        with (
-            emitter.when(build.TRUE if copied else leader),
-            emitter.loop("step", 0, build.add(share.steps, lag), unroll=1) as step,
-        ):
-            with emitter.when(build.le(lag, step) if copied else build.FALSE):
-                emitter.emit(Invoke(Primitive(f"tc_copy_async_wait<{lag - 1}>", ASYNC_HEADER)))
-                emitter.emit(PUBLISH)
+
+        def fill(step: Expr, starts_boxes: Expr) -> None:
+            ring.wait_until_empty(step)
+            number = narrowed(emitter, "next", build.add(share.first_step, step), self.problem.depth.tiles(self.depth))
+            k, stage = build.mul(number, self.depth), ring.stage(step)
+            with emitter.when(starts_boxes):
+                invoke(emitter, "mbarrier_arrive_expect", ring.full(step), sum(s.staging.nbytes for s, _ in boxed))
+                for stager, first in boxed:
+                    boxes = self.boxes[stager.staging]
+                    boxes.load(emitter, stager.tile(stage), share.batch, (first, k), ring.full(step))
+            load_now([stager.transfer(share.batch, first, k, stage) for stager, first in copied])
+
+        if not copied:
+            with emitter.when(leader), emitter.loop("step", 0, share.steps, unroll=1) as step:
+                fill(step, build.TRUE)
+            return
+        # A thread can announce its copies only when they have landed, so it does that some steps late.
+        lag = max(1, self.stages - 2)
+        with emitter.loop("step", 0, build.add(share.steps, lag), unroll=1) as step:
+            with emitter.when(build.le(lag, step)):
+                emitter.emit(Invoke(Primitive(f"tc_copy_async_wait<{lag - 1}>", ASYNC_HEADER)), PUBLISH)
                 invoke(emitter, "mbarrier_arrive", ring.full(build.sub(step, lag)))
-            with emitter.when(build.lt(step, share.steps) if copied else build.TRUE):
-                ring.wait_until_empty(step)
-                limit = self.problem.depth.tiles(self.depth)
-                number = narrowed(emitter, "next", build.add(share.first_step, step), limit)
-                k, stage = build.mul(number, self.depth), ring.stage(step)
-                with emitter.when(build.FALSE if not boxed else leader if copied else build.TRUE):
-                    invoke(emitter, "mbarrier_arrive_expect", ring.full(step), sum(s.staging.nbytes for s, _ in boxed))
-                    for stager, first in boxed:
-                        boxes = self.boxes[stager.staging]
-                        boxes.load(emitter, stager.tile(stage), share.batch, (first, k), ring.full(step))
-                load_now([stager.transfer(share.batch, first, k, stage) for stager, first in copied])
-            if copied:
-                emitter.emit(Invoke(Primitive("tc_copy_async_commit", ASYNC_HEADER)))
+            with emitter.when(build.lt(step, share.steps)):
+                fill(step, leader if boxed else build.FALSE)
+            emitter.emit(Invoke(Primitive("tc_copy_async_commit", ASYNC_HEADER)))
 
     def _consume(
         self,

@@ -1,0 +1,53 @@
+"""What tuning gains on the CPU, and how long it takes: `python -m bench.tuning`."""
+
+from __future__ import annotations
+
+import argparse
+import functools
+import os
+import sys
+import tempfile
+import time
+
+import tc
+from bench import devices
+from bench.catalogue import WORKLOADS
+
+DEFAULTS = ("tmm_medium", "group_conv_32", "mlp3", "softmax", "column_sum")
+MOST_OVERRUN = 5  # seconds
+ROUNDS = 5
+
+
+def measure(name: str, seconds: float) -> tuple[float, float, float, tc.Options]:
+    """The time that tuning takes from an empty cache; a call's time before and after, measured afresh; the options."""
+    workload = WORKLOADS[name]
+    arguments = workload.arguments(**workload.host)
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ["TC_CACHE_DIR"] = cache
+        function = tc.define(workload.source).f
+        start = time.perf_counter()
+        found = function.tune(*arguments, seconds=seconds)
+        taken = time.perf_counter() - start
+        calls = [functools.partial(function, options=options) for options in (tc.Options(), found)]
+        rounds = [[devices.Host().wall_time(call, [arguments], 0.1) for call in calls] for _ in range(ROUNDS)]
+    before, after = map(min, zip(*rounds))
+    return taken, before, after, found
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m bench.tuning", description=__doc__)
+    parser.add_argument("names", metavar="WORKLOAD", nargs="*", default=DEFAULTS)
+    parser.add_argument("--seconds", type=float, default=30)
+    request = parser.parse_args()
+    if unknown := [name for name in request.names if name not in WORKLOADS]:
+        parser.error(f"no workload is named {unknown[0]}; they are {', '.join(WORKLOADS)}")
+    rows = {name: measure(name, request.seconds) for name in request.names}
+    print(f"{devices.Host().name}\n\n| Workload | Tuning, s | Default, us | Tuned, us | Gain | Options |")
+    print("|---|---:|---:|---:|---:|---|")
+    for name, (taken, before, after, found) in rows.items():
+        print(f"| {name} | {taken:.1f} | {before * 1e6:.1f} | {after * 1e6:.1f} | {before / after:.2f} | `{found}` |")
+    return int(any(row[0] > request.seconds + MOST_OVERRUN for row in rows.values()))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

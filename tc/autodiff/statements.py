@@ -9,6 +9,7 @@ from tc.autodiff.adjoint import Adjoint, Writer, axes_of
 from tc.autodiff.chain import Chain, Guarded
 from tc.autodiff.flow import smooth_operands
 from tc.autodiff.shares import Share
+from tc.diagnostics import Origin
 from tc.ir import build, contraction, walk
 from tc.ir.expr import Const, Expr, Load, Op, Tensor
 from tc.ir.program import Map, Range, Reduce, Statement, Update, domain
@@ -120,13 +121,20 @@ class _Step:
 
     def _part_of_tie(self, node: Op, operand: Expr) -> Expr | None:
         """`max=` into a tensor that exists is a reduction and then a `max`. The old value is one tie among the rest."""
+        if node.name not in ("min", "max") or isinstance(self.statement, Reduce):
+            return None
         for read in node.args:
             reduction = self.region.reductions.get(read.tensor) if isinstance(read, Load) else None
-            if reduction and reduction.op == node.name and reduction.origin.span == self.statement.origin.span:
+            if reduction and reduction.op == node.name and _source(reduction) == _source(self.statement):
                 counts = reducers.tie_count(self.region.writer, reduction, self.region.tie_counts)
                 ties = build.load(counts, read.children)
                 return build.div(ties if operand is read else 1, build.add(ties, 1))
         return None
+
+
+def _source(statement: Statement) -> Origin:
+    """Equal for the parts of one statement of one call."""
+    return replace(statement.origin, name="")
 
 
 def _without_false_nan(incoming: Expr, value: Expr) -> Expr:

@@ -10,18 +10,20 @@ from tests.programs.test_generated import ASKED, SEED
 
 
 def check(generated, backend):
-    """On the reference against differences, and on any other back end against the reference."""
+    """On the reference against differences, twice, and on any other back end against the reference."""
     main, arguments = tc.define(generated.source).main, generated.arguments()
     try:
         gradient, arguments, values = kit.check(main, arguments)
     except tc.CompileError as error:
         assume("only known at launch" not in str(error))
         raise
-    if backend != "reference":
+    if backend == "reference":
+        kit.check(gradient, arguments)
+    else:
         kit.assert_same(gradient(*arguments, backend=backend), values, 1e-9)
 
 
-@pytest.mark.parametrize(("backend", "count"), [("reference", 80), ("cpu", 8)])
+@pytest.mark.parametrize(("backend", "count"), [("reference", 40), ("cpu", 8)])
 def test_generated_gradients(backend, count):
     @seed(SEED)
     @settings(

@@ -97,6 +97,14 @@ def test_ties_share_equally():
     kit.assert_same(gradient(scattered, [1, 0], [1, 5, 5], np.int32([0, 1, 1])), ([0.5, 0], [0.5, 0.5, 0.5]))
 
 
+def test_only_extremes_have_ties():
+    continued = "def f(double(1) S, double(N) X) -> (m) {{ m = S  m(j) {} X(i) }}"
+    kit.assert_same(gradient(continued.format("+="), [4], [2, 2]), ([1], [1, 1]))
+    kit.assert_same(gradient(continued.format("*="), [4], [2, 2]), ([4], [8, 8]))
+    apart = "def f(double(1) S, double(N) X) -> (m) { top max=! X(i)  m(j) = max(S(j), top) }"
+    kit.assert_same(gradient(apart, [2], [2, 2]), ([0.5], [0.25, 0.25]))
+
+
 def test_a_product_is_right_at_zeros():
     source, x = "def f(double(3, 3) X) -> (p) { p(i) *=! X(i, k) }", [[2, 3, 4], [2, 0, 4], [0, 3, 0]]
     assert gradient(source, x).tolist() == [[12, 8, 6], [0, 8, 0], [0, 0, 0]]

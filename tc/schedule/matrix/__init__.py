@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from tc.ir.contraction import extent, recognise
+from tc.ir.contraction import recognise
 from tc.ir.kernel import Kernel
 from tc.options import Gpu, Options
 from tc.schedule.context import Context, Mapping
@@ -22,13 +22,13 @@ def choose(kernel: Kernel, context: Context[Gpu]) -> Mapping | None:
     if composite := _composite(kernel, context.target, context.options):
         return composite(context)
     contraction = recognise(kernel)
-    if contraction is None or min(extent(contraction.rows), extent(contraction.columns)) < sizes.LEAST_REUSE:
+    if contraction is None:
         return None
     outputs = kernel.substituted()[1]
-    if not outputs or any(output.ranges for output in outputs):
+    matrix = sizes.matrix_type(contraction, kernel, context.target, context.options)
+    if not outputs or any(output.ranges for output in outputs) or not sizes.has_reuse(contraction, matrix):
         return None
     problem = Problem.of(contraction, outputs, context.memory)
-    matrix = sizes.matrix_type(contraction, kernel, context.target, context.options)
     chosen = hopper.choose_product(problem, matrix, context) or sizes.choose_product(problem, matrix, context)
     return Tiled(kernel, context, problem, *chosen) if chosen else None
 

@@ -47,7 +47,7 @@ def store_tile(emitter: Emitter, outputs: Sequence[Output], totals: Fragment, wi
     """Padding stores nothing, and evaluates nothing."""
     columns = window.columns
     widest = CHUNK_BYTES // min(output.tensor.dtype.bytes for output in outputs)
-    totals = totals.widened(emitter, math.gcd(widest, columns.axes[-1].extent))
+    totals = totals.widened(emitter, math.gcd(widest, columns.extent))
     run = math.gcd(totals.columns.run, columns.extent)
     with emitter.loop("j", 0, totals.columns.count // run, unroll=0) as group:
         j = build.mul(group, run)

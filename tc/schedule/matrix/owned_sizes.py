@@ -11,7 +11,7 @@ from tc.ir.expr import Cast, Load, Op, Tensor, Var
 from tc.ir.kernel import Kernel
 from tc.ir.program import Range, Reduce, Statement, Update, domain, reads, volume
 from tc.options import Gpu, Options
-from tc.schedule.matrix.sizes import DEVICE_BYTES_A_CYCLE, LATENCY, LAUNCH, LEAST_REUSE
+from tc.schedule.matrix.sizes import DEVICE_BYTES_A_CYCLE, LATENCY, LAUNCH, has_reuse
 from tc.schedule.matrix.tiles import WARP
 from tc.schedule.monoids import monoid_of
 
@@ -36,7 +36,7 @@ def is_promising(kernel: Kernel) -> bool:
     """False, and quickly, if it has a matrix product so large that it needs its tiles."""
     large = (r for r in kernel.reductions if extent(r.axes) * volume(r.ranges) > _LARGE_PRODUCT)
     found = (contraction_of([r], r.axes) for r in large)
-    return not any(c and min(extent(c.rows), extent(c.columns)) >= LEAST_REUSE for c in found)
+    return not any(c and has_reuse(c, None) for c in found)
 
 
 def choose_sizes(kernel: Kernel, target: Gpu, options: Options) -> OwnedSizes | None:

@@ -22,6 +22,7 @@ from tc.schedule.matrix.tiles import Fragment
 
 _REGISTER_FILE = 65536
 _MOST_REGISTERS = 255
+_TEMPORARIES = 16  # registers for terms that take more than one instruction
 _BOOKKEEPING = 31  # registers for addresses and counters
 
 
@@ -130,6 +131,7 @@ class StagedProduct:
     def registers(self) -> int:
         """A guess at what a thread needs."""
         operands = self.multiplier.operand_registers * len(self.stagings) // 2
+        operands += _TEMPORARIES * sum(not a.products for a in self.problem.contraction.accumulations)
         return self.total_registers + operands + sum(s.registers(self.threads) for s in self.stagings) + _BOOKKEEPING
 
     @property

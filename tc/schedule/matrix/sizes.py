@@ -12,7 +12,7 @@ from typing import TypeVar
 
 from tc.diagnostics import ArgumentError
 from tc.ir import walk
-from tc.ir.contraction import Contraction, unwidened
+from tc.ir.contraction import Contraction, extent, mentions, unwidened
 from tc.ir.dtypes import BF16, F16, F32, DType
 from tc.ir.kernel import Kernel
 from tc.options import Gpu, Options
@@ -24,14 +24,14 @@ from tc.schedule.matrix.register_tiles import MOST_UNROLLED, RegisterTiles
 from tc.schedule.matrix.tiles import WARP
 from tc.schedule.matrix.warp_tiles import WarpTiles, instruction_depth
 
-LEAST_REUSE = 8  # with fewer rows or columns, a trip through shared memory costs more than it saves
+_LEAST_REUSE = 8  # with fewer rows or columns, a trip through shared memory costs more than it saves
 _LENGTHS = (8, 16, 32, 64, 128, 256)
 LOADED_BYTES_A_CYCLE = 64  # by one multiprocessor, as far as it fails to overlap with the arithmetic
 DEVICE_BYTES_A_CYCLE = 2000
 LATENCY = 600  # cycles for a load
 LAUNCH = 4000
 _RUNNERS_UP = 4  # tiles that are tried for one that leaves room for a second block
-_LONGEST_SUM = 16384  # terms in one running total
+_LONGEST_SUM = 16384  # additions to one running total
 
 _Multiplier = TypeVar("_Multiplier", bound=Multiplier)
 
@@ -49,6 +49,15 @@ def matrix_type(contraction: Contraction, kernel: Kernel, target: Gpu, options: 
         if exact == {dtype} or (dtype in exact and kept == {dtype}):
             return dtype
     return F32 if options.tf32 and target.capability >= 80 else None
+
+
+def has_reuse(contraction: Contraction, matrix: DType | None) -> bool:
+    """Whether tiles pay. A convolution with few channels does better to share its overlapping reads in registers."""
+    subscripts = [s for load in walk.loads(*contraction.left, *contraction.right) for s in load.subscripts]
+    slides = any(
+        mentions(s, contraction.depth) and mentions(s, (*contraction.rows, *contraction.columns)) for s in subscripts
+    )
+    return min(extent(contraction.rows), extent(contraction.columns)) >= _LEAST_REUSE + (slides and not matrix)
 
 
 def multipliers(
@@ -135,7 +144,10 @@ def _splits(problem: Problem, multiplier: Multiplier, matrix: DType | None, cont
     if context.options.split:
         return [context.options.split]
     depth, blocks = problem.depth.extent, _blocks(problem, multiplier)
-    least, most = -(-depth // _LONGEST_SUM), max(1, depth // (128 if matrix else 32))
+    least, most = (
+        -(-depth // (_LONGEST_SUM * (instruction_depth(matrix) if matrix else 1))),
+        max(1, depth // (128 if matrix else 32)),
+    )
     filling = [waves * context.target.multiprocessors // blocks for waves in (1, 2, 3)]
     return sorted({max(least, min(split, most)) for split in (1, *filling)})
 
@@ -169,11 +181,7 @@ def _depths(depth: Flat, matrix: DType | None, split: int) -> Sequence[int]:
         window = max((w for w in windows if w <= 40), default=0)
         fitting = [n for n in range(40, 5, -1) if window and n % window == 0 and n <= depth.extent]
         return sorted(fitting, key=lambda n: depth.extent % n > 0) or plain
-
-    def waste(n: int) -> tuple[int, bool]:
-        return -depth.extent % n * 16 // depth.extent + (n >= 2 * length), len(depth.axes) > 1 and inner % n > 0
-
-    return sorted(plain, key=waste)
+    return sorted(plain, key=lambda n: -(-length // n) * (n + unit))  # a step costs about one unit more
 
 
 def _leaves_room(product: StagedProduct, target: Gpu) -> bool:
@@ -189,9 +197,8 @@ def _fitted(
     if matrix and depths[0] % instruction_depth(matrix):
         return f"the matrix units need a tile whose depth is a multiple of {instruction_depth(matrix)}"
     if not matrix and not options.tile:  # a deeper tile would be a loop, which costs registers
-        depths = [
-            n for n in depths if n * multiplier.rows * multiplier.columns <= MOST_UNROLLED * multiplier.threads
-        ] or depths
+        work = multiplier.rows * multiplier.columns // multiplier.threads * operations(problem.contraction)
+        depths = [n for n in depths if n * work <= MOST_UNROLLED] or [min(depths)]
     products = []
     for depth in depths:
         product = StagedProduct.of(problem, multiplier, depth, 1, context)

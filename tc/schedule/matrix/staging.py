@@ -102,8 +102,8 @@ class Staging:
         guard, read = _guarded_read(self.value)
         if read is not main_access(self.value) or self.width * self.value.dtype.bytes < 4:
             return False
-        along = (self.depth if self.along_depth else self.side).axes[-1]
-        return self.width == 1 or not (self.turned or mentions(guard, [along]) or along.extent % self.width)
+        guards = {walk.substitute(guard, point) for point in self._any_run()}
+        return self.width == 1 or (len(guards) == 1 and not self.turned)
 
 
 def _guarded_read(value: Expr) -> tuple[Expr, Expr]:

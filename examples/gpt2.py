@@ -56,7 +56,7 @@ class Gpt2:
 def tokenizer(model: str = MODEL) -> Any:
     from tokenizers import Tokenizer  # the model itself runs without it
 
-    return Tokenizer.from_file(str(fetch(model, "tokenizer.json")))
+    return Tokenizer.from_str(fetch(model, "tokenizer.json").read_text(encoding="utf-8"))
 
 
 def main() -> None:
@@ -69,12 +69,13 @@ def main() -> None:
 
     from tokenizers.decoders import DecodeStream
 
-    words, stream = tokenizer(args.model), DecodeStream(skip_special_tokens=False)
-    print(args.prompt, end="", flush=True)
     try:
-        for token, _ in Gpt2.load(args.model, args.backend).generate(words.encode(args.prompt).ids, args.tokens):
+        words, stream = tokenizer(args.model), DecodeStream(skip_special_tokens=False)
+        model = Gpt2.load(args.model, args.backend)
+        print(args.prompt, end="", flush=True)
+        for token, _ in model.generate(words.encode(args.prompt).ids, args.tokens):
             print(stream.step(words, token) or "", end="", flush=True)  # a character can span tokens
-    except (ValueError, tc.BackendError) as error:
+    except (OSError, ValueError, tc.BackendError) as error:
         parser.exit(1, f"\n{error}\n")
     print()
 

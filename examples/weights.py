@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 from safetensors import safe_open
 
+import tc
+
 Weights = Mapping[str, np.ndarray]
 
 
@@ -52,6 +54,7 @@ def resident(array: np.ndarray, backend: str | None) -> Any:
     """On the GPU for the cuda back end, so that no call has to copy it there."""
     if backend != "cuda":
         return array
+    tc.stdlib.relu(np.zeros(1, np.float32), backend="cuda")  # with no GPU or no CuPy, raises the remedy
     import cupy
 
     return cupy.asarray(array)

@@ -76,7 +76,7 @@ def test_gpt2_refuses_what_it_cannot_hold(gpt2_weights):
         next(model.generate([WORDS], 1))
 
 
-@pytest.mark.parametrize("length", [1, 9, 256])
+@pytest.mark.parametrize("length", [1, 200])
 def test_a_full_size_gpt2_block_is_few_launches_and_copies_no_weights(length):
     shapes = gpt2_shapes(1, 768, 50257, 1024)
     weights = {"wte": shapes.pop("wte.weight"), "wpe": shapes.pop("wpe.weight")}

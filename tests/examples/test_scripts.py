@@ -36,8 +36,10 @@ def test_demo_without_a_compiler(tmp_path):
     assert output.count("Ran in NumPy") == 2
 
 
-def test_poisson_reaches_its_exact_solution():
-    assert float(run("-m", "examples.poisson", "--side", "12").split()[-1]) < 1e-12
+def test_poisson_reaches_its_exact_solution(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["poisson", "--side", "12"])
+    poisson.main()
+    assert float(capsys.readouterr().out.split()[-1]) < 1e-12
 
 
 @pytest.mark.parametrize("backend", ["cpu", "simulator"])

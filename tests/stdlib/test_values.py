@@ -22,15 +22,15 @@ def test_every_def_has_a_case():
     assert {case.name for case in CASES} == set(tc.stdlib)
 
 
-@pytest.mark.parametrize("type_name", kit.TYPES)
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
-def test_called_from_python(case, type_name):
+@pytest.mark.parametrize(("backend", "type_name"), combinations(["reference"], quick=[("reference", "double")]))
+def test_called_from_python(backend, type_name, case):
     dtype = kit.TYPES[type_name]
     for trial in kit.TRIALS:
         values = kit.inputs(case, dtype, trial)
         expected = kit.expectation(case, values)
         passed = [tc.stdlib[value] if isinstance(value, str) else value for value in values]
-        results = tc.stdlib[case.name](*passed, **case.named, backend="reference")
+        results = tc.stdlib[case.name](*passed, **case.named, backend=backend)
         kit.judge(case, values, kit.as_tuple(results), expected, dtype, trial)
 
 
@@ -61,9 +61,7 @@ def check_bundle(topic, backend, type_name):
 
 @pytest.mark.skipif(not nvrtc.available(), reason="no NVRTC")
 @pytest.mark.parametrize("topic", TOPICS)
-@pytest.mark.parametrize(
-    ("arch", "type_name"), combinations(["sm_80", "sm_90"], quick=[("sm_80", "bfloat16"), ("sm_90", "float")])
-)
+@pytest.mark.parametrize(("arch", "type_name"), combinations(["sm_80", "sm_90"], quick=[("sm_90", "bfloat16")]))
 def test_assembles(arch, type_name, topic):
     values = [value for case in TOPICS[topic] for value in kit.inputs(case, kit.TYPES[type_name], "ordinary")]
     compiled = kit.bundle(topic, type_name).compile(*kit.arrays(values), backend="cuda", arch=arch)

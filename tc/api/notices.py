@@ -11,12 +11,13 @@ from types import FrameType
 from tc.diagnostics import TCWarning
 
 RECOMPILATION_LIMIT = 32
+_OURS = ("tc", "tensor_comprehensions")
 
 
 def warn(message: str) -> None:
     level = 1
     frame: FrameType | None = sys._getframe()
-    while frame is not None and frame.f_globals.get("__name__", "").partition(".")[0] == "tc":
+    while frame is not None and frame.f_globals.get("__name__", "").partition(".")[0] in _OURS:
         frame, level = frame.f_back, level + 1
     warnings.warn(message, TCWarning, stacklevel=level)
 

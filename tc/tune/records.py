@@ -6,7 +6,6 @@ A record only ever chooses among right kernels, so one that cannot be read or us
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
 import json
 import math
@@ -141,7 +140,7 @@ def _parse(fields: Mapping[str, Any]) -> Record:
     if fields["format"] != FORMAT:
         raise ValueError("another format")
     shapes = {name: [int(length) for length in shape] for name, shape in fields["shapes"].items()}
-    subject = Subject(**{field.name: fields[field.name] for field in dataclasses.fields(Subject)} | {"shapes": shapes})
+    subject = Subject(fields["device"], fields["types"], shapes, fields["layouts"], fields["accuracy"])
     options = Options(**fields["options"])
     if subject.accuracy != [name for name in ACCURACY if getattr(options, name)]:
         raise ValueError("it would change the accuracy")

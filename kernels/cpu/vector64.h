@@ -11,5 +11,15 @@
 #define TC_FMA_FLOAT32(a, b, c) __builtin_ia32_vfmaddps512_mask(a, b, c, -1, 4)  // all lanes, the current rounding
 #define TC_FMA_FLOAT64(a, b, c) __builtin_ia32_vfmaddpd512_mask(a, b, c, -1, 4)
 #define TC_LOAD_MASKED(at, m) ((tc_ints)__builtin_ia32_loadups512_mask((const float*)(at), (tc_floats){0}, TC_SIGNS(m)))
+#define TC_INSERT_QUAD(x, at, n) \
+  __asm__("vinsertf32x4 $" #n ", %1, %0, %0" : "+v"(x) : "m"(*(const tc_float32x4_at*)(at)))
+#define TC_LOAD_QUADS(at, step) ({ \
+  tc_floats joined; \
+  __asm__("vbroadcastf32x4 %1, %0" : "=v"(joined) : "m"(*(const tc_float32x4_at*)(at))); \
+  TC_INSERT_QUAD(joined, (at) + (step), 1); \
+  TC_INSERT_QUAD(joined, (at) + 2 * (step), 2); \
+  TC_INSERT_QUAD(joined, (at) + 3 * (step), 3); \
+  joined; \
+})
 #define TC_STORE_MASKED(at, m, x) __builtin_ia32_storeups512_mask((float*)(at), (tc_floats)(x), TC_SIGNS(m))
 #endif

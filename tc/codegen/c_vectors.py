@@ -17,8 +17,12 @@ from tc.ir.dtypes import BF16, BOOL, F16, F32, F64, I32, I64, U8, U16, U32, U64,
 from tc.ir.expr import COMPARISONS, Cast, Check, Const, Expr, Op, Select, Var
 from tc.loops import EXCHANGE, IN_REGISTER, Array, Element, Intrinsic
 
-_OWN_MATH = {F32: ("exp", "log", "tanh", "erf"), F64: ("exp", "log", "tanh")}
-_MATH_HEADERS = {F32: ("cpu/math.h",), F64: ("cpu/math.h", "cpu/math64.h")}
+# The functions that we define ourselves, and the headers that each needs.
+_OWN_MATH: dict[tuple[str, DType], tuple[str, ...]] = {
+    **{(name, F32): ("cpu/math.h",) for name in ("exp", "log", "tanh", "erf")},
+    **{(name, F32): ("cpu/math.h", "cpu/more_math.h") for name in ("expm1", "log1p", "sin", "cos")},
+    **{(name, F64): ("cpu/math.h", "cpu/math64.h") for name in ("exp", "log", "tanh")},
+}
 _REGISTER_OPS = ("min", "max", "fmin", "fmax", "fabs", "copysign", "sqrt", "rsqrt", "fma")  # of floats and doubles
 _FAR = 1 << 30
 _ROUNDINGS = ("trunc", "floor", "ceil", "round")
@@ -26,6 +30,14 @@ _ROUNDINGS = ("trunc", "floor", "ceil", "round")
 
 def _is_number(e: Expr) -> bool:
     return isinstance(e, Const) and not math.isnan(e.value)
+
+
+def _as_product(e: Expr) -> Expr | None:
+    """A square or a cube, for which a call to `pow` would cost more than the rest of most kernels."""
+    match e:
+        case Op("pow", (x, Const(2 | 3 as exponent))):
+            return Op("mul", (Op("mul", (x, x)), x)) if exponent == 3 else Op("mul", (x, x))
+    return None
 
 
 class ScalarPrinter(ExpressionPrinter):
@@ -36,13 +48,15 @@ class ScalarPrinter(ExpressionPrinter):
         self.headers.update(dict.fromkeys([f"cpu/vector{self.vector_bytes}.h", "cpu/vector.h", *headers]))
 
     def math_function(self, name: str, dtype: DType) -> str:
-        if name in _OWN_MATH[dtype]:
-            self.need_vectors(*_MATH_HEADERS[dtype])
+        if (name, dtype) in _OWN_MATH:
+            self.need_vectors(*_OWN_MATH[name, dtype])
         elif name not in ("fmin", "fmax"):
             return super().math_function(name, dtype)
         return f"tc_{name}_{dtype.value}"
 
     def code(self, e: Expr) -> Code:
+        if product := _as_product(e):
+            return self.code(product)
         code, lanes = super().code(e), self.lanes
         if lanes is None or e is lanes.lane or (e.array if isinstance(e, Element) else e) not in lanes.varying:
             return code
@@ -219,9 +233,7 @@ class VectorPrinter:
                 return infix("and", condition, self.code(e.then))
             return self.blend(condition, *(self.typed(side, dtype) for side in sides))
         yes, no = self.new_mask(False), self.new_mask(False)
-        declarations = [self.declare_mask(yes, condition.at(UNARY))]
-        if self._touches_memory(e.otherwise):
-            declarations.append(self.declare_mask(no, f"~{yes.name}"))
+        declarations = [self.declare_mask(yes, condition.at(UNARY)), self.declare_mask(no, f"~{yes.name}")]
         with self.under(yes):
             taken = self.typed(e.then, dtype)
         with self.under(no):
@@ -266,10 +278,12 @@ class VectorPrinter:
 
     def _float_op(self, e: Op) -> Code | None:
         dtype, name = e.args[0].dtype, {"abs": "fabs", "fdivide": "div"}.get(e.name, e.name)
-        own = name in _OWN_MATH[dtype]
+        own = _OWN_MATH.get((name, dtype), ())
         match name:
             case "detach":
                 return self.code(e.args[0])
+            case "pow" if product := _as_product(e):
+                return self.code(product)
             case "neg":
                 return Code(f"-{self.code(e.args[0]).at(ATOM)}", UNARY, dtype)
             case "isnan":
@@ -284,7 +298,7 @@ class VectorPrinter:
             case _ if name in INFIX and name != "mod":
                 return infix(name, *map(self.code, e.args))
             case _ if (own or name in _REGISTER_OPS + _ROUNDINGS) and self.fills_register(dtype):
-                self.scalars.need_vectors(*_MATH_HEADERS[dtype] * own)
+                self.scalars.need_vectors(*own)
                 return self._call(f"tc_v{name}_{dtype.value}", dtype, *(self.code(arg).text for arg in e.args))
         return None
 

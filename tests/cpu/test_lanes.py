@@ -8,6 +8,7 @@ import scipy.special
 import tc
 
 EXACT = {"exp": np.exp, "log": np.log, "tanh": np.tanh, "erf": scipy.special.erf}
+EXACT |= {"expm1": np.expm1, "log1p": np.log1p, "sin": np.sin, "cos": np.cos}
 SPECIAL = [0, -0.0, np.inf, -np.inf, np.nan, 1, -1, 1e-45, -1e-40]
 SPECIAL += [0.5, -2.5, 0.49999997, 8388607.5, 88.72283, 88.72284, -87.4, -103.9, -104.1, 3e38, 2**31, 65520]
 
@@ -68,6 +69,7 @@ def test_floats(name):
     unary += [f"{f}(x)" for f in ("floor", "ceil", "trunc", "round")]
     binary = [f"{f}(x, y)" for f in ("min", "max", "fmin", "fmax", "copysign")]
     others = ["int32(x)", "uint8(x)", "int16(x)", "int64(x)", "x / y", "-x", "x < y ? x : y * i", "fma(x, y, x)"]
+    others += ["pow(x, 3)", "x < 0 && i > 0 ? Y(i - 1) : atan(x)"]
     assert_lanes_match_scalars(
         name, unary + binary + others, np.repeat(values, len(values))[1:], np.tile(values, len(values))[1:]
     )

@@ -181,6 +181,14 @@ def test_operands_in_any_layout(agrees):
     agrees(SOFTMAX, np.broadcast_to(a[0, ::-1], (5, 120)))
 
 
+def test_a_chain_is_not_made_of_boxes_that_would_each_pack_the_whole_image():
+    function = tc.define("""def f(float(3,H,H) X, float(F,3,7,7) K) -> (O) {
+        S(m,y,x) +=! X(c,y + p,x + q) * K(m,c,p,q)
+        O(m,y,x) max=! S(m,2 * y + p,2 * x + q) where p in 0:3, q in 0:3 }""").f
+    specs = tc.Spec((3, 118, 118), "float32"), tc.Spec((64, 3, 7, 7), "float32")
+    assert "chain" not in function.compile(*specs, backend="cpu").explain()
+
+
 def test_a_row_is_read_in_three_passes():
     assert "in 3 passes" in tc.define(SOFTMAX).f.compile(tc.Spec((8, 100), "float32"), backend="cpu").explain()
 

@@ -23,6 +23,8 @@ _ENOUGH_TASKS = 8
 _MOST_PARTS = 64
 _SHORTEST_PART = 64  # terms, so that the partial results are much less than what is read
 _SHORTEST_PACKED_PART = 512
+_LONGEST_PACKED_PART = 1 << 17
+_MOST_PARTIALS = 1 << 24
 _LARGEST_VECTOR_BODY = 1500  # operations
 
 
@@ -88,11 +90,13 @@ def _parts(mapping: Columns | General | Packed | Rows) -> int:
     kernel = mapping.kernel
     length = tiles.likely_volume(kernel.reductions[0].ranges)
     if mapping.context.options.split:
-        return max(1, min(mapping.context.options.split, length, (1 << 24) // kernel.points))
+        return max(1, min(mapping.context.options.split, length, _MOST_PARTIALS // kernel.points))
     packed = isinstance(mapping, Packed)
     tasks = (mapping.tasks if isinstance(mapping, Packed) else mapping.tiling).count
+    # A contraction adds its blocks one after another, which would drift over too many.
+    least = max(1, min(length // _LONGEST_PACKED_PART, _MOST_PARTIALS // kernel.points)) if packed else 1
     if tasks >= (_ENOUGH_TASKS // 2 if packed else _ENOUGH_TASKS):
-        return 1
+        return least
     affordable = kernel.points * tiles.point_work(kernel) // (tiles.TASK_WORK * tasks * (16 if packed else 1))
     most = _ENOUGH_TASKS if packed else _MOST_PARTS
-    return max(1, min(most // tasks, affordable, length // (_SHORTEST_PACKED_PART if packed else _SHORTEST_PART)))
+    return max(least, min(most // tasks, affordable, length // (_SHORTEST_PACKED_PART if packed else _SHORTEST_PART)))

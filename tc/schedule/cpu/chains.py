@@ -141,13 +141,26 @@ def tiling_of(kernel: Kernel) -> Tiling | None:
     def pays(tiling: Tiling) -> bool:
         kept, again = tiling.size * point_bytes, _read_again(loads, tiling)
         wasted = tiling.size * tiling.count > 1.1 * kernel.points
-        cheap = again <= max(2 * kept, _FREE_BYTES) and again // 4 * _REUSE * tiling.count <= terms
+        cheap = again <= max(2 * kept, _FREE_BYTES) and all(_is_reused(r, inputs, tiling) for r in kernel.reductions)
         return cheap and not wasted and kept <= _MOST_BYTES and tiling.count >= min(_ENOUGH_TASKS, terms // _TASK_TERMS)
 
     sizes = (factor << shift for shift in range(14) for factor in (2, 3))
     paying = [tiling for size in (1, *sizes) if pays(tiling := Tiling.of(kernel.outer, size))]
     cached = [tiling for tiling in paying if tiling.size * point_bytes <= _CACHED_BYTES]
     return cached[-1] if cached else next(iter(paying), None)
+
+
+def _is_reused(reduction: Reduce, inputs: set[Tensor], tiling: Tiling) -> bool:
+    """Whether a box uses each operand often enough, of those that other boxes pack again."""
+    depth = {r.index for r in reduction.ranges}
+    for load in walk.loads(reduction.value):
+        mentioned = set(walk.variables(load))
+        ignored = [index for index in reduction.axes if index not in mentioned]
+        uses = math.prod(tiling.sizes.get(index, index.extent) for index in ignored)
+        operand = load.tensor in inputs and mentioned & depth and mentioned.intersection(reduction.axes)
+        if operand and uses < min(_REUSE, math.prod(index.extent for index in ignored)):
+            return False
+    return True
 
 
 def _read_again(loads: Sequence[Load], tiling: Tiling) -> int:

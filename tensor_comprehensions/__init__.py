@@ -3,18 +3,6 @@
 from typing import Any
 
 from tc.compat.database import database
-from tc.compat.debug import (
-    cuda_compiler,
-    debug_halide,
-    debug_lang,
-    debug_tc_mapper,
-    debug_tuner,
-    dump_cuda,
-    dump_ptx,
-    llvm_flags,
-    logtostderr,
-    nvcc_flags,
-)
 from tc.compat.debug import global_debug_init as GlobalDebugInit
 from tc.compat.debug import set_debug_flags as SetDebugFlags
 from tc.compat.factories import (
@@ -31,8 +19,23 @@ from tc.compat.factories import (
 )
 from tc.compat.layers import Layer as TcUnit
 from tc.compat.options import MappingOptions, TunerConfig, autotuner_settings, small_sizes_autotuner_settings
-from tc.compat.tclib import CompilationCache, MappingOptionsCache, TcExecutor, Tuner
 from tensor_comprehensions import mapping_options, tclib
+from tensor_comprehensions.tclib import (
+    CompilationCache,
+    MappingOptionsCache,
+    TcExecutor,
+    Tuner,
+    cuda_compiler,
+    debug_halide,
+    debug_lang,
+    debug_tc_mapper,
+    debug_tuner,
+    dump_cuda,
+    dump_ptx,
+    llvm_flags,
+    logtostderr,
+    nvcc_flags,
+)
 
 __all__ = [
     "SILENT",

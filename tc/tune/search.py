@@ -30,7 +30,7 @@ WINS = 0.6  # and win this share of the rounds
 LEAST_BUILD_LIMIT = 10.0  # seconds that any candidate may take to compile
 LEAST_RUN_LIMIT = 2.0
 _SCREENING, _CONFIRMING, _FINAL = 0.06, 0.2, 0.6  # seconds for each kind of race
-_GRACE = 2.0  # seconds past the budget in which the last race may end
+_GRACE = 2.0  # seconds past the budget in which the default and the winner may still be measured
 _HINTS = 3
 
 
@@ -104,13 +104,14 @@ class Search:
         self._build_limit = self._run_limit = math.inf  # until the default has shown what is normal
 
     def run(self, hints: Sequence[Options]) -> Record:
-        interrupted = False
+        interrupted, end = False, self._end
+        self._end = end + _GRACE
         try:
             self._display.update(self.record)
             self._measure_default()
             self._measure_best()
-            resumed, end = self.record.options, self._end
-            self._end -= _FINAL + 12 * (self.record.default_seconds or 0)
+            resumed = self.record.options
+            self._end = end - _FINAL - 12 * (self.record.default_seconds or 0)
             with contextlib.suppress(_OutOfTimeError):
                 self._explore(hints)
             self._end = end + _GRACE

@@ -121,7 +121,8 @@ def test_an_error_of_the_default_is_the_callers():
         f.tune(X, np.array([1000], np.int32), seconds=300)
 
 
-def test_too_little_time_gives_the_default():
+def test_too_little_time_gives_the_default(monkeypatch):
+    monkeypatch.setattr(search, "_GRACE", 0)
     with pytest.warns(tc.TCWarning, match="more seconds"):
         assert last_def(SCALE).tune(X, seconds=1e-3) == tc.Options()
 

@@ -35,11 +35,11 @@ def check_sample(name, seed, backend, target):
     rng, knobs = seeded.Random(f"{name}{seed}"), space.knobs(target)
     for _ in range(30):
         options = space.mutated(space.mutated(tc.Options(), knobs, rng), knobs, rng)
+        print(options)
         try:
             f.compile(*args, backend=backend, options=options)
         except tc.ArgumentError:
             continue
-        print(options)
         return assert_agrees(f, args, backend, options)
     pytest.fail("no candidate was possible")
 

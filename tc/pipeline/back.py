@@ -17,7 +17,7 @@ from tc.plan import Plan
 from tc.schedule import steps
 from tc.schedule.outline import outline
 
-PASSES = (fuse.spread_scatters, fuse.tidy, fuse.pin, fuse.substitute, fuse.make_in_place)
+PASSES = (fuse.spread_scatters, fuse.tidy, fuse.pin, fuse.substitute, fuse.align_reshapes, fuse.make_in_place)
 
 
 def _schedule(

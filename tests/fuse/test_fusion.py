@@ -102,6 +102,20 @@ CASES = {
         1,
         False,
     ),
+    "a reshaped product": (
+        """def f(float(G, K, X) A, float(G, F, K) B) -> (Y) {
+            S(g, j, x) +=! A(g, k, x) * B(g, j, k)  Y(m, x) = S(m / F, m % F, x) where m in 0:G * F }""",
+        [random(3, 20, 36), random(3, 24, 20)],
+        1,
+        False,
+    ),
+    "statistics of groups of channels": (
+        """def f(float(C, S) X) -> (O) {
+            m(g) max=! X(4 * g + d, s) where d in 0:4  O(c, s) = X(c, s) - m(c / 4) }""",
+        [MATRIX],
+        1,
+        False,
+    ),
     "an append": (APPEND, [MATRIX, MATRIX[0] + 1, 3], 1, False),
     "the old row of a cache": (
         APPEND

@@ -10,7 +10,7 @@ from tc.sema import calls, labels, lints, operators
 from tc.sema.context import Frame
 from tc.sema.expressions import Evaluator, Memory, Selection
 from tc.sema.names import DISCARD
-from tc.sema.nodes import TK_CALL, Index
+from tc.sema.nodes import TK_CALL, Access, Index
 from tc.sema.ranges import Clause, Inference
 from tc.sema.spaces import ALWAYS, Domain, Survey
 from tc.sema.stores import Store, rebind
@@ -148,7 +148,8 @@ class _Assignment:
             if isinstance(clause, tree.Exists):
                 before = len(self.survey.subscripts)
                 value = ev.within(self.survey).value(clause.access)
-                if not value.uses.reads and isinstance(value, Scalar) and before == len(self.survey.subscripts):
+                plain = not value.uses.reads and isinstance(value, Scalar) and before == len(self.survey.subscripts)
+                if plain and not isinstance(clause.access, Access):  # `X(...)` of a rank-0 integer is a size
                     raise self.frame.error(clause.span, "`exists` takes an access, as in `exists X(i)`")
                 mentioned |= value.uses.indices
         return frozenset(clauses.keys() - left - right - mentioned)

@@ -112,6 +112,20 @@ def test_simplex_is_stick_breaking():
     torch.testing.assert_close(lib.simplex(x, backend="reference"), transform(x))
 
 
+@pytest.mark.parametrize("target", [2, np.array(2)])
+def test_cross_entropy_of_one_row(target):
+    x = normal(5)
+    expected = F.cross_entropy(torch.from_numpy(x), torch.tensor(2))
+    np.testing.assert_allclose(lib.cross_entropy(x, target, backend="reference"), expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize("name", ["softmax", "cumsum", "ordered", "rope"])
+def test_takes_a_labelled_argument(name):
+    program = tc.define(f"def f(float(M, N) A) -> (O) {{ O(j, i) = {name}(A(i, j)) }}")
+    x = normal(3, 4)
+    np.testing.assert_array_equal(program.f(x, backend="reference"), lib[name](x, backend="reference").T)
+
+
 def test_mlp_takes_a_built_in():
     x, w1, b1, w2, b2 = normal(3, 4), normal(5, 4), normal(5), normal(2, 5), normal(2)
     result = lib.mlp(x, w1, b1, w2, b2, "tanh", backend="reference")

@@ -75,7 +75,7 @@ def _partial(reduction: Reduce, cut: Range, outer: Sequence[Var], part: Var, gua
     own = Range.of(axis(cut.index.name, size))
     if length % part.extent and not guarded:
         own = Range.between(cut.index.name, build.const(0), build.op("min", build.sub(length, first), size))
-    position = build.add(first, own.index)
+    position = build.add(first, build.subscript(own.index))
     value = walk.substitute(reduction.value, {cut.index: position})
     if guarded:
         value = build.select(build.lt(position, length), value, identity(reduction.op, value.dtype))

@@ -1,5 +1,6 @@
 // Reports a subscript that is out of bounds. The greatest report wins, so the order of the tasks does not matter.
-static __attribute__((noinline, cold)) void tc_report(unsigned long long* status, int check, long long value) {
+// It is not a call, because a call would push the vectors of the loop around it out of their registers.
+TC_FUNCTION void tc_report(unsigned long long* status, int check, long long value) {
   unsigned long long word = tc_status_word(check, value), seen = __atomic_load_n(status, __ATOMIC_RELAXED);
   while (seen < word && !__atomic_compare_exchange_n(status, &seen, word, true, __ATOMIC_RELAXED, __ATOMIC_RELAXED)) {}
 }

@@ -149,6 +149,13 @@ TC_FUNCTION tc_ints tc_vfloat32_to_int32(tc_floats x) {
 }
 
 // The 16-bit floats, as their bits in lanes of 32.
+typedef unsigned short tc_shorts __attribute__((vector_size(2 * TC_LANES)));
+#ifndef TC_WIDEN
+#define TC_WIDEN(x) tc_convert(tc_words, x)
+#define TC_NARROW(x) tc_convert(tc_shorts, x)
+#endif
+TC_FUNCTION tc_words tc_widen(tc_shorts x) { return TC_WIDEN(x); }
+TC_FUNCTION tc_shorts tc_narrow(tc_words x) { return TC_NARROW(x); }
 TC_FUNCTION tc_floats tc_vbfloat16_to_float(tc_words h) { return (tc_floats)(h << 16); }
 TC_FUNCTION tc_words tc_vfloat_to_bfloat16(tc_floats x) {
   tc_words bits = (tc_words)x;

@@ -18,6 +18,9 @@
 #define TC_LOW_QUAD(at) __builtin_shufflevector(*(const tc_float32x4_at*)(at), (tc_float32x4){0}, 0, 1, 2, 3, 4, 5, 6, 7)
 #else
 #define TC_LOW_QUAD(at) __builtin_ia32_ps256_ps(*(const tc_float32x4_at*)(at))
+#define TC_WIDEN(x) ((tc_words)__builtin_ia32_pmovzxwd256((tc_int16x8)(x)))
+#define TC_NARROW(x) \
+  ((tc_shorts)__builtin_ia32_packusdw128(__builtin_ia32_si_si256((tc_ints)(x)), __builtin_ia32_vextractf128_si256((tc_ints)(x), 1)))
 #define TC_BLEND(m, a, b) ({ tc_ints x; __asm__("vblendvps %3, %2, %1, %0" : "=x"(x) : "x"(b), "x"(a), "x"(m)); x; })
 #endif
 #endif

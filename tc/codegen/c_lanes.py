@@ -13,8 +13,8 @@ from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from tc.ir import build, walk
-from tc.ir.dtypes import I64
-from tc.ir.expr import Expr, Var, axis
+from tc.ir.dtypes import BOOL, I64
+from tc.ir.expr import Expr, Select, Var, axis
 from tc.loops import Address, Array, Declare, Element, For, If, Instruction, Invoke, Let, Store, operands
 
 Symbol = Var | Array  # an array varies if it is declared in the loop, and the lanes may hold different values in it
@@ -89,6 +89,10 @@ class Lanes:
     def _copy(self, instruction: Instruction, registers: Sequence[_Register]) -> Iterator[Instruction]:
         match instruction:
             case Let(var, value) if var in self._original:
+                if isinstance(value, Select) and len(registers) > 1 and not varies(self._original, value.condition):
+                    condition = Var("chosen", BOOL)
+                    yield Let(condition, value.condition)
+                    value = Select(condition, value.then, value.otherwise)
                 for register in registers:
                     yield from self._let(var, register.of(value), register)
             case Declare(array) if array in self._original:

@@ -131,6 +131,8 @@ class VectorPrinter:
         return self.typed(e, machine_type(e.dtype, e.bounds))
 
     def convert(self, value: Code, dtype: DType) -> Code:
+        if {value.dtype, dtype} == {U16, U32} and self.fills_register(U32):
+            return self._call("tc_widen" if dtype is U32 else "tc_narrow", dtype, value.text)
         return value if value.dtype is dtype else self._call("tc_convert", dtype, self.type_name(dtype), value.text)
 
     def blend(self, mask: Code, then: Code, otherwise: Code) -> Code:
@@ -236,8 +238,11 @@ class VectorPrinter:
         declarations = [self.declare_mask(yes, condition.at(UNARY)), self.declare_mask(no, f"~{yes.name}")]
         with self.under(yes):
             taken = self.typed(e.then, dtype)
-        with self.under(no):
-            blended = self.blend(Code(yes.name, ATOM, self.mask_type), taken, self.typed(e.otherwise, dtype))
+        loaded = isinstance(e.then, Element) and e.then.array not in self.lanes.varying and self.varies(e.then)
+        with self.under(no):  # a masked load gives 0 where it is off
+            zero = loaded and e.otherwise is build.const(0, e.dtype)
+            mask = Code(yes.name, ATOM, self.mask_type)
+            blended = taken if zero else self.blend(mask, taken, self.typed(e.otherwise, dtype))
         return Code(f"({{ {' '.join(declarations)} {blended.text}; }})", ATOM, dtype)
 
     def _compare(self, name: str, a: Code, b: Code) -> Code:

@@ -22,7 +22,7 @@ from tc.schedule.cpu.tiles import Point, Tiling
 from tc.schedule.cpu.vectors import LINE_BYTES, VectorEmitter
 from tc.schedule.memory import Placement
 
-_CACHED_BYTES = 384 << 10  # of what a task keeps
+_CACHED_BYTES = 768 << 10  # of all that a task makes, about half of which is alive at once
 _MOST_BYTES = 16 << 20
 _FREE_BYTES = 64 << 10  # that every task may read again
 _REUSE = 48  # terms for each element that every task reads again, and packs again

@@ -26,6 +26,7 @@ _STRIP = 1024  # points
 _STREAMS = 8  # rows that a strip reads at once
 _SHORT = 32  # terms, whose rows the processor can follow all at once
 _UNROLLED_WORK = 256
+_REGISTERS = {8: 6, 4: 40, 2: 200}  # and the most operations that a kernel with so many can have
 
 
 @dataclass(frozen=True)
@@ -209,9 +210,8 @@ def choose(kernel: Kernel, context: Context[Cpu], axes: Sequence[Var]) -> Column
     width = emitter.joined(list(map(Span.whole, axes)), accesses_of(kernel))[0][-1].most
     length = max((tiles.likely_volume(r.ranges) for r in kernel.reductions), default=1)
     size = tiles.expression_work(*(s.value for s in kernel.statements))
-    most = (
-        1 if length <= 9 and not kernel.has_loop else 8 if size <= 6 else 4 if size <= 40 else 2 if size <= 200 else 1
-    )
+    # More registers hide latency, where there is a long chain of steps and room for them.
+    most = next((n for n, largest in _REGISTERS.items() if size <= largest and (length > 9 or kernel.has_loop)), 1)
     vectors = tiles.ceiling(width, emitter.lanes)
     registers = tiles.even_share(vectors, context.options.unroll or most)
     large = max((t.nbytes for t in kernel.inputs), default=0) > 1 << 18

@@ -140,7 +140,7 @@ class _Task:
         right = {e: Load(panel, (*(span.position for span in depth), *flat)) for e, panel in self.right.items()}
         left = {e: _own(self.left[e], [*self.rows, *depth]) if e in self.left else e for e in contraction.left}
         steps, joined = emitter.joined(depth, [*left.values(), *right.values()])
-        with tiles.each_point(emitter, steps, self.mapping.context.options.unroll or 4) as step:
+        with tiles.each_point(emitter, steps, self.mapping.context.options.unroll or 9) as step:
             at = {**joined, **step}
             vectors = emitter.values(walk.rewrite_all(right.values(), given=at))
             shared = {e: emitter.let(Intrinsic(IN_REGISTER, (v,), v.dtype), "right") for e, v in zip(right, vectors)}

@@ -25,6 +25,7 @@ from tc.schedule.monoids import Monoid, State
 from tc.schedule.serial import Accumulator
 
 _LARGEST_KEPT = 1 << 20  # bytes of a row that is kept for later passes; a longer one is computed again
+_REGISTERS = {4: 14, 2: 60}  # and the most operations that a pass with so many can have
 _MERGE_CYCLES = 12.0  # to merge the lanes of a total
 
 
@@ -140,7 +141,8 @@ class _Pass:
             *(e for m in self.monoids for e in m.merge(_some_state(m), _some_state(m)))
         )
         work *= 1 if build.known(self.spans[-1].count) else 2  # each register then has its own copy for the end
-        registers = min(emitter.options.unroll or (1 if vectors < 8 or work > 60 else 2 if work > 14 else 4), vectors)
+        wanted = next((n for n, most in _REGISTERS.items() if work <= most and vectors >= 8), 1)
+        registers = min(emitter.options.unroll or wanted, vectors)
         size = registers * emitter.lanes
         saved = [[emitter.registers("lanes", e.dtype, size) for e in monoid.identity] for monoid in self.monoids]
         with emitter.side_by_side(registers) as lane:

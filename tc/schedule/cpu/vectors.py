@@ -89,6 +89,11 @@ class VectorEmitter(Emitter):
         self.local[tensor] = placement
         return tensor
 
+    def may_speculate(self, load: Load) -> bool:
+        own = self.place(load.tensor).array.space == "shared"
+        inside = all(s.bounds[0] >= 0 and s.bounds[1] < n for s, n in zip(load.subscripts, load.tensor.shape))
+        return (own and inside) or super().may_speculate(load)
+
     def stride(self, access: Load, index: Var) -> int | None:
         return self.place(access.tensor).stride(access.subscripts, index)
 

@@ -23,10 +23,8 @@ class TcFunction(torch.autograd.Function):  # type: ignore[misc]
         training, run, unchecked = call
         made = run(training.forward, values, unchecked)
         everything, results = (*values, *made), made[: training.result_count]
-        kept = {n: everything[n] for n in training.kept}
-        ctx.numbers = {n: value for n, value in kept.items() if not isinstance(value, torch.Tensor)}
-        ctx.save_for_backward(*(value for n, value in kept.items() if n not in ctx.numbers))
-        ctx.training, ctx.run = training, run
+        ctx.save_for_backward(*[everything[n] for n in training.kept_tensors])
+        ctx.call = training, run, {n: values[n] for n in training.kept_scalars}
         ctx.set_materialize_grads(False)
         if len(training.differentiable) < len(results):
             ctx.mark_non_differentiable(*(r for n, r in enumerate(results) if n not in training.differentiable))
@@ -34,13 +32,13 @@ class TcFunction(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Any) -> tuple[Any, ...]:
-        training: Training = ctx.training
-        kept = dict(zip((n for n in training.kept if n not in ctx.numbers), ctx.saved_tensors)) | ctx.numbers
+        training, run, scalars = ctx.call
+        kept = dict(zip(training.kept_tensors, ctx.saved_tensors)) | scalars
         gradients = {}
         if seeded := tuple(n for n in training.differentiable if cotangents[n] is not None):
             unit, inputs = training.backward(seeded, afresh=torch.is_grad_enabled())
             values = [*(kept[n] for n in inputs), *(cotangents[n] for n in seeded)]
-            gradients = dict(zip(training.wrt, ctx.run(unit, values, False)))
+            gradients = dict(zip(training.wrt, run(unit, values, False)))
         return None, *map(gradients.get, range(len(training.arguments)))
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from tc import autodiff, sema
 from tc.api import notices
-from tc.ir.expr import Tensor
+from tc.ir.expr import Tensor, Var
 from tc.ir.program import Program
 from tc.pipeline import front, plans
 from tc.runtime import cache
@@ -64,7 +64,11 @@ class Training:
         self._halves: dict[tuple[tuple[int, ...], bool], tuple[Derived, list[int]]] = {}
         self.forward = self._derived("forward", self._split.forward)
         needs = (self.backward(self.differentiable, afresh)[1] for afresh in (False, True))
-        self.kept = sorted(set().union(*needs))
+        kept = sorted(set().union(*needs))
+        self.kept_scalars = [
+            n for n, parameter in enumerate(flat.parameters) if n in kept and isinstance(parameter, Var)
+        ]
+        self.kept_tensors = [n for n in kept if n not in self.kept_scalars]
 
     def backward(self, seeded: tuple[int, ...], afresh: bool) -> tuple[Derived, list[int]]:
         """The unit for cotangents of these results, and the positions of what it takes before them.

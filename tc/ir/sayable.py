@@ -54,6 +54,13 @@ def _bounded(statement: Map | Reduce) -> list[Statement]:
     """A bound that is more than arithmetic on integers, read or not, is worked out by a statement of its own."""
     if isinstance(statement, Map):
         return [statement]
+    bounding = set(walk.variables(*(end for r in statement.ranges for end in (r.lo, r.hi))))
+    if outer := tuple(r for r in statement.ranges if r.constant and r.index in bounding):
+        # A bound may use only left-hand indices, so these are reduced afterwards.
+        axes = (*statement.axes, *(r.index for r in outer))
+        part = replace(statement.target, shape=tuple(a.extent for a in axes))
+        first = replace(statement, target=part, axes=axes, ranges=tuple(r for r in statement.ranges if r not in outer))
+        return [*_bounded(first), replace(statement, ranges=outer, value=build.load(part, axes))]
     before: list[Statement] = []
 
     def simple(end: Expr) -> Expr:

@@ -38,6 +38,7 @@ AFFINE = {
     "band": "(double(6, 6) X, double(3) W) -> (O) { O(i, j) +=! X(i + k, j + k) * W(k) }",
     "concat": "(double(3) A, double(4) B) -> (O) { O(i) = i < 3 ? A(i) : exp(B(i - 3)) where i in 0:7 }",
     "triangle": "(double(5) X, double(5, 5) W) -> (O) { O(i) +=! X(j) * W(i, j) where i in 0:5, j in 0:i + 1 }",
+    "scaled_triangle": "(double(2) w, double(1) s) -> (O) { O(i, k) +=! w(k) * s(0) * j where i in 0:4, j in 0:i }",
     "window": "(double(9) X, double(7) w) -> (O) { O(i) max=! X(j) * w(i) where i in 0:7, j in i:i + 3 }",
     "shared": "(double(6) X) -> (O) { O(i) = i > 1 ? (i > 3 ? t : 2 * t) : 1 where t = exp(X(i - 2)), i in 0:8 }",
     "product": "(double(3, 4) X) -> (O) { O(i) *=! X(i, k) }",
@@ -81,8 +82,8 @@ WITH_INTEGERS = {
     "from": ("(double(6) X, int at) -> (s) { s = X(0)  for t in at:at + 2 { s = sin(s) * X(t) } }", 3),
 }
 CASES = {name: (source,) for name, source in AFFINE.items()} | WITH_INTEGERS
-ON_THE_SIMULATOR = ("padded", "lookup", "decay")
-ON_THE_CPU = ("stencil", "dilated", "pool", "partial", "history", "nested", "crop", "ragged", "segment_max")
+ON_THE_SIMULATOR = ("stride", "lookup")
+ON_THE_CPU = ("dilated", "history", "nested", "crop", "ragged", "segment_max")
 
 
 def case(name):

@@ -11,6 +11,7 @@ from tests.stdlib.cases import CASES
 WITHOUT = {"sgd_step", "adam_step", "one_hot", "argmax", "numel"}  # they update in place, or give only integers
 LAST = {case.name: case for case in CASES if case.name not in WITHOUT}
 TWICE = ("gelu", "softmax", "layer_norm", "cross_entropy", "conv2d", "max_pool2d", "embedding_bag", "linear_scan")
+ON_THE_CPU = ("softmax", "cross_entropy", "conv2d", "linear_scan")
 
 
 def prepared(case, backend):
@@ -35,7 +36,11 @@ def test_no_def_is_left_out():
 def runs():
     for case in (case for case in CASES if case.name not in WITHOUT):
         last = LAST[case.name] is case
-        quick = {"reference": last, "cpu": last and case.name in TWICE, "simulator": last and case.name == "layer_norm"}
+        quick = {
+            "reference": last,
+            "cpu": last and case.name in ON_THE_CPU,
+            "simulator": last and case.name == "layer_norm",
+        }
         for backend in (*quick, "cuda"):
             marks = pytest.mark.gpu if backend == "cuda" else () if quick[backend] else pytest.mark.slow
             yield pytest.param(case, backend, marks=marks, id=f"{case.name}-{backend}")

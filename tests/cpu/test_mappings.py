@@ -190,6 +190,16 @@ def test_a_chain_is_not_made_of_boxes_that_would_each_pack_the_whole_image():
     assert "chain" not in function.compile(*specs, backend="cpu").explain()
 
 
+@pytest.mark.parametrize("queries", [1, 130])
+def test_causal_attention_stops_at_the_last_key_that_a_box_sees(agrees, queries):
+    shapes = (8, queries, 24), (8, 600, 24), (8, 600, 20)
+    for position in (-3, 0, 300, 700):
+        agrees(ATTENTION, *shapes, position)
+    q, k, v = (np.ones(shape, np.float32) for shape in shapes)
+    v[:, 300:] = np.nan
+    np.testing.assert_allclose(tc.define(ATTENTION).f(q, k, v, 5), 1, rtol=1e-5)
+
+
 def test_a_row_is_read_in_three_passes():
     assert "in 3 passes" in tc.define(SOFTMAX).f.compile(tc.Spec((8, 100), "float32"), backend="cpu").explain()
 

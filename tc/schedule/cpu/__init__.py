@@ -30,7 +30,8 @@ _LARGEST_VECTOR_BODY = 1500  # operations
 
 def choose(kernel: Kernel, context: Context[Cpu]) -> Mapping:
     if tiling := chains.tiling_of(kernel):
-        return chains.Chain(kernel, context, tiling, functools.partial(_whole, parallel=False))
+        in_vectors = context.options.vector != 1 and _is_small(kernel)
+        return chains.Chain(kernel, context, tiling, functools.partial(_whole, parallel=False), may_stop=in_vectors)
     whole = _whole(kernel, context)
     if isinstance(whole, Pointwise) or not split.can_split(kernel):
         return whole
@@ -53,8 +54,12 @@ def _whole(
     return _cheapest(kernel, context, parallel)
 
 
+def _is_small(kernel: Kernel) -> bool:
+    return sum(tiles.expression_work(s.value) for s in kernel.statements) <= _LARGEST_VECTOR_BODY
+
+
 def _has_vector_form(kernel: Kernel) -> bool:
-    if tiles.expression_work(*(s.value for s in kernel.statements)) > _LARGEST_VECTOR_BODY:
+    if not _is_small(kernel):
         return False
     if kernel.has_loop:
         return True

@@ -18,6 +18,7 @@ from tc.loops import Comment, For, Nest
 from tc.options import Cpu
 from tc.schedule.context import Context, Mapping
 from tc.schedule.cpu import tiles
+from tc.schedule.cpu.stops import stopped
 from tc.schedule.cpu.tiles import Point, Tiling
 from tc.schedule.cpu.vectors import LINE_BYTES, VectorEmitter
 from tc.schedule.memory import Placement
@@ -36,16 +37,12 @@ class Chain:
     context: Context[Cpu]
     tiling: Tiling
     choose: Callable[[Kernel, Context[Cpu]], Mapping]  # for a stage
+    may_stop: bool  # whether those mappings all heed a `Stopped` axis
 
     def lower(self) -> list[Nest]:
         emitter, task = VectorEmitter(self.kernel, self.context), self.tiling.task()
-        # Every box is whole: the last overlaps the one before, and stores the same bits there.
-        starts = {
-            span.index: emitter.let(build.op("min", span.start, span.index.extent - size), f"{span.index.name}_first")
-            for span, size in zip(self.tiling.box(emitter, task), self.tiling.sizes.values())
-        }
-        descriptions = []
-        for stage in _stages(_in_box(self.kernel, self.tiling, starts)):
+        boxed, descriptions = _in_box(emitter, self.kernel, self.tiling, task), []
+        for stage in _stages(stopped(emitter, boxed) if self.may_stop else boxed):
             for statement in stage.statements:
                 if statement.target in stage.stored and not isinstance(statement, Update):
                     tensor = statement.target
@@ -58,10 +55,20 @@ class Chain:
         return [emitter.nest(task, f"chain: a task takes {self.tiling} through {', '.join(descriptions)}")]
 
 
-def _in_box(kernel: Kernel, tiling: Tiling, starts: dict[Var, Expr]) -> Kernel:
-    """The kernel over one box. Its statements make tensors of the box's size, and updates copy out what is stored."""
+def _in_box(emitter: VectorEmitter, kernel: Kernel, tiling: Tiling, task: Var) -> Kernel:
+    """The kernel over one box. Its statements make tensors of the box's size, and updates copy out what is stored.
+
+    Every box is whole: the last along an axis overlaps the one before it, and stores only what is new.
+    """
     own = {index: axis(index.name, size) for index, size in tiling.sizes.items()}
-    positions: Point = {index: build.add(starts[index], build.subscript(own[index])) for index in own}
+    positions: Point = {}
+    is_new: Expr = build.TRUE
+    for span in tiling.box(emitter, task):
+        index = own[span.index]
+        first = emitter.let(build.op("min", span.start, span.index.extent - index.extent), f"{index.name}_first")
+        positions[span.index] = build.add(first, build.subscript(index))
+        if span.index.extent % index.extent:
+            is_new = build.both(is_new, build.le(span.start, positions[span.index]))
     needed = {tensor for statement in kernel.statements for tensor in reads(statement)}
     boxed: dict[Tensor, Statement] = {}
     original = {statement.target: statement for statement in kernel.statements}
@@ -85,7 +92,9 @@ def _in_box(kernel: Kernel, tiling: Tiling, starts: dict[Var, Expr]) -> Kernel:
             subscripts = tuple(positions.get(index, build.subscript(index)) for index in statement.axes)
             value = moved.value if direct else build.load(target, axes)
             ranges = tuple(map(Range.of, axes))
-            phases.append(Update(whole, whole, ranges, subscripts, value, moved.origin, absorbed=moved.absorbed))
+            phases.append(
+                Update(whole, whole, ranges, subscripts, value, moved.origin, is_new, absorbed=moved.absorbed)
+            )
     return Kernel(tuple(index for index in own.values() if index.extent > 1), tuple(phases), kernel.stored)
 
 

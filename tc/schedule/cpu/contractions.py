@@ -73,6 +73,8 @@ class _Task:
             [span for span in box if span.index in tiling.sizes]
             for tiling in (mapping.batch, mapping.rows, mapping.columns)
         )
+        for side in (self.rows, self.columns):  # only a side's first axis may be ragged
+            side[0] = tiles.clipped(emitter, side[0])
         self.width = mapping.registers * emitter.lanes
         self.pitch = tiles.rounded_up(mapping.columns.size, self.width)
         rows, columns, depth = (list(t.sizes.values()) for t in (mapping.rows, mapping.columns, mapping.depth))
@@ -87,15 +89,17 @@ class _Task:
     def emit(self) -> None:
         emitter, mapping = self.emitter, self.mapping
         self._clear_padding()
-        with tiles.each_point(emitter, self.batch) as point:
+        wanted = build.lt(0, _points([*self.rows, *self.columns]))
+        with emitter.when(wanted), tiles.each_point(emitter, self.batch) as point:
             emitter.comment(tiles.origins(a.statement for a in self.contraction.accumulations))
             with emitter.loop("block", 0, mapping.depth.count) as block:
-                depth = mapping.depth.box(emitter, block)
-                for operand, panel in self.right.items():
-                    self._pack(walk.substitute(operand, point), panel, [*depth, *self.columns])
-                for operand, panel in self.left.items():
-                    self._pack(walk.substitute(operand, point), panel, [*self.rows, *depth])
-                self._multiply(point, depth, build.lt(0, block))
+                depth = [tiles.clipped(emitter, span) for span in mapping.depth.box(emitter, block)]
+                with emitter.when(build.lt(0, _points(depth))):
+                    for operand, panel in self.right.items():
+                        self._pack(walk.substitute(operand, point), panel, [*depth, *self.columns])
+                    for operand, panel in self.left.items():
+                        self._pack(walk.substitute(operand, point), panel, [*self.rows, *depth])
+                    self._multiply(point, depth, build.lt(0, block))
             self._epilogue(point)
 
     def _clear_padding(self) -> None:

@@ -28,4 +28,5 @@ class General:
 
 
 def choose(kernel: Kernel, context: Context[Cpu]) -> General:
+    assert not any(isinstance(r.index, tiles.Stopped) for r in tiles.inner_ranges(kernel)), "it would read past a stop"
     return General(kernel, context, tiles.task_tiling(kernel, kernel.outer))

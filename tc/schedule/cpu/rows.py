@@ -44,7 +44,8 @@ class Rows:
             array = emitter.shared(statement.target.name, statement.target.dtype, math.prod(shape), LINE_BYTES)
             strides = tuple(stride * (n > 1) for stride, n in zip(dense_strides(shape), shape))
             emitter.local[statement.target] = Placement(array, strides)
-        with tiles.each_point(emitter, self.tiling.box(emitter, task)) as point:
+        box = [tiles.clipped(emitter, span) for span in self.tiling.box(emitter, task)]
+        with tiles.each_point(emitter, box) as point:
             for group in self.passes:
                 emitter.comment(tiles.origins(group))
                 if any(isinstance(s, Reduce) for s in group):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tc.diagnostics import Origin
 from tc.ir import build, walk
@@ -21,6 +21,13 @@ _MOST_TASKS = 4096
 _MATH_WORK = 12
 _COSTLY = MATH.keys() - {"fabs", "fma", "fmax", "fmin", "copysign"}
 _UNKNOWN_LENGTH = 64  # assumed of a range that is read from data, or that a scalar leaves unbounded
+
+
+@dataclass(frozen=True, eq=False)
+class Stopped(Var):
+    """An axis whose values from `end`, which is 1 at least, are not needed. A reduction must leave them out."""
+
+    end: Expr = field(kw_only=True)
 
 
 @dataclass(frozen=True)
@@ -103,10 +110,19 @@ def even_share(extent: int, most: int, multiple: int = 1) -> int:
     return min(extent, rounded_up(ceiling(extent, ceiling(extent, rounded_up(most, multiple))), multiple))
 
 
+def clipped(emitter: Emitter, span: Span) -> Span:
+    """Without the values that are not needed, which may be all of them."""
+    if not isinstance(span.index, Stopped):
+        return span
+    count = build.op("min", span.count, build.op("max", build.sub(span.index.end, span.start), 0))
+    return Span(span.index, span.start, emitter.let(count, f"{span.index.name}_live"))
+
+
 def span_of(emitter: Emitter, over: Range, point: Point) -> Span:
     """The range's bounds may mention only what `point` has."""
     lo, hi = (emitter.let(end, "bound") for end in emitter.values(walk.rewrite_all([over.lo, over.hi], given=point)))
-    return Span(over.index, lo, emitter.let(build.op("max", build.sub(hi, lo), 0), f"{over.index.name}_count"))
+    count = emitter.let(build.op("max", build.sub(hi, lo), 0), f"{over.index.name}_count")
+    return clipped(emitter, Span(over.index, lo, count))
 
 
 @contextmanager

@@ -22,7 +22,8 @@ def arrange(unit: Unit, args: Sequence[Any], named: Mapping[str, Any], outputs: 
     """A value for each parameter, and then any outputs."""
     names = [parameter.name for parameter in unit.parameters]
     if len(args) > len(names):
-        raise ArgumentError(f"{unit.name}({', '.join(names)}) takes {len(names)} arguments, but got {len(args)}")
+        takes = "1 argument" if len(names) == 1 else f"{len(names)} arguments"
+        raise ArgumentError(f"{unit.name}({', '.join(names)}) takes {takes}, but got {len(args)}")
     given = dict(zip(_positional(unit, len(args), named), args))
     values = [given.get(name, OMITTED) for name in names]
     for name, value in named.items():
@@ -153,5 +154,5 @@ def _argument(unit: Unit, position: int, value: Any, array: Array | None) -> Arg
 
 
 def _a(value: object) -> str:
-    name = type(value).__name__
-    return "None" if value is None else f"{'an' if name[0] in 'aeiou' else 'a'} {name}"
+    name = "array.array" if type(value).__module__ == "array" else type(value).__name__
+    return "None" if value is None else f"{'an' if name[0] in 'aeio' else 'a'} {name}"

@@ -6,13 +6,13 @@ on data, and wants to see for itself that `=` writes no element twice.
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from tc.diagnostics import CompileError
 from tc.ir import build, trips, walk
 from tc.ir.dtypes import BOOL, I32
-from tc.ir.expr import Cast, Check, Const, Expr, Load, Op, Tensor, Var, axis
+from tc.ir.expr import Cast, Check, Const, Expr, Load, Op, Site, Tensor, Var, axis
 from tc.ir.program import Loop, Map, Node, Range, Reduce, Statement, Update, identity
 
 _ARITHMETIC = frozenset({"add", "sub", "mul", "div", "mod", "neg", "min", "max"})
@@ -26,16 +26,35 @@ def sayable(body: Sequence[Node], hidden: Container[str]) -> list[Node]:
             said.append(replace(node, body=tuple(sayable(node.body, hidden))))
             continue
         assert isinstance(node, Statement), "only an inlined program can be printed"
-        plain = _unchecked(_rectangular(node) if isinstance(node, Update) else node, hidden)
+        statement = _rectangular(node) if isinstance(node, Update) else node
+        tables = {(check.site, check.extent): Tensor("inside", BOOL, (check.extent,)) for check in _unsaid(statement)}
+        said += [Map(table, _axes(table), build.TRUE, node.origin) for table in tables.values()]
+        plain = _unchecked(statement, hidden, tables)
         said += _update(plain) if isinstance(plain, Update) else _bounded(plain)
     return said
 
 
-def _unchecked(statement: Statement, hidden: Container[str]) -> Statement:
+def _unsaid(statement: Statement) -> list[Check]:
+    """The checks that no access of the statement would make again, such as those against the end of a view."""
+    places = [(load.tensor, load.subscripts) for load in walk.loads(*statement.expressions)]
+    places += [(statement.base, statement.subscripts)] if isinstance(statement, Update) else []
+    reached = [pair for tensor, subscripts in places for pair in zip(subscripts, tensor.shape)]
+
+    def meets(subscript: Expr, check: Check) -> bool:
+        least, most = build.sub(subscript, check.value).bounds
+        return least <= 0 <= most and most - least < max(1, check.extent)
+
+    checks = [node for node in walk.nodes(*statement.expressions) if isinstance(node, Check)]
+    return [c for c in checks if not any(extent == c.extent and meets(s, c) for s, extent in reached)]
+
+
+def _unchecked(statement: Statement, hidden: Container[str], tables: Mapping[tuple[Site, int], Tensor]) -> Statement:
+    """A check with a table becomes a read of that, which is all true."""
+
     def rule(node: Expr) -> Expr | None:
         match node:
-            case Check():
-                return build.TRUE
+            case Check(value, extent, site):
+                return build.load(tables[site, extent], [value]) if (site, extent) in tables else build.TRUE
             case Op("min" | "max" as name, (a, b)) if name in hidden:
                 wins = build.op("lt" if name == "min" else "gt", a, b)
                 return build.select(build.either(wins, build.op("ne", a, a)) if a.dtype.is_float else wins, a, b)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from tc.diagnostics import Origin
@@ -11,9 +11,9 @@ from tc.ir.dtypes import F32, F64, DType
 from tc.ir.expr import Expr, Tensor, Var
 from tc.ir.program import Carry, Loop, Map, Program, Range, reads
 from tc.sema import binding, operators
-from tc.sema.context import Frame, Instance, Mismatch, ScalarType, TensorType
+from tc.sema.context import Frame, Inconclusive, Instance, Mismatch, ScalarType, TensorType
 from tc.sema.expressions import Evaluator, Memory
-from tc.sema.names import assignments
+from tc.sema.names import DISCARD, assignments
 from tc.sema.nodes import Access, Index, Read
 from tc.sema.spaces import ALWAYS, Survey, counter_type
 from tc.sema.statements import assign
@@ -34,6 +34,8 @@ def check_body(frame: Frame) -> Instance:
         _check_dimensions(frame)
     zeros = [_declare(frame, result, result.type) for result in body.results if result.type]
     _block(frame, body.statements)
+    if frame.unknown:
+        raise Inconclusive
 
     results = tuple(frame.tensors[name] for name in definition.results)
     needed = {tensor for node in frame.body for tensor in reads(node)} if zeros else set()
@@ -46,8 +48,8 @@ def check_body(frame: Frame) -> Instance:
         tuple((initial[p.name].tensor, frame.tensors[p.name].tensor) for p in body.parameters if p.inout),
         Origin(definition.syntax.name.span),
     )
-    wanted, counts = frozenset(frame.wanted), frozenset(frame.counts)
-    return Instance(program, initial, results, wanted, counts, frame.fault, frame.has_checks)
+    wanted, counts, doubts = frozenset(frame.wanted), frozenset(frame.counts), tuple(frame.doubts)
+    return Instance(program, initial, results, wanted, counts, frame.fault, doubts, frame.has_checks)
 
 
 def _evaluator(frame: Frame) -> Evaluator:
@@ -163,12 +165,32 @@ def _declare(frame: Frame, result: tree.Result, type_: tree.Type) -> Map:
 
 def _block(frame: Frame, statements: Sequence[tree.Statement]) -> None:
     for statement in statements:
-        if isinstance(statement, tree.For):
-            _loop(frame, statement)
-        elif isinstance(statement, tree.Require):
-            _require(frame, statement.condition)
-        else:
-            assign(frame, statement)
+        try:
+            _statement(frame, statement)
+        except Inconclusive:  # a probe goes on with the statements that do not depend on this one
+            frame.unknown.update(target.name.id for each in assignments([statement]) for target in each.targets)
+            frame.unknown.add(DISCARD)  # so that one with no targets counts
+
+
+def _statement(frame: Frame, statement: tree.Statement) -> None:
+    if frame.unknown and frame.unknown.intersection(_mentioned(statement)):
+        raise Inconclusive
+    if isinstance(statement, tree.For):
+        _loop(frame, statement)
+    elif isinstance(statement, tree.Require):
+        _require(frame, statement.condition)
+    else:
+        assign(frame, statement)
+
+
+def _mentioned(statement: tree.Statement) -> Iterator[str]:
+    roots = (statement.lo, statement.hi) if isinstance(statement, tree.For) else (statement,)
+    for node in tree.walk(*roots):
+        match node:
+            case Read(name=name) | Access(name=name):
+                yield name
+            case tree.Target(name=tensor) | tree.AxisLength(tensor=tensor):
+                yield tensor.id
 
 
 def _require(frame: Frame, condition: tree.Node) -> None:

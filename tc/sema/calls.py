@@ -163,6 +163,10 @@ class _Call:
             return array
         value = ev.value(node, self.guard)
         is_mapped = isinstance(value, Scalar) and value.uses.indices
+        if is_mapped and not binding.fits_rank(type_, 0):
+            problem = f"{binding.declaration(self.callee.name, parameter)} has {binding.rank_in_words(type_)}"
+            forms = "pass a tensor, a view such as `X(0, *)`, or an access whose subscripts are distinct bare indices"
+            raise self.frame.error(node.span, f"{problem}, but {quoted(node.span)} is a scalar; {forms}")
         if is_mapped and not parameter.is_scalar and binding.fits_rank(type_, 0) and graph.reduces_dots(self.use):
             problem = (
                 f"{self.callee.name} reduces over `...`, and would see one element of {quoted(node.span)} at a time"
@@ -231,6 +235,10 @@ class _Call:
                 ordered = [converted[parameter.name] for parameter in instance.program.parameters]
                 if (expressions := hoisting.as_expressions(instance.program, ordered)) is not None:
                     return [Scalar(expr, expr.dtype, uses) for expr in expressions]
+            given: dict[Expr, Expr] = {p: converted[p.name] for p in instance.program.parameters if isinstance(p, Var)}
+            integers = union(v.uses for v in values.values() if isinstance(v, Scalar) and not v.dtype.is_float)
+            for doubt in instance.doubts:
+                domain.inherit(doubt, given, integers, self.guard, site)
             tensors, cover = self.emit(domain, instance, arrays, converted, site)
         ties: defaultdict[Tie, Tie] = defaultdict(Tie)
         for parameter, array in arrays.items():

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from tc.diagnostics import MAX_RANK, CallSite, CompileError, Origin, Span
 from tc.ir.dtypes import F32, DType
@@ -15,6 +16,9 @@ from tc.sema.graph import Graph, Use
 from tc.sema.values import Array, Scalar
 from tc.sema.wording import quoted, suggestion, typed
 from tc.syntax.lexer import ELEMENTS
+
+if TYPE_CHECKING:
+    from tc.sema.spaces import Doubt
 
 _MOST_ELEMENTS = 1 << 56
 
@@ -61,6 +65,7 @@ class Instance:
     wanted: frozenset[str]  # the launch scalars that multiply or divide an index
     counts: frozenset[str]  # those that bound a loop
     fault: Fault | None
+    doubts: tuple[Doubt, ...]
     has_checks: bool
 
 
@@ -121,7 +126,9 @@ class Frame:
         self.wanted: set[str] = set()
         self.counts: set[str] = set()
         self.fault: Fault | None = None
+        self.doubts: list[Doubt] = []
         self.has_checks = False
+        self.unknown: set[str] = set()  # in a probe, the tensors that inconclusive statements write
 
     def error(self, span: Span, message: str) -> CompileError:
         return CompileError.at(Origin(span, self.calls), message)
@@ -159,6 +166,15 @@ class Frame:
             raise self.misfit(span, f"`{name}` would be {typed(dtype, shape)}, which is too large for any memory")
         return tensor
 
+    def not_a_size(self, name: str) -> str:
+        """Why an integer scalar of this name is no size expression, if that is because of how often it is written."""
+        array = self.tensors.get(name)
+        if array and not array.axes and name not in self.declared and name not in self.definition.body.written_once:
+            return ", since it is written more than once"
+        return ""
+
     def suggest(self, index: str) -> str:
-        """An index that makes no sense is often a misspelt scalar or tensor."""
+        """An index that makes no sense is often a misspelt scalar or tensor, or a call with no arguments."""
+        if any(parameter.name == index for parameter in self.definition.parameters):
+            return f"; the bare name of a `def` parameter is an index, and a call is written `{index}(...)`"
         return suggestion(index, [*self.scalars, *self.tensors]) if len(index) > 1 else ""

@@ -14,7 +14,7 @@ from tc.sema.context import Frame
 from tc.sema.nodes import TK_CALL, Access, Builtin, Conversion, Index, Read
 from tc.sema.spaces import ALWAYS, Guard, Reach, Space
 from tc.sema.values import NOTHING, Array, Axis, Scalar, Tie, Uses, Value, union
-from tc.sema.wording import count, quoted, subscripted
+from tc.sema.wording import count, quoted, subscripted, with_indices
 from tc.syntax import tree
 
 _MOST_REPEATS = 50_000  # of parts of `where` names, each under other conditions
@@ -71,7 +71,7 @@ class Evaluator:
         value = self.value(node, guard)
         if isinstance(value, Scalar):
             return value
-        written = subscripted(quoted(node.span).strip("`"), len(value.axes))
+        written = with_indices(node, len(value.axes))
         problem = f"{user} works on scalars only, and {quoted(node.span)} has {count(len(value.axes), 'axis')}"
         example = subscripted("O", len(value.axes))
         raise self.frame.error(node.span, f"{problem}; subscript both sides, as in `{example} = ... {written} ...`")
@@ -211,7 +211,8 @@ class Evaluator:
                 self.frame.constant(replace(hi, uses=needs, constant=None), span, "the length of a slice")
             raise self.frame.misfit(span, f"the length of the slice {quoted(span)} is not constant")
         if length < 0:
-            ends = f" is {lo.constant}:{hi.constant}, which" if lo.constant is not None else ""
+            values = f"{lo.constant}:{hi.constant}"
+            ends = f" is {values}, which" if lo.constant is not None and values != span.text else ""
             raise self.frame.misfit(
                 span, f"the slice {quoted(span)}{ends} ends before it starts: its length is {length}"
             )

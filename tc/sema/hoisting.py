@@ -12,6 +12,7 @@ from tc.ir.expr import Check, Expr, Load, Tensor, Var, axis
 from tc.ir.program import Call, Map, Program, Range, Reduce
 from tc.sema.spaces import Domain, Guard, Reach
 from tc.sema.values import Array, Axis, Uses, shifted
+from tc.sema.wording import quoted
 
 _WIDEST_GUESS = 1 << 24
 
@@ -61,6 +62,17 @@ def _hull(domain: Domain, index: Var, guard: Guard) -> tuple[int, int, Reach | N
     return lo, max(lo, hi), limiting
 
 
+def _refuse_unlimited(domain: Domain, index: Var) -> None:
+    """Asks for the launch scalars in its bounds as constants, if that would help."""
+    clause = domain.clauses[index]
+    purpose = f"the range of `{index.name}`, which subscripts no axis that would limit it,"
+    for end, span in zip((clause.lo, clause.hi), clause.spans):
+        if end.uses.opaque:
+            remedy = f"give {quoted(span)} limits, as in `max(0, min({span.text}, 1000))`"
+            raise domain.frame.misfit(span, f"{purpose} is read from data, and a call is made for each value; {remedy}")
+        domain.frame.constant(replace(end, uses=replace(end.uses, indices=frozenset())), span, purpose)
+
+
 def cover(domain: Domain, ranges: Sequence[Range], guard: Guard) -> Cover:
     axes: list[Var] = []
     positions: list[Expr] = []
@@ -73,10 +85,7 @@ def cover(domain: Domain, ranges: Sequence[Range], guard: Guard) -> Cover:
             continue
         lo, hi, limiting = _hull(domain, r.index, guard)
         if limiting is None and hi - lo > _WIDEST_GUESS:
-            clause = domain.clauses[r.index]
-            for end, span in zip((clause.lo, clause.hi), clause.spans):
-                purpose = f"the range of `{r.index.name}`, which subscripts no axis that would limit it,"
-                domain.frame.constant(replace(end, uses=replace(end.uses, indices=frozenset())), span, purpose)
+            _refuse_unlimited(domain, r.index)
         axes.append(axis(r.index.name, hi - lo))
         positions.append(shifted(r.index, -lo))
         given[r.index] = shifted(axes[-1], lo)

@@ -49,7 +49,8 @@ def common_type(operands: Sequence[Scalar]) -> DType | None:
 
 def as_float(frame: Frame, value: Scalar, dtype: DType) -> Expr:
     """An implicit conversion."""
-    if value.quotient and dtype.is_float:
+    is_guess = frame.session.probing and frame.types  # with the real types there may be no float
+    if value.quotient and dtype.is_float and not is_guess:
         problem = f"{quoted(value.quotient)} divides integers, so it rounds down before it is used as a float"
         remedy = "make one side a float, as in `1.0 / N`, or keep the rounding with a cast, as in `float(i / 2)`"
         frame.warn(value.quotient, "quotient", f"{problem}; {remedy}")

@@ -185,6 +185,8 @@ class Inference:
         if hi < lo:
             source = last.source
             needs = f"the subscript {quoted(source.span)} must lie in {source.lo}:{source.hi} for `{source.tensor}`"
+            others = sorted(source.value.uses.indices & self.found.keys())
+            needs += "".join(f", with `{other}` in {self.found[other][0]}:{self.found[other][1]}" for other in others)
             raise self.frame.misfit(source.span, f"the range of `{name}`, {lo}:{hi}, ends before it starts: {needs}")
         shortest: dict[int, _Proposal] = {}
         for offer in sorted(bare, key=lambda p: p.hi):

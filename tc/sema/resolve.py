@@ -257,6 +257,8 @@ class _Resolver:
             problem = "is first written inside a loop, so it belongs to one iteration; write it before the loop"
         else:
             problem = "is read before any statement has written it"
+            if name in ARITY:
+                problem += f"; a tensor of that name hides the built-in throughout {self.definition.name.id}"
         raise _error(span, f"`{name}` {problem}")
 
     def function(self, name: str) -> Callee | None:

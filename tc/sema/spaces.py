@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-from tc.diagnostics import Origin, Span
+from tc.diagnostics import CallSite, Origin, Span
 from tc.ir import build, walk
 from tc.ir.dtypes import I32, I64, DType
 from tc.ir.expr import Check, Expr, Site, Var, axis
@@ -22,6 +22,7 @@ from tc.sema.values import Axis, Scalar, Uses, shifted
 from tc.sema.wording import listed, quoted
 
 _UNKNOWN = (-(1 << 30), 1 << 30)
+_MOST_DOUBTS = 16  # for each def; the rest are left to their run-time checks
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,6 +71,18 @@ class Reach:
     @property
     def site(self) -> Site:
         return Site(Origin(self.span), self.tensor, self.number, self.axis.start)
+
+
+@dataclass(frozen=True)
+class Doubt:
+    """An access that may leave `0:extent`, depending on its def's integer parameters. A caller may be able to tell."""
+
+    reach: Reach
+    position: Expr
+    extent: int
+    ranges: tuple[Range, ...]
+    conditions: tuple[Expr, ...]
+    calls: tuple[CallSite, ...] = ()
 
 
 def _index(name: str, value: Expr, dtype: DType) -> Scalar:
@@ -168,33 +181,53 @@ class Domain:
         self.reaches.append(reach)
         ends = dict.fromkeys([0, reach.length - 1] if reach.length else [])
         if not ends and (escape := self.escape(reach.position, reach.axis.extent + 1, reach.guard)):
-            self._note(reach, escape)
+            self._note(reach, reach.position, reach.axis.extent + 1, escape)
         return build.both(*[self._check(reach, shifted(reach.position, end)) for end in ends])
 
     def _check(self, reach: Reach, position: Expr) -> Expr:
         escape = self.escape(position, reach.axis.extent, reach.guard)
         if escape is None:
             return build.TRUE
-        self._note(reach, escape)
+        self._note(reach, position, reach.axis.extent, escape)
         self.frame.has_checks = True
         # One check for equal accesses, so that they remain equal expressions.
         key = reach.tensor, reach.number, position, reach.axis.extent
         return self.checks.setdefault(key, Check(position, reach.axis.extent, reach.site))
 
-    def _note(self, reach: Reach, escape: proofs.Escape) -> None:
-        if not escape.certain or self.frame.fault:
+    def _note(self, reach: Reach, position: Expr, extent: int, escape: proofs.Escape) -> None:
+        ranges = (*self.frame.loops, *self.ranges.values())
+        self._judge(Doubt(reach, position, extent, ranges, tuple(reach.guard.conditions)), escape, reach.value.uses)
+
+    def inherit(self, doubt: Doubt, given: dict[Expr, Expr], uses: Uses, guard: Guard, site: CallSite) -> None:
+        """Looks again at an access in a callee, whose scalar parameters are `given` here and built from `uses`."""
+        position, start, *conditions = walk.rewrite_all(
+            [doubt.position, doubt.reach.value.index, *doubt.conditions], None, given
+        )
+        reach = replace(doubt.reach, value=replace(doubt.reach.value, exact=start), guard=guard)
+        if not conditions and all(r.constant for r in doubt.ranges):
+            self.reaches.append(reach)
+        inner = [Range(r.index, *walk.rewrite_all([r.lo, r.hi], None, given)) for r in doubt.ranges]
+        ranges, tests = (*self.frame.loops, *self.ranges.values(), *inner), (*guard.conditions, *conditions)
+        if not self.is_empty and (escape := proofs.escape(position, doubt.extent, ranges, tests)):
+            self._judge(Doubt(reach, position, doubt.extent, ranges, tests, (site, *doubt.calls)), escape, uses)
+
+    def _judge(self, doubt: Doubt, escape: proofs.Escape, uses: Uses) -> None:
+        frame, reach = self.frame, doubt.reach
+        if not escape.certain and not uses.opaque and len(frame.doubts) < _MOST_DOUBTS:
+            frame.doubts.append(doubt)
+        if not escape.certain or frame.fault:
             return
         values = {r.index: (name, self.values[name].index) for name, r in self.ranges.items() if name in self.values}
-        values |= {r.index: (r.index.name, r.index) for r in self.frame.loops}
+        values |= {r.index: (r.index.name, r.index) for r in frame.loops}
         point = [
             f"{values[var][0]} = {walk.substitute(values[var][1], {var: build.const(at)}).bounds[0]}"
             for var, at in escape.point.items()
-            if var in values and values[var][0] in reach.value.uses.indices | reach.value.uses.loops
+            if var in values and values[var][0] in uses.indices | uses.loops
         ]
         start, when = reach.axis.start, f" when {listed(sorted(point))}" if point else ""
         found = f"the subscript {quoted(reach.span)} of `{reach.tensor}` reaches {escape.value + start}{when}"
         covered = f"axis {reach.number} of `{reach.tensor}` covers {start}:{start + reach.axis.extent}"
-        self.frame.fault = Fault(Origin(reach.span), f"{found}, which is out of bounds: {covered}")
+        frame.fault = Fault(Origin(reach.span, doubt.calls), f"{found}, which is out of bounds: {covered}")
 
 
 def is_empty(ranges: Iterable[Range]) -> bool:

@@ -15,7 +15,7 @@ from tc.sema.ranges import Clause, Inference
 from tc.sema.spaces import ALWAYS, Domain, Survey
 from tc.sema.stores import Store, rebind
 from tc.sema.values import Array, Axis, Scalar, Value
-from tc.sema.wording import count, listed, quoted, subscripted, suggestion, typed
+from tc.sema.wording import count, listed, quoted, subscripted, suggestion, typed, with_indices
 from tc.syntax import tree
 
 
@@ -109,7 +109,10 @@ class _Assignment:
         if len(starred) != rank:
             has = f"has {count(rank, 'axis')}" if rank else "is a scalar"
             takes = count(len(starred), "axis" if target.items is None else "starred axis")
-            remedy = "; give each axis a `*` on the left, or subscript the value" if rank > len(starred) else ""
+            remedy = "" if rank else "; nothing broadcasts, so write an index in place of each `*` or slice"
+            if rank > len(starred):
+                element = with_indices(self.statement.value, rank)
+                remedy = f"; give each axis a `*` on the left, or subscript the value, as in `{element}`"
             raise frame.error(
                 target.span, f"{quoted(self.statement.value.span)} {has}, but {quoted(target.span)} has {takes}{remedy}"
             )
@@ -130,7 +133,8 @@ class _Assignment:
                         f"`{name}` is on the left, so its bounds must be size expressions, and {quoted(span)} is not"
                     )
                     unknown = [self.frame.suggest(index) for index in sorted(end.uses.indices)]
-                    raise self.frame.error(span, problem + (max(unknown, default="") or "; use a guard instead"))
+                    remedy = max(unknown, default="") or "; use a guard instead"
+                    raise self.frame.error(span, problem + self.frame.not_a_size(span.text) + remedy)
                 if write.defines:
                     self.frame.constant(end, span, f"the shape of `{write.target.name.id}`")
             for index in sorted(end.uses.indices):
@@ -159,9 +163,11 @@ class _Assignment:
         names = [name for name in self.survey.indices if name in write.right | counting and name not in write.left]
         if names and op == "=":
             name = labels.shown(names[0])
-            near = suggestion(name, write.left) or self.frame.suggest(name) if len(name) > 1 else ""
+            near = suggestion(name, write.left if len(name) > 1 else ()) or self.frame.suggest(name)
             problem = f"the index `{name}` is not on the left, so it needs a reduction operator"
             remedy = f"write `{quoted(target.span).strip('`')} +=! ...` to sum over it"
+            if target.items is None:
+                remedy += f", or `{target.name.id}({listed(dict.fromkeys(map(labels.shown, names)))}) = ...` to keep it"
             raise self.frame.error(self.survey.indices[names[0]][1], f"{problem}; {remedy}{near}")
         if op.startswith("arg") and len(names) != 1:
             found = f"{len(names)}: {listed(map(labels.shown, names))}" if names else "none"

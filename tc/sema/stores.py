@@ -23,6 +23,17 @@ _COMBINERS: dict[str, Combiner] = {"+=": "add", "*=": "mul", "min=": "min", "max
 _ARG_REDUCERS: dict[str, Reducer] = {"argmin=!": "argmin", "argmax=!": "argmax"}
 
 
+def _undetermined(indices: set[Var], subscripts: Sequence[Expr]) -> set[Var]:
+    """Those that cannot be read off the subscripts in turn, as `b` and then `i` can off `(b, start(b) + i)`."""
+    unknown = set(indices)
+    while True:
+        varying = [[t for t in build.linear(s).terms if unknown.intersection(walk.variables(t))] for s in subscripts]
+        found = unknown.intersection(terms[0] for terms in varying if len(terms) == 1)
+        if not found:
+            return unknown
+        unknown -= found
+
+
 def rebind(frame: Frame, array: Array, span: Span) -> None:
     """Gives a name its new value."""
     name = array.name
@@ -200,13 +211,11 @@ class Store:
 
     def is_injective(self, selections: Sequence[Selection], subscripts: Sequence[Expr]) -> bool:
         indices = {r.index for r in self.free}
-        plain: set[Expr] = set()
-        for subscript in subscripts:
-            varying = [t for t in build.linear(subscript).terms if indices.intersection(walk.variables(t))]
-            plain.update(varying if len(varying) == 1 else ())
-        if indices <= plain or self.frame.session.probing or is_empty([*self.frame.loops, *self.free]):
+        unknown = _undetermined(indices, subscripts)
+        if not unknown or self.frame.session.probing or is_empty([*self.frame.loops, *self.free]):
             return True
-        if proofs.injective(subscripts, self.free, self.frame.loops):
+        fixed = [*self.frame.loops, *(r for r in self.free if r.index not in unknown)]
+        if proofs.injective(subscripts, [r for r in self.free if r.index in unknown], fixed):
             return True
         if self.combiner:
             return False

@@ -4,8 +4,11 @@ import difflib
 from collections.abc import Iterable, Sequence
 
 from tc.diagnostics import Span
+from tc.sema.nodes import Access
+from tc.syntax import tree
 
 _LONGEST_QUOTE = 60
+_INDICES = "ijklmnpqrstuvwxy"
 
 
 def one_slip(a: str, b: str) -> bool:
@@ -40,7 +43,18 @@ def quoted(span: Span) -> str:
 
 def subscripted(name: str, rank: int) -> str:
     """`X(i, j)`"""
-    return f"{name}({listed('ijklmnpqrstuvwxy'[:rank])})"
+    return f"{name}({listed(_INDICES[:rank])})"
+
+
+def with_indices(node: tree.Node, rank: int) -> str:
+    """An element of a value that has axes: `X(0, i)` for `X(0, *)`, and `f(X)(i)` for `f(X)`."""
+    items = node.items if isinstance(node, Access) else ()
+    if sum(isinstance(item, tree.Star) for item in items) != rank or not isinstance(node, Access):
+        return subscripted(quoted(node.span).strip("`"), rank)
+    free = iter(index for index in _INDICES if all(item.span.text != index for item in items))
+    return (
+        f"{node.name}({listed(next(free, 'z') if isinstance(item, tree.Star) else item.span.text for item in items)})"
+    )
 
 
 def typed(dtype: object, shape: Sequence[int]) -> str:

@@ -29,6 +29,14 @@ def source(body):
 
 NEED_NO_SHAPES = {
     "O = relux(X)": "did you mean `relu`",
+    "O = M(r, c)": r"`O\(r, c\) = ...` to keep it",
+    "O(*) = M(0, *) * 2": r"M\(0, i\)",
+    "O(i, j) = mm(M, M)": r"mm\(M, M\)\(i, j\)",
+    "O = M  O(0, *) = 1": "an index in place of each `\\*`",
+    "O = inner(M(0, c), X)": r"`M\(0, c\)` is a scalar.*a view",
+    "T(i) = exp(X(i))  exp = T  O = exp": "hides the built-in",
+    "E = 1  E = 2  O(i) = X(i) where i in 0:E": "written more than once",
+    "T = X(0:N - 9000)  U = T  O(i) = X(k)": "`k` is not on the left",
     "O(i) = sqrtf(X(i))": "did you mean `sqrt`",
     "scale = 2.0  O(i) = X(i) * scael": "did you mean `scale`",
     "O(row) = M(row, col)": r"`col` is not on the left.*O\(row\) \+=!",
@@ -124,6 +132,11 @@ def test_define_refuses_a_header(text, words):
 
 
 NEED_SHAPES = {
+    "O = M  O(r, (int(M(r, 0)) + c) % 2) = M(r, c)": "no element twice",
+    "O(i) +=! at(X, j % N) where j in 0:int(X(i))": r"is read from data.*min\(int",
+    "O(i) = at(X, i + 1) where i in 0:N": "`n` of `X` reaches 5 when i = 4(.|\\n)*in at, called from f",
+    "O = 0.0  for t in 0:N { O += at(X, t - 1) }": "reaches -1 when t = 0",
+    "O(i) +=! M(0, i + k) * X(k)": "0:3 for `M`, with `k` in 0:5",
     "O = X(5)": "`5` of `X` reaches 5.*covers 0:5",
     "O(i) = i > 1 ? X(i + 1) : 0 where i in 1:N": "reaches 5 when i = 4",
     "O(i) = X(i - 1) where i in 0:N": "reaches -1 when i = 0",
@@ -196,6 +209,28 @@ def test_an_error_has_its_position_and_its_calls(run):
         run(text, X)
     assert (caught.value.line, caught.value.column) == (2, 9)
     assert re.search(r"y = X\(7\)\n {12}\^\n.*in a, called from b .*:4:30\n.*in b, called from c", str(caught.value))
+
+
+def test_define_looks_past_a_call_that_it_cannot_follow():
+    text = "def f(float(N) X, def g) -> (O, P) {{ P = g(X)  for t in 0:P.0 {{ }}  require P.0 > 1  {} }}"
+    tc.define(text.format("O(i, j) = P(i, j)"))
+    with pytest.raises(tc.CompileError, match="`k` is not on the left"):
+        tc.define(text.format("O(i) = X(k)"))
+
+
+def test_a_generic_def_is_warned_of_only_for_its_real_types(run):
+    text = "def f<T>(T(N) X) -> O { O(i) = X(i) * (N / 2) }"
+    assert run(text, np.int32([1, 2])).tolist() == [1, 2]
+    with pytest.raises(tc.TCWarning, match="divides integers"):
+        run(text, X)
+
+
+@pytest.mark.parametrize("call", ["at(X(0:2), p(0))", "at(X(p(0):p(0) + 3), 0)"])
+def test_inlined_source_keeps_the_checks_of_a_view(function, run, call):
+    text = function(f"{LIBRARY}def f(float(N) X, int32(1) p) -> O {{ O = {call} }}").inlined(X, np.int32([0]))
+    assert run(text, X, np.int32([1])) == 2
+    with pytest.raises(tc.BoundsError):
+        run(text, X, np.int32([3]))
 
 
 def given_warnings(body):

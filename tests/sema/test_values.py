@@ -260,3 +260,18 @@ def test_calls(function, run, body):
     source = f"{LIBRARY}{MATRIX}{{ {body} }}"
     same(run(source, M), ON_A_MATRIX[body])
     same(function(function(source).inlined(M))(M, backend="reference"), ON_A_MATRIX[body])
+
+
+def test_each_row_is_written_from_its_own_position(run):
+    text = "def f(float(R, C) M, int32(R) start) -> (float(R, 4) O) { O(r, start(r) + c) = M(r, c) }"
+    same(run(text, M, i32([1, 0])), f32([[0, 1, 2, 3], [4, 5, 6, 0]]))
+
+
+def test_an_access_in_the_callee_limits_an_index_whose_range_is_read(run):
+    text = "def f(float(N) X, int32(K) ends) -> O { O(k) +=! at(X, j) where j in 0:ends(k) }"
+    same(run(LIBRARY + text, X, i32([0, 3, 5])), f32([0, 7, 31]))
+
+
+def test_each_row_is_a_ring_with_its_own_position(run):
+    text = "def f(float(R, C) M, int32(R) start) -> (float(R, 4) O) { O(r, (int64(start(r)) + c) % 4) = M(r, c) }"
+    same(run(text, M, i32([3, 0])), f32([[2, 3, 0, 1], [4, 5, 6, 0]]))

@@ -200,6 +200,13 @@ def test_causal_attention_stops_at_the_last_key_that_a_box_sees(agrees, queries)
     np.testing.assert_allclose(tc.define(ATTENTION).f(q, k, v, 5), 1, rtol=1e-5)
 
 
+@pytest.mark.parametrize("axes", ["n,d", "d,n"])
+def test_positions_among_ties_infinities_and_nan(agrees, axes):
+    x = np.random.default_rng(2).choice(np.float32([-np.inf, -1, 1, np.inf]), (43, 43))
+    x[3], x[:, 5], x[7, [20, 11]], x[[30, 9], 13] = -np.inf, np.inf, np.nan, np.nan
+    agrees(f"def f(float(N,N) X) -> (a, b) {{ a(n) argmax=! X({axes})  b(n) argmin=! X({axes}) }}", x)
+
+
 def test_a_row_is_read_in_three_passes():
     assert "in 3 passes" in tc.define(SOFTMAX).f.compile(tc.Spec((8, 100), "float32"), backend="cpu").explain()
 

@@ -32,6 +32,16 @@ class _NarrowPosition(Position):
     def identity(self) -> State:
         return super().identity[0], build.const(I32.limits[1], I32)
 
+    def absorb(self, state: State, batch: Sequence[tuple[Expr, ...]]) -> State:
+        """A lane meets its terms in order, so it never has a tie to settle."""
+        for value, index in batch:
+            best, position = state
+            behind = build.le(best, value) if self.reductions[0].op == "argmin" else build.le(value, best)
+            ahead = build.op("and", build.op("not", behind), build.eq(best, best))
+            take = build.op("or", ahead, build.eq(position, self.identity[1]))
+            state = build.select(take, value, best), build.select(take, index, position)
+        return state
+
     def finish(self, state: State) -> Sequence[Expr]:
         return [build.cast(position, I64) for position in super().finish(state)]
 

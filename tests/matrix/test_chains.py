@@ -187,3 +187,55 @@ def test_large_layers_are_left_apart():
         executable = tc.define(source).f.compile(*specs, backend="cuda", arch="sm_90")
         assert "a block owns" not in executable.source
         assert len(executable.plan["launches"]) >= 2
+
+
+SPELLED = """def f<T>(T(L,D) Q, T(U,D) K, T(U,D) V) -> (O, m) {{
+    S(t,u) +=! Q(t,d) * K(u,d)
+    m(t) max=! {top}
+    z(t) +=! {weight}
+    O(t,e) +=! {term}
+}}"""
+
+
+def guarded_twice(live, is_factor=True):
+    weight = "exp(S(t,u) * 0.25 - m(t))"
+    term = f"({live} ? {weight} : 0) / z(t) * V(u,e)" if is_factor else f"{live} ? {weight} / z(t) * V(u,e) : 0"
+    return SPELLED.format(top=f"{live} ? S(t,u) * 0.25 : -inf", weight=f"{live} ? {weight} : 0", term=term)
+
+
+def sharpened(weight):
+    return SPELLED.format(top="S(t,u)", weight=weight, term=f"{weight} / z(t) * V(u,e)")
+
+
+@pytest.mark.parametrize(
+    ("element", "source"),
+    [
+        ("half", guarded_twice("u <= t")),
+        ("float", guarded_twice("u <= t && t - u < 9", is_factor=False)),
+        ("half", sharpened("exp((S(t,u) - m(t)) / sqrt(D))")),
+        ("float", sharpened("exp2(0.3 * (S(t,u) - m(t)))")),
+    ],
+    ids=["guarded factor", "guarded term", "scaled late", "base 2"],
+)
+def test_other_spellings_of_a_softmax_are_streamed(element, source, draw, agree):
+    executable = agree(source, draw(element, 40, 16), draw(element, 150, 16), draw(element, 150, 16))
+    assert is_one_kernel(executable, "attention streamed")
+
+
+@pytest.mark.parametrize(
+    "source",
+    [guarded_twice("u < t", is_factor=False), sharpened("exp(-0.1 * (S(t,u) - m(t)))")],
+    ids=["an empty row", "a negative scale"],
+)
+def test_what_only_looks_like_a_softmax_is_not_streamed(source, draw, agree):
+    executable = agree(source, draw("float", 16, 8), draw("float", 40, 8), draw("float", 40, 8))
+    assert "attention streamed" not in executable.source
+
+
+def test_computed_weights_are_rounded_for_a_second_product(draw, agree):
+    source = """def f(half(L,D) Q, half(L,D) K, half(L,D) V) -> (O) {
+        S(t,u) +=! Q(t,d) * K(u,d)
+        O(t,e) +=! (u <= t ? fmax(S(t,u), 0) / L : 0) * V(u,e)
+    }"""
+    executable = agree(source, *(draw("half", 70, 16) for _ in range(3)))
+    assert is_one_kernel(executable, "chain streamed") and "mma.sync" in executable.source

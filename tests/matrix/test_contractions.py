@@ -176,3 +176,13 @@ def test_impossible_options_say_why(element, options, reason):
 def test_a_difference_is_taken_before_it_is_summed(draw, agree):
     source = "def f(float(M,K) A, float(N,K) B) -> (O) { O(m,n) +=! A(m,k) - B(n,k) }"
     agree(source, draw("float", 16, 40) + 1e6, draw("float", 16, 40) + 1e6)
+
+
+@pytest.mark.parametrize("element", ["float", "half"])
+def test_a_few_rows_share_one_read_of_a_large_matrix(element, draw, agree):
+    source = "def f<T>(T(M,K) A, T(N,K) B) -> (O) { O(m,n) +=! A(m,k) * B(n,k) }"
+    assert "contraction in tiles" in agree(source, draw(element, 3, 520), draw(element, 515, 520)).source
+
+
+def test_many_parts_are_added_in_one_launch():
+    assert len(plan_of("float32", 64, 1 << 18, 64)["launches"]) == 2

@@ -55,10 +55,10 @@ def accepts(kernel: Kernel) -> bool:
     return len(work.running().passes) == 1
 
 
-def choose(kernel: Kernel, context: Context[Gpu]) -> Mapping:
+def choose(kernel: Kernel, context: Context[Gpu], may_split: bool = True) -> Mapping:
     work = _work(kernel)
     if work and work.monoids and reductions.supports(work):
-        return reductions.choose(work, context)
+        return reductions.choose(work, context, may_split)
     if work and not work.monoids and not any(output.ranges for output in work.outputs):
         return transposes.choose(work, context) or pointwise.choose(work, context)
     return _general(kernel, context)

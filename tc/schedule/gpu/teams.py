@@ -250,7 +250,7 @@ class _Lowering:
         with self.emitter.loop("step", 0, int(math.log2(members)), unroll=0) as step:
             mask = build.op("shl", build.const(stride, I32), step)
             for total in _flat(totals):
-                other = tuple(self.emitter.let(_shuffled(cell, mask), "other") for cell in total.cells)
+                other = tuple(self.emitter.let(shuffled(cell, mask), "other") for cell in total.cells)
                 total.set(total.monoid.merge(total.cells, other))
 
     def _finish(self, totals: Totals) -> None:
@@ -317,6 +317,8 @@ def _kept(now: Sequence[Expr], later: Sequence[Expr]) -> list[Expr]:
     return [node for node in walk.nodes(*later, children=lambda e: () if e in data else e.children) if node in data]
 
 
-def _shuffled(value: Expr, mask: Expr) -> Expr:
+def shuffled(value: Expr, mask: Expr | int) -> Expr:
+    """`value` in the lane whose number differs from this one's in `mask`."""
     carried = build.cast(value, I32) if value.dtype is BOOL else value
-    return build.cast(Intrinsic(SHUFFLE_XOR, (carried, mask), carried.dtype), value.dtype)
+    lanes = build.const(mask, I32) if isinstance(mask, int) else mask
+    return build.cast(Intrinsic(SHUFFLE_XOR, (carried, lanes), carried.dtype), value.dtype)

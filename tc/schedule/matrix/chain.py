@@ -24,10 +24,11 @@ from tc.ir.contraction import (
     unwidened,
 )
 from tc.ir.dtypes import BF16, F16, DType
-from tc.ir.expr import Cast, Check, Const, Expr, Load, Op, Select, Tensor, Var
+from tc.ir.expr import Cast, Check, Expr, Load, Op, Select, Tensor, Var
 from tc.ir.kernel import Kernel, Output
 from tc.ir.program import Range, Reduce, Update, volume
 from tc.schedule.matrix.epilogue import reading
+from tc.schedule.matrix.softmaxes import exponential_of, is_positive, with_mask_inside
 from tc.schedule.monoids import Monoid, monoid_of
 
 _MOST_REDUCTIONS = 8
@@ -39,7 +40,8 @@ _MOST_NODES = 400
 class Softmax:
     top: Var  # stands for the maximum in the outputs
     argument: Expr
-    weight: Var  # stands for `exp(argument - top)`, with the maximum so far
+    sharpness: Expr  # a positive constant
+    weight: Var  # stands for `exp((argument - top) * sharpness)`, with the maximum so far
 
 
 @dataclass(frozen=True)
@@ -109,16 +111,6 @@ def _has_the_shapes(kernel: Kernel) -> bool:
     return bool(along) and len(along) + shapes.count((columns, volume(first.ranges))) >= len(rest)
 
 
-def is_positive(e: Expr) -> bool:
-    """Whether it is a constant above 0, of a moderate size."""
-    match e:
-        case Const(value):
-            return 1e-9 < value < 1e9
-        case Op("sqrt" | "rsqrt" | "mul" | "div", args):
-            return all(map(is_positive, args))
-    return False
-
-
 def _extents(axes: Sequence[Var]) -> list[int]:
     return [a.extent for a in axes]
 
@@ -143,14 +135,8 @@ class _Matcher:
         aligned = [statement for statement in map(self._over_columns, later) if statement]
         if len(aligned) < len(later):
             return None
-        exact = [replace(s, value=self._unrounded(s.value)) for s in aligned]
-        top = next((s for s in exact if self._is_softmax_top(s, exact)), None)
-        if top:
-            result, dtype = Var(top.target.name, top.target.dtype), top.target.dtype
-            self.softmax = Softmax(result, top.value, Var("weight", dtype))
-            self.exponential = "mul", _exponential(top)
-            self.results[top.target] = result
-        if not all(self._take(s) for s in (exact if top else aligned) if s is not top):
+        top, exact = self._find_softmax([replace(s, value=self._unrounded(s.value)) for s in aligned])
+        if not all(map(self._take, exact if top else aligned)):
             return None
         stores = [store for store in map(self._store, outputs) if store]
         if not stores or len(stores) < len(outputs):
@@ -201,10 +187,18 @@ class _Matcher:
 
         return walk.rewrite(value, rule)
 
-    def _is_softmax_top(self, statement: Reduce, others: Sequence[Reduce]) -> bool:
-        if statement.op != "max" or not statement.target.dtype.is_float or self.kernel.inner(statement):
-            return False
-        return _exponential(statement) in walk.nodes(*(other.value for other in others))
+    def _find_softmax(self, statements: Sequence[Reduce]) -> tuple[Reduce | None, list[Reduce]]:
+        """Its maximum, if there is one, and the other statements."""
+        for top in statements:
+            if top.op == "max" and top.target.dtype.is_float and not self.kernel.inner(top):
+                others = [with_mask_inside(s, top, self.first) for s in statements if s is not top]
+                if found := exponential_of(top, [s.value for s in others]):
+                    result, dtype = Var(top.target.name, top.target.dtype), top.target.dtype
+                    self.softmax = Softmax(result, top.value, found.sharpness, Var("weight", dtype))
+                    self.exponential = "mul", found.node
+                    self.results[top.target] = result
+                    return top, others
+        return None, []
 
     def _is_closed(self, *terms: Expr) -> bool:
         """Whether they wait for no reduction along the row."""
@@ -259,10 +253,6 @@ class _Matcher:
         if len(extents) != len(place) or extents != dict(zip(place, _extents(axes))):
             return None
         return reading([output.at(dict(zip(place, axes)))], self.results)[0]
-
-
-def _exponential(top: Reduce) -> Expr:
-    return build.op("exp", build.sub(top.value, build.load(top.target, top.axes)))
 
 
 def _widened(narrow: Expr, wide: DType) -> Expr:

@@ -47,7 +47,7 @@ def choose_sizes(chain: Chain, kernel: Kernel, target: Gpu, options: Options) ->
     matrix = sizes.matrix_type(first, kernel, target, options)
     if second and matrix is F32:
         matrix = None
-    if second and matrix and not _takes_both(chain, matrix):
+    if second and matrix and not _takes_both(chain, kernel, matrix):
         return None
     is_attention = bool(chain.softmax and second)
     if rows < (8 if is_attention else 32) or not 8 <= columns <= _MOST_COLUMNS:
@@ -66,11 +66,12 @@ def choose_sizes(chain: Chain, kernel: Kernel, target: Gpu, options: Options) ->
     return best if busy >= 0.9 or columns * (depth + (extent(second.axes) if second else 0)) <= _SMALL_BLOCK else None
 
 
-def _takes_both(chain: Chain, matrix: DType) -> bool:
+def _takes_both(chain: Chain, kernel: Kernel, matrix: DType) -> bool:
     """Whether the second product fits the first one's matrix units. A softmax's weights may be rounded."""
     assert chain.second
     left, right = chain.second.left, chain.second.right
-    return unwidened(right).dtype is matrix and (chain.is_weighted(left) or unwidened(left).dtype is matrix)
+    may_round = chain.is_weighted(left) or sizes.keeps_only(matrix, kernel, [*chain.first.left, left])
+    return unwidened(right).dtype is matrix and (may_round or unwidened(left).dtype is matrix)
 
 
 def _candidates(chain: Chain, matrix: DType | None, options: Options) -> Iterator[ChainSizes]:

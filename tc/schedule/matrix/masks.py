@@ -15,8 +15,9 @@ from tc.ir.kernel import Kernel
 from tc.ir.program import Reduce, identity
 from tc.poly import nests
 from tc.poly.model import Model
-from tc.schedule.matrix.chain import Chain, is_positive
+from tc.schedule.matrix.chain import Chain
 from tc.schedule.matrix.problem import Point, Problem
+from tc.schedule.matrix.softmaxes import is_harmless, is_positive
 
 _MOST_CONDITIONS = 8
 
@@ -132,7 +133,7 @@ class _Points:
     def __init__(self, varying: Sequence[Var], conditions: Sequence[Expr]) -> None:
         self.model = Model()
         self.points = self.model.where((), conditions)
-        self.unknown = [e for e in self.model.opaque if mentions(e, varying) or not _is_harmless(e)]
+        self.unknown = [e for e in self.model.opaque if mentions(e, varying) or not is_harmless(e)]
 
     @property
     def is_exact(self) -> bool:
@@ -156,9 +157,3 @@ class _Points:
     def is_empty(self, hidden: Sequence[Var]) -> Expr:
         given = self._without(self.model.context, hidden)
         return nests.expression(self.model, given.subtract(self._without(self.points, hidden)).coalesce(), given)
-
-
-def _is_harmless(e: Expr) -> bool:
-    """Whether it may be evaluated outside its guards."""
-    subscripts = [(s.bounds, n) for load in walk.loads(e) for s, n in zip(load.subscripts, load.tensor.shape)]
-    return all(least >= 0 and most < n for (least, most), n in subscripts)

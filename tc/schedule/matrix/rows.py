@@ -12,10 +12,12 @@ from tc.ir.dtypes import F32
 from tc.ir.expr import Expr, Op, Select
 from tc.loops import Array, If, Intrinsic, Primitive
 from tc.schedule.emitter import Emitter, element
-from tc.schedule.matrix.chain import Chain, Softmax, is_positive
+from tc.schedule.gpu.teams import shuffled
+from tc.schedule.matrix.chain import Chain, Softmax
 from tc.schedule.matrix.epilogue import Window
 from tc.schedule.matrix.problem import Point
-from tc.schedule.matrix.tiles import Fragment, assign_all, filled, merge_lanes, shuffled
+from tc.schedule.matrix.softmaxes import is_positive
+from tc.schedule.matrix.tiles import Fragment, assign_all, filled, merge_lanes
 from tc.schedule.matrix.warp_tiles import MMA_HEADER
 
 _FAST_EXP2 = Primitive("tc_fast_exp2", MMA_HEADER)
@@ -33,7 +35,9 @@ class Rows:
         if chain.softmax:  # a rough softmax's scale joins the constant that `exp2` needs anyway
             whole = chain.softmax.argument, build.const(1, chain.softmax.top.dtype)
             self.argument, self.scale = _without_scale(whole[0]) if self.rough else whole
-            self.rate = emitter.let(build.mul(self.scale, math.log2(math.e)), "rate") if self.rough else self.scale
+            self.rate = chain.softmax.sharpness
+            if self.rough:
+                self.rate = emitter.let(build.mul(build.mul(self.scale, self.rate), math.log2(math.e)), "rate")
         self.states = [[filled(emitter, r.result.name, count, e) for e in r.monoid.identity] for r in chain.reductions]
         top = chain.softmax.top if chain.softmax else None
         self.tops = filled(emitter, top.name, count, build.const(-math.inf, top.dtype)) if top else None
@@ -60,7 +64,8 @@ class Rows:
         return values
 
     def _exp(self, x: Expr) -> Expr:
-        return Intrinsic(_FAST_EXP2, (build.mul(x, self.rate),), F32) if self.rough else build.op("exp", x)
+        exponent = build.mul(x, self.rate)
+        return Intrinsic(_FAST_EXP2, (exponent,), F32) if self.rough else build.op("exp", exponent)
 
     def _weigh(self, tile: _Tile, softmax: Softmax, is_plain: Expr, assumed: Point) -> None:
         emitter, layout = self.emitter, self.layout

@@ -14,6 +14,7 @@ from tc.diagnostics import ArgumentError
 from tc.ir import walk
 from tc.ir.contraction import Contraction, extent, mentions, unwidened
 from tc.ir.dtypes import BF16, F16, F32, DType
+from tc.ir.expr import Expr
 from tc.ir.kernel import Kernel
 from tc.options import Gpu, Options
 from tc.schedule.context import Context
@@ -25,6 +26,7 @@ from tc.schedule.matrix.tiles import WARP
 from tc.schedule.matrix.warp_tiles import WarpTiles, instruction_depth
 
 _LEAST_REUSE = 8  # with fewer rows or columns, a trip through shared memory costs more than it saves
+_LARGE_SIDE = 512
 _LENGTHS = (8, 16, 32, 64, 128, 256)
 LOADED_BYTES_A_CYCLE = 64  # by one multiprocessor, as far as it fails to overlap with the arithmetic
 DEVICE_BYTES_A_CYCLE = 2000
@@ -42,13 +44,15 @@ def matrix_type(contraction: Contraction, kernel: Kernel, target: Gpu, options: 
         return None
     operands = [*contraction.left, *contraction.right]
     exact = {unwidened(operand).dtype for operand in operands}
-    # An operand that is computed may be rounded too, if the program keeps all its floats in that type.
-    tensors = [*walk.tensors(*operands), *kernel.stored]
-    kept = {tensor.dtype for tensor in tensors if tensor.dtype.is_float}
     for dtype in (F16, BF16) if target.capability >= 80 else (F16,):
-        if exact == {dtype} or (dtype in exact and kept == {dtype}):
+        if exact == {dtype} or (dtype in exact and keeps_only(dtype, kernel, operands)):
             return dtype
     return F32 if options.tf32 and target.capability >= 80 else None
+
+
+def keeps_only(dtype: DType, kernel: Kernel, operands: Sequence[Expr]) -> bool:
+    """Whether every float that they read or the kernel stores has this type, so that they may be rounded to it."""
+    return {t.dtype for t in (*walk.tensors(*operands), *kernel.stored) if t.dtype.is_float} == {dtype}
 
 
 def has_reuse(contraction: Contraction, matrix: DType | None) -> bool:
@@ -57,7 +61,10 @@ def has_reuse(contraction: Contraction, matrix: DType | None) -> bool:
     slides = any(
         mentions(s, contraction.depth) and mentions(s, (*contraction.rows, *contraction.columns)) for s in subscripts
     )
-    return min(extent(contraction.rows), extent(contraction.columns)) >= _LEAST_REUSE + (slides and not matrix)
+    short, long = sorted(map(extent, (contraction.rows, contraction.columns)))
+    if not slides and short > 1 and min(long, extent(contraction.depth)) >= _LARGE_SIDE:
+        return True  # the large operand is read just once, and that leaves time for the padding
+    return short >= _LEAST_REUSE + (slides and not matrix)
 
 
 def multipliers(

@@ -45,7 +45,8 @@ class Tiled:
             for a, total in zip(accumulations, totals)
         ]
         first = self._nest([Output(p, (), axes, p.value) for p in partials], totals, part)
-        return [first, *basic.choose(self._second_stage(partials, part), self.context).lower()]
+        second = basic.choose(self._second_stage(partials, part), self.context, may_split=False)
+        return [first, *second.lower()]
 
     def _second_stage(self, partials: Sequence[Map], part: Var) -> Kernel:
         """The kernel, with each reduction over the parts instead."""

@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 
 from tc.ir import build, walk
 from tc.ir.build import Linear, Operand
-from tc.ir.dtypes import BOOL, I32, I64, DType
+from tc.ir.dtypes import I64, DType
 from tc.ir.expr import Expr
 from tc.loops import Address, Array, Element, Intrinsic, Primitive
 from tc.schedule.emitter import Emitter, element
-from tc.schedule.gpu.teams import SHUFFLE_XOR
+from tc.schedule.gpu.teams import shuffled
 from tc.schedule.monoids import Monoid
 
 WARP = 32
@@ -27,11 +27,6 @@ def pointer(emitter: Emitter, array: Array, offset: Linear, written: bool = Fals
         return Address(array, offset.expr(), written)
     fixed += Linear({}, offset.constant)
     return Intrinsic(_BEYOND, (Address(array, (offset - fixed).expr(), written), fixed.expr()), I64)
-
-
-def shuffled(value: Expr, mask: int) -> Expr:
-    carried = build.cast(value, I32) if value.dtype is BOOL else value
-    return build.cast(Intrinsic(SHUFFLE_XOR, (carried, build.const(mask, I32)), carried.dtype), value.dtype)
 
 
 @dataclass(frozen=True)

@@ -33,3 +33,22 @@ def test_launches_scratch_and_registers(name):
     if not nvrtc.available():
         pytest.skip("NVRTC is not installed")
     assert {cubin.usage.spill_bytes for cubin in nvrtc.cubins(compiled._plan()).values()} == {0}
+
+
+DEPTHWISE = """def f(half(N,H,H,C) X, half(3,3,C) K) -> (O) {
+    O(n,y,x,c) +=! (r >= 0 && r < H && s >= 0 && s < H) ? X(n,r,s,c) * K(p,q,c) : 0
+        where r = y + p - 1, s = x + q - 1, y in 0:H, x in 0:H }"""
+THIN = "def f(half(M,K) A, half(N,K) B) -> (O) { O(m,n) +=! A(m,k) * B(n,k) }"
+
+
+@pytest.mark.parametrize(
+    ("source", "shapes", "tile"),
+    [
+        (DEPTHWISE, [(32, 56, 56, 128), (3, 3, 128)], "2 along y by 2 along x by 8 along c"),
+        (THIN, [(1 << 18, 256), (3, 256)], "3 along n by 8 along m"),
+    ],
+    ids=["depthwise", "thin"],
+)
+def test_neighbouring_results_share_their_loads(source, shapes, tile):
+    specs = [tc.Spec(shape, "float16") for shape in shapes]
+    assert tile in tc.define(source).f.compile(*specs, backend="cuda", arch="sm_90").source

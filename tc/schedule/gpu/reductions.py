@@ -22,6 +22,7 @@ _KEPT_WORDS = 64  # registers that a thread can give to its share of a row
 _USUAL_WORDS = 32
 _IN_FLIGHT = 4  # vectors that a thread loads before it uses any
 _LARGEST_WINDOW = 25  # positions of a small reduction, such as a filter's, that are unrolled together
+_LARGEST_TILE = 32  # points that one team reduces together
 _LARGEST_UNROLLED = 4000  # nodes in a thread's code for one pass
 _NEAR = 4  # threads whose elements are no further apart than this still share their sectors
 _UNKNOWN_LENGTH = 64  # assumed of a range that is read from data
@@ -99,10 +100,10 @@ class _Shape:
         run, peeled = self._row_run()
         runs, tiling = -(-self.length // run), Tiling.of(self.axes)
         if self.constant and not self.revisits and not peeled and self.work.points * WARP >= self.device_threads:
-            tiling = tiling.grown(self.memory, self.streamed, {}, min(8, self.affordable // run), fixed=0)
-        team = max(
-            _power_of_two(self.length * self.words / _USUAL_WORDS), min(16 if peeled else 8, _power_of_two(runs / 2))
-        )
+            most = min(_LARGEST_TILE, max(8, self.work.points * 128 // self.device_threads), self.affordable // run)
+            tiling = tiling.grown(self.memory, self.streamed, {}, most, fixed=0)
+        share = _USUAL_WORDS * max(1, tiling.size // 8)  # many totals take long to combine
+        team = max(_power_of_two(self.length * self.words / share), min(16 if peeled else 8, _power_of_two(runs / 2)))
         team = min(team, 512 if self.revisits and self.length * self.words <= 512 * self.most_words else 256)
         while tiling.count * team < self.device_threads and 2 * team <= runs and team < (256 if runs < 4096 else 1024):
             team *= 2
@@ -136,7 +137,9 @@ class _Shape:
             most = min(self.options.vector or 16, self.affordable, 4 if self.revisits else 16)
             vector = widest_vector(self.memory, self.operands, self.axes[-1:], most) if self.operands else 1
             tiling = Tiling.of(self.axes, math.gcd(vector, self.axes[-1].extent))
-            spare = min(32, 2 * work.points // self.device_threads, self.affordable // math.prod(window.values()))
+            # The lanes of a vector share their subscripts and guards, which are most of the code.
+            affordable = self.affordable * max(1, tiling.size // 2) // math.prod(window.values())
+            spare = min(_LARGEST_TILE, 2 * work.points // self.device_threads, affordable)
             tiling = tiling.grown(self.memory, self.streamed, window, 0 if self.revisits else spare, fixed=1)
         run, threads, team = math.prod(window.values()), self.options.threads or 256, 1
         # A team may narrow the block to a sector or so of each row, but only when there are too few columns anyway.

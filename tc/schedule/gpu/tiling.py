@@ -18,7 +18,7 @@ from tc.schedule.memory import Memory
 _LONGEST_SIDE = 8
 _WORTHWHILE = 0.93  # a larger tile has to bring the loads for each point down to this share
 _MOST_LOADS = 200  # more would not be tried, and would not fit in registers
-_MOST_ELEMENTS = 96
+_MOST_WORDS = 100
 
 
 @dataclass(frozen=True)
@@ -69,6 +69,7 @@ class Tiling:
         def elements(tiling: Tiling) -> int:
             return distinct_elements(memory, loads, {**window, **dict(zip(tiling.axes, tiling.box))})
 
+        room = _MOST_WORDS * (1 if any(load.dtype.bytes > 2 for load in loads) else 2)
         best = self
         while True:
             larger = [
@@ -76,7 +77,7 @@ class Tiling:
                 for n, a in enumerate(self.axes[: len(self.axes) - fixed])
                 for side in [s for s in range(best.box[n] + 1, _LONGEST_SIDE + 1) if a.extent % s == 0][:1]
             ]
-            costs = {t: n / t.size for t in larger if t.size <= most and (n := elements(t)) <= _MOST_ELEMENTS}
+            costs = {t: n / t.size for t in larger if t.size <= most and (n := elements(t)) <= room}
             if not costs or min(costs.values()) >= _WORTHWHILE * elements(best) / best.size:
                 return best
             best = min(costs, key=costs.__getitem__)

@@ -129,7 +129,7 @@ def _accumulate(emitter: Emitter, monoid: Monoid, ranges: Sequence[Range], point
             even = first.constant and length % step == 0
             count = build.const(step) if even else emitter.let(build.op("min", build.sub(hi, start), step), "count")
             part = Range.between(first.index.name, build.const(0), count)
-            take_block([part, *ranges[1:]], {**point, first.index: build.add(start, part.index)})
+            take_block([part, *ranges[1:]], _extended(point, {first.index: build.add(start, part.index)}))
     return total
 
 

@@ -124,6 +124,11 @@ CASES = {
         lambda: [random(19, 19)],
         "general",
     ),
+    "a very long range beside another": (
+        "def f(float(A, N) X, int n) -> (s) { s +=! X(a, j) where j in 0:n }",
+        lambda: [random(2, 70_000), 66_001],
+        "reduction|general",
+    ),
     "scatter": (
         "def f(int32(N) g, double(N) X) -> (double(9) lo, int64(9) n) { lo(g(i)) min=! X(i)  n(g(i)) +=! 1 }",
         lambda: [random(1000, dtype="int32"), random(1000, dtype="double")],

@@ -33,6 +33,7 @@ ROUNDS = 3  # after the first, which compiles
 TOLERANCE = 1e-3
 MOST_LAUNCHES = 8  # in a block of GPT-2
 
+Clock = Callable[[], float]
 Steps = Callable[[], Iterator[np.ndarray]]  # gives the logits of each token or image
 
 
@@ -51,7 +52,13 @@ def peak_bytes() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
-def measure(load: Callable[[], Steps], *imports: str) -> Run:
+def processor_time() -> float:
+    """Seconds used by this process and by the compilers that it has run."""
+    children = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return time.process_time() + children.ru_utime + children.ru_stime
+
+
+def measure(clock: Clock, load: Callable[[], Steps], *imports: str) -> Run:
     for name in imports:
         importlib.import_module(name)
     imported = peak_bytes()
@@ -60,12 +67,12 @@ def measure(load: Callable[[], Steps], *imports: str) -> Run:
         os.environ["TC_CACHE_DIR"] = cache
         rounds, files = [], []
         for _ in range(1 + ROUNDS):
-            logits, seconds, start = [], [], time.perf_counter()
+            logits, seconds, start = [], [], clock()
             for result in steps():
-                seconds.append(time.perf_counter() - start)
+                seconds.append(clock() - start)
                 logits.append(result)
                 files.append(len(list(Path(cache).rglob("*"))))
-                start = time.perf_counter()
+                start = clock()
             rounds.append(seconds)
     return Run(
         logits=np.stack(logits),
@@ -193,9 +200,10 @@ def error_check(what: str, error: float) -> tuple[bool, str]:
     return error < TOLERANCE, f"{what}: greatest error {error:.1e}"
 
 
-def check_gpt2() -> Iterator[tuple[bool, str]]:
+def check_gpt2(clock: Clock) -> Iterator[tuple[bool, str]]:
     fetch(gpt2.MODEL, "model.safetensors")
-    ours, theirs = alone(measure, tc_gpt2), alone(measure, torch_gpt2, "transformers.models.gpt2.modeling_gpt2")
+    ours = alone(measure, clock, tc_gpt2)
+    theirs = alone(measure, clock, torch_gpt2, "transformers.models.gpt2.modeling_gpt2")
     table(gpt2.MODEL, ours, theirs, "token", f"a prompt of {len(prompt())} tokens")
     yield error_check("logits on cpu", np.abs(ours.logits - theirs.logits).max())
     chosen = ours.logits.argmax(-1).tolist()
@@ -207,9 +215,9 @@ def check_gpt2() -> Iterator[tuple[bool, str]]:
     yield max(counts) <= MOST_LAUNCHES, f"compiles for sm_90; launches in a block, for the prompt and a token: {counts}"
 
 
-def check_resnet() -> Iterator[tuple[bool, str]]:
+def check_resnet(clock: Clock) -> Iterator[tuple[bool, str]]:
     fetch(resnet.MODEL, "model.safetensors")
-    ours, theirs = alone(measure, tc_resnet), alone(measure, torch_resnet, "torch")
+    ours, theirs = alone(measure, clock, tc_resnet), alone(measure, clock, torch_resnet, "torch")
     table(resnet.MODEL, ours, theirs, "image")
     yield error_check("logits on cpu", np.abs(ours.logits - theirs.logits).max())
     yield error_check("one block in the simulator", alone(simulated_resnet_block))
@@ -221,10 +229,11 @@ def main() -> int:
     checks = {"gpt2": check_gpt2, "resnet": check_resnet}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=checks)
-    only = parser.parse_args().only
+    parser.add_argument("--busy", action="store_true", help="count processor time, which other programs disturb less")
+    args = parser.parse_args()
     failures = 0
-    for name in [only] if only else checks:
-        for passed, text in checks[name]():
+    for name in [args.only] if args.only else checks:
+        for passed, text in checks[name](processor_time if args.busy else time.perf_counter):
             print(f"  {'ok' if passed else 'FAILED':<8}{text}", flush=True)
             failures += not passed
     return 1 if failures else 0

@@ -12,7 +12,7 @@ from tc.ir.dtypes import I64
 from tc.ir.expr import Expr, Var, axis
 from tc.ir.program import Range
 from tc.poly.model import Model
-from tc.poly.nests import _Translation
+from tc.poly.nests import Translation
 
 
 @dataclass(frozen=True)
@@ -93,4 +93,4 @@ def _expression(model: Model, function: isl.PwAff) -> Expr:
     """Right wherever the function is defined."""
     tree = isl.AstBuild.from_context(function.domain().params()).expr_from_pw_aff(function.coalesce())
     names = {name: build.cast(symbol, I64) for symbol, name in model.symbols.items()}
-    return _Translation(names, (), lambda point: ()).expr(tree)
+    return Translation(names, (), lambda point: ()).expr(tree)

@@ -59,14 +59,14 @@ def scan(ranges: Sequence[Range], conditions: Sequence[Expr], body: Body) -> lis
         band = band.band_member_set_ast_loop_type(member, isl.ast_loop_type.atomic)
     given = model.as_set(model.context, indices, "point").params()
     tree = isl.AstBuild.from_context(given).node_from_schedule(band.get_schedule())
-    return list(_Translation(_names(model), indices, body).node(tree))
+    return list(Translation(_names(model), indices, body).node(tree))
 
 
 def expression(model: Model, value: isl.PwAff | isl.Set, given: isl.Set) -> Expr:
     """A function of the model's symbols, or a condition on them, wherever they lie in `given`."""
     builder = isl.AstBuild.from_context(given)
     tree = builder.expr_from_set(value) if isinstance(value, isl.Set) else builder.expr_from_pw_aff(value)
-    result = _Translation(_names(model), (), lambda point: ()).expr(tree)
+    result = Translation(_names(model), (), lambda point: ()).expr(tree)
     return build.cast(result, BOOL) if isinstance(value, isl.Set) else result
 
 
@@ -74,7 +74,7 @@ def _names(model: Model) -> dict[str, Expr]:
     return {name: build.cast(symbol, I64) for symbol, name in model.symbols.items()}
 
 
-class _Translation:
+class Translation:
     def __init__(self, names: dict[str, Expr], indices: Sequence[Var], body: Body) -> None:
         self.names, self.indices, self.body = names, indices, body
 

@@ -122,12 +122,18 @@ CASES = {
     "two dependent ranges": (
         "def f(float(N, N) X) -> (s) { s(i) +=! X(j, k) where i in 0:N, j in 0:i, k in i:N }",
         lambda: [random(19, 19)],
-        "general",
+        "row reduction",
+    ),
+    "a long sum inside a loop": (
+        """def f(float(L, N) X, int n) -> (s) {
+            s = 0.0  for t in 0:L { s = s / 2  s += X(t, j) where j in 0:n } }""",
+        lambda: [random(3, 300), 290],
+        "reduction|loop",
     ),
     "a very long range beside another": (
         "def f(float(A, N) X, int n) -> (s) { s +=! X(a, j) where j in 0:n }",
         lambda: [random(2, 70_000), 66_001],
-        "reduction|general",
+        "row reduction",
     ),
     "scatter": (
         "def f(int32(N) g, double(N) X) -> (double(9) lo, int64(9) n) { lo(g(i)) min=! X(i)  n(g(i)) +=! 1 }",

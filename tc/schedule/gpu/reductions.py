@@ -25,7 +25,7 @@ _LARGEST_WINDOW = 25  # positions of a small reduction, such as a filter's, that
 _LARGEST_TILE = 32  # points that one team reduces together
 _LARGEST_UNROLLED = 4000  # nodes in a thread's code for one pass
 _NEAR = 4  # threads whose elements are no further apart than this still share their sectors
-_UNKNOWN_LENGTH = 64  # assumed of a range that is read from data
+_UNKNOWN_LENGTH = 64  # the least that is assumed of a range that is not constant
 
 
 @dataclass(frozen=True)
@@ -38,9 +38,10 @@ class Reduction:
 
 
 def supports(work: Work) -> bool:
-    """Every range is constant, or the only one of its reduction."""
-    simple = all(extents(m) or len(m.ranges) == 1 for m in work.monoids)
-    return simple and all(r.constant for output in work.outputs for r in output.ranges)
+    """No range depends on another, and what is stored has constant ranges."""
+    indices = {r.index for monoid in work.monoids for r in monoid.ranges}
+    ends = [end for monoid in work.monoids for r in monoid.ranges for end in (r.lo, r.hi)]
+    return indices.isdisjoint(walk.variables(*ends)) and all(r.constant for o in work.outputs for r in o.ranges)
 
 
 def _power_of_two(n: float) -> int:
@@ -64,12 +65,10 @@ class _Shape:
         self.work, self.context, self.memory, self.options = work, context, context.memory, context.options
         self.main = max(work.monoids, key=lambda m: volume(m.ranges))
         self.constant = all(map(extents, work.monoids))
-        self.length = max(1, volume(self.main.ranges))
-        if walk.loads(*(end for r in self.main.ranges for end in (r.lo, r.hi))) or self.length >= 1 << 30:
-            self.length = self.length if self.constant else _UNKNOWN_LENGTH
         own = {r.index for r in self.main.ranges}
         self.streamed = [load for load in work.streamed if not own.isdisjoint(walk.variables(load))]
         self.operands = heavy(self.streamed)
+        self.length = max(1, volume(self.main.ranges) if self.constant else self._likely_length())
         self.indices = in_memory_order(self.memory, self.operands, [r.index for r in self.main.ranges])
         self.axes = in_memory_order(self.memory, [*self.operands, *work.accesses(work.outputs)[:1]], work.outer)
         self.revisits = len(work.passes) > 1 or any(output.ranges for output in work.outputs)
@@ -80,6 +79,11 @@ class _Shape:
         self.words = max(1, sum(max(1, load.dtype.bytes // 4) for load in self.operands))
         # A row that is written out again would have to be read twice, which is worth a few more registers.
         self.most_words = _KEPT_WORDS + 16 * any(output.ranges for output in work.outputs)
+
+    def _likely_length(self) -> int:
+        """Of ranges that are known only as the kernel runs: the points probably share out what they read."""
+        largest = max((load.tensor.size for load in self.streamed), default=_UNKNOWN_LENGTH)
+        return min(volume(self.main.ranges), max(_UNKNOWN_LENGTH, largest // self.work.points))
 
     def lies_along_rows(self) -> bool:
         if not self.axes or not self.operands:

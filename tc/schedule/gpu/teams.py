@@ -7,6 +7,7 @@ leaves its states in scratch for a second kernel.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -82,6 +83,7 @@ class _Lowering:
         tile = emitter.let(build.op("min", wanted, tiles - 1), "tile")
         self.points = teams.tiling.points(tile)
         self.known: Known = {}
+        self.spans: dict[Var, tuple[Expr, Expr]] = {}  # start and length, in a pass whose ranges are not constant
         self.sweeps: dict[int, tuple[Sweep, list[Slot]]] = {}
 
     def run(self) -> tuple[Nest, Work | None]:
@@ -132,7 +134,15 @@ class _Lowering:
 
     def _at(self, indices: Sequence[Var], slot: Slot, point: Point) -> Iterator[Point]:
         for position in slot.positions:
-            yield {**point, **coordinates(position, indices)}
+            yield point | (self._spanned(position, indices) if self.spans else coordinates(position, indices))
+
+    def _spanned(self, position: Expr, indices: Sequence[Var]) -> Point:
+        at: Point = {}
+        for index in reversed(indices):
+            start, length = self.spans[index]
+            at[index] = build.add(start, position if index is indices[0] else build.mod(position, length))
+            position = build.div(position, length)
+        return at
 
     def _terms(self, monoid: Monoid, slots: Sequence[Slot], point: Point) -> list[list[State]]:
         """For each slot, the terms at each of its positions."""
@@ -165,18 +175,24 @@ class _Lowering:
 
     def _reduce(self, monoids: Sequence[Monoid], later: Sequence[Expr]) -> Totals:
         totals, ranges = self._accumulators(monoids), monoids[0].ranges
-        if ranges[0].constant:
+        if all(r.constant for r in ranges):
             sweep, rest = self._sweep(ranges)
             self._repeat(totals, build.const(sweep.rounds), lambda into, n: self._absorb(into, sweep.round(n)))
             self._absorb(totals, rest, self.known, later)
             return totals
-        ends = walk.rewrite_all([ranges[0].lo, ranges[0].hi], given=self.points[0])
-        lo, hi = (self.emitter.let(end, "bound") for end in self.emitter.values(ends, dict(self.known)))
-        first, team = build.add(lo, self.member), self.teams.team
-        rounds = self.emitter.let(build.div(build.add(build.sub(hi, first), team - 1), team), "rounds")
-        self._repeat(
-            totals, rounds, lambda into, n: self._absorb(into, [Slot((build.add(first, build.mul(n, team)),))])
-        )
+        emitter, team = self.emitter, self.teams.team
+        for r in ranges:
+            ends = emitter.values(walk.rewrite_all([r.lo, r.hi], given=self.points[0]), dict(self.known))
+            lo = emitter.let(ends[0], "start")
+            self.spans[r.index] = lo, emitter.let(build.op("max", build.sub(ends[1], lo), 0), "length")
+        length = functools.reduce(build.mul, (self.spans[r.index][1] for r in ranges))
+        rounds = emitter.let(build.div(build.add(build.sub(length, self.member), team - 1), team), "rounds")
+
+        def take(into: Totals, n: Expr) -> None:
+            self._absorb(into, [Slot((build.add(self.member, build.mul(n, team)),))])
+
+        self._repeat(totals, rounds, take)
+        self.spans.clear()
         return totals
 
     def _repeat(self, totals: Totals, rounds: Expr, body: Callable[[Totals, Expr], None]) -> None:

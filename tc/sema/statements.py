@@ -166,7 +166,10 @@ class _Assignment:
             near = suggestion(name, write.left if len(name) > 1 else ()) or self.frame.suggest(name)
             problem = f"the index `{name}` is not on the left, so it needs a reduction operator"
             remedy = f"write `{quoted(target.span).strip('`')} +=! ...` to sum over it"
-            if target.items is None:
+            if names[0] not in clauses and not any(names[0] in s.value.uses.indices for s in self.survey.subscripts):
+                problem = f"`{name}` is not a tensor, a scalar or a size here, so it is an index; it is not on the left"
+                remedy = "it would need a reduction operator and a `where` for its range"
+            elif target.items is None:
                 remedy += f", or `{target.name.id}({listed(dict.fromkeys(map(labels.shown, names)))}) = ...` to keep it"
             raise self.frame.error(self.survey.indices[names[0]][1], f"{problem}; {remedy}{near}")
         if op.startswith("arg") and len(names) != 1:

@@ -29,6 +29,7 @@ def source(body):
 
 NEED_NO_SHAPES = {
     "O = relux(X)": "did you mean `relu`",
+    "O = Missing": "`Missing` is not a tensor, a scalar or a size",
     "O = M(r, c)": r"`O\(r, c\) = ...` to keep it",
     "O(*) = M(0, *) * 2": r"M\(0, i\)",
     "O(i, j) = mm(M, M)": r"mm\(M, M\)\(i, j\)",

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import tc
+from tc.runtime import nvrtc
 
 MATMUL = "def f<T>(T(M,K) A, T(N,K) B) -> (C) { C(m,n) +=! A(m,k) * B(n,k) }"
 
@@ -186,3 +187,17 @@ def test_a_few_rows_share_one_read_of_a_large_matrix(element, draw, agree):
 
 def test_many_parts_are_added_in_one_launch():
     assert len(plan_of("float32", 64, 1 << 18, 64)["launches"]) == 2
+
+
+@pytest.mark.parametrize(
+    ("element", "rows", "depth", "columns"),
+    [("bfloat16", 1024, 2048, 2048), ("bfloat16", 2048, 2048, 2048), ("float32", 2000, 777, 3000)],
+)
+def test_tiles_near_the_register_limit_do_not_spill(element, rows, depth, columns):
+    if not nvrtc.available():
+        pytest.skip("NVRTC is not installed")
+    source = """def f<T>(T(M,K) X, T(N,K) W, T(N) c) -> (O) {
+        S(m,n) +=! X(m,k) * W(n,k)  O(m,n) = gelu(S(m,n) + c(n)) }"""
+    specs = [tc.Spec(shape, element) for shape in ((rows, depth), (columns, depth), (columns,))]
+    executable = tc.define(source).f.compile(*specs, backend="cuda", arch="sm_90")
+    assert [cubin.usage.spill_bytes for cubin in nvrtc.cubins(executable._plan()).values()] == [0]

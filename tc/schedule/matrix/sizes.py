@@ -33,6 +33,7 @@ DEVICE_BYTES_A_CYCLE = 2000
 LATENCY = 600  # cycles for a load
 LAUNCH = 4000
 _RUNNERS_UP = 4  # tiles that are tried for one that leaves room for a second block
+_SMALLEST_FED = 64 * 128  # results in a tile; the L2 cache cannot keep the matrix units busy with fewer
 _LONGEST_SUM = 16384  # additions to one running total
 
 _Multiplier = TypeVar("_Multiplier", bound=Multiplier)
@@ -98,7 +99,8 @@ def choose_product(problem: Problem, matrix: DType | None, context: Context[Gpu]
             continue
         steps = problem.depth.tiles(product.depth)
         fitting.append((product, -(-steps // -(-steps // split))))
-        if _leaves_room(product, context.target):
+        is_alone = _blocks(problem, multiplier) * fitting[-1][1] <= context.target.multiprocessors
+        if is_alone or _leaves_room(product, context.target):
             return fitting[-1]
         if len(fitting) == _RUNNERS_UP:
             break
@@ -171,7 +173,9 @@ def _cycles(problem: Problem, multiplier: Multiplier, matrix: DType | None, spli
     waiting = depth / (128 if matrix else 32) * LATENCY
     partials = 8 * split * problem.points * words(contraction) / DEVICE_BYTES_A_CYCLE
     is_idle = _blocks(problem, multiplier) * split < 0.95 * target.multiprocessors
-    doubt = 1 + 0.15 * (split > 1) + 0.2 * is_idle  # a close call goes to one launch that fills the device
+    # A close call goes to one launch that fills the device, and that spares the cache.
+    is_starved = matrix is not None and multiplier.rows * multiplier.columns * words(contraction) < _SMALLEST_FED
+    doubt = 1 + 0.15 * (split > 1) + 0.2 * is_idle + 0.2 * is_starved
     return doubt * (max(busy * stalls, waiting) + (split > 1) * (LAUNCH + partials))
 
 

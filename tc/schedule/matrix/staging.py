@@ -77,7 +77,7 @@ class Staging:
         rounds = -(-self.runs // threads)
         words = 0 if self.asynchronous else sum(-(-self.width * read.dtype.bytes // 4) for read in self.reads)
         is_regular = isinstance(self.value, Load) and self.side.extent % self.layout.length == 0
-        return rounds * words + (rounds // 3 if is_regular else rounds)
+        return rounds * words + (rounds // 3 if is_regular else rounds + 2)
 
     def points(self, position: Expr, k: Expr) -> list[Point]:
         """Of the run that starts there."""

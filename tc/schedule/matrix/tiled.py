@@ -93,8 +93,9 @@ class Tiled:
             store_tile(emitter, outputs, fragment, window, held)
         parts = f", the depth in {self.split} parts" * (self.split > 1)
         description = f"contraction in tiles of {rows}x{columns}x{depth}{parts}: {product}"
-        features = product.needs_arch_features
-        return Nest("contraction", block, thread, emitter.finish(), description, product.resident_blocks, features)
+        # Room for a block that never comes would only cost registers.
+        resident = min(product.resident_blocks, -(-block.extent // self.context.target.multiprocessors))
+        return Nest("contraction", block, thread, emitter.finish(), description, resident, product.needs_arch_features)
 
 
 def _in_bands(tile: Expr, down: int, across: int) -> tuple[Expr, Expr]:

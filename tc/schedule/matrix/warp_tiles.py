@@ -17,6 +17,7 @@ from tc.schedule.matrix.tiles import CHUNK_BYTES, WARP, Fragment, SharedTile, St
 MMA_HEADER = "cuda/mma.cuh"
 SIDE = 16  # rows of one instruction, and columns of two
 _SUFFIXES = {F16: "f16", BF16: "bf16", F32: "tf32"}
+_SWIZZLED_ADDRESSES = 12  # registers; the chunks of a line are no constant distance apart
 _MULTIPLY_ADDS_A_CYCLE = 1280  # of 16 bits, on one multiprocessor
 
 
@@ -51,7 +52,7 @@ class WarpTiles:
 
     @property
     def operand_registers(self) -> int:
-        return (self.down + self.across) // 4
+        return (self.down + self.across) // 4 + _SWIZZLED_ADDRESSES
 
     def cycles(self, products: int) -> float:
         arithmetic = self.rows * self.columns * products * self.dtype.bytes / 2 / _MULTIPLY_ADDS_A_CYCLE

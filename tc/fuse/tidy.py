@@ -121,12 +121,19 @@ def _simplest(statement: Statement, filled: Mapping[Tensor, Expr]) -> Statement:
 
 
 def _known(filled: Mapping[Tensor, Expr], e: Expr) -> Expr | None:
-    """A load of a tensor that holds one constant, or of an empty one, which is never evaluated."""
+    """A load is in bounds wherever it is evaluated: so never in an empty tensor, and at 0 on an axis of length 1."""
     if isinstance(e, Op) and e.name == "detach":  # gradients have been taken by now
         return e.args[0]
-    if not isinstance(e, Load) or e.checked:
+    if not isinstance(e, Load):
         return None
-    return filled.get(e.tensor) if e.tensor.size else build.const(0, e.dtype)
+    tensor = e.tensor
+    value = filled.get(tensor) if tensor.size else build.const(0, e.dtype)
+    if value is None:
+        value = build.load(tensor, (0 if n == 1 else s for s, n in zip(e.subscripts, tensor.shape)))
+    if value is e or not e.checked:
+        return value
+    # The subscripts' own checks must still be made.
+    return build.select(build.both(*(build.le(0, s) for s in e.subscripts if s.checked)), value, 0)
 
 
 def _scaled(term: Expr) -> Expr:

@@ -226,3 +226,12 @@ def test_fusion_loses_no_bounds_check(rest, backend):
 def test_a_crowded_scatter_does_not_drift(backend):
     function = last_def("def f(uint8(N) bin) -> (float(2) H) { H(bin(i)) +=! 0.1 }")
     np.testing.assert_allclose(function(np.ones(400_000, np.uint8), backend=backend), [0, 40_000], rtol=2e-5)
+
+
+@pytest.mark.parametrize("backend", ["simulator", "cpu"])
+def test_an_axis_of_length_one_read_at_a_subscript_from_data(backend):
+    function = last_def("""def f(float(N, U, D) X, int32(K) ids) -> (O) {
+        T(n, u) +=! X(n, u, d)  O(n, k) = T(n, ids(ids(k))) }""")
+    assert_agrees(function, [random(5, 1, 4), np.zeros(4, np.int32)], backend)
+    with pytest.raises(tc.BoundsError):
+        function(random(5, 1, 4), np.int32([0, 0, 9, 0]), backend=backend)

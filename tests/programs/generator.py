@@ -3,6 +3,7 @@
 import itertools
 import math
 import random
+import re
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -196,8 +197,10 @@ class Body:
         term = terms.term(self.arithmetic(dtype), self.random.randint(0, 2), limit)
         return term if dtype == self.arithmetic(dtype) else Term(f"{dtype}({term.text})", term.bound)
 
-    def where(self, terms, *clauses):
-        needed = [i for i in terms.indices if i in terms.explicit or i not in terms.inferred or self.chance(0.2)]
+    def where(self, terms, text, *clauses):
+        # A term that gave an index its range may since have been dropped from the statement's `text`.
+        inferred = {i for i in terms.inferred if re.search(rf"[( ]{i.name}[,)]", text)}
+        needed = [i for i in terms.indices if i in terms.explicit or i not in inferred or self.chance(0.2)]
         clauses = [
             *(f"{i.name} in 0:{i.extent}" for i in needed if i.name not in dict(clauses)),
             *map(" in ".join, clauses),
@@ -209,7 +212,7 @@ class Body:
         terms = Terms(self, indices_for(shape))
         value = self.value(terms, dtype, LIMIT)
         tensor = self.add(dtype, shape, value.bound)
-        self.say(f"{access(tensor.name, names(terms.indices))} = {value.text}{self.where(terms)}")
+        self.say(f"{access(tensor.name, names(terms.indices))} = {value.text}{self.where(terms, value.text)}")
         return tensor
 
     def varying(self, index, outer):
@@ -254,7 +257,7 @@ class Body:
         else:
             tensor = self.add("int32", shape, points(inner)) if op.startswith("arg") else self.add(dtype, shape, bound)
             op += "!"
-        self.say(f"{access(tensor.name, names(outer))} {op} {value.text}{self.where(terms, *clauses)}")
+        self.say(f"{access(tensor.name, names(outer))} {op} {value.text}{self.where(terms, value.text, *clauses)}")
 
     def writable(self):
         found = [t for t in self.tensors if t.writable and t.dtype != "bool"]
@@ -285,7 +288,7 @@ class Body:
         terms = Terms(self, indices, explicit=set(indices))
         value = self.value(terms, tensor.dtype, tensor.cap or LIMIT / 2)
         op = self.random.choice(["=", "=", "=", "+=", "max="])
-        self.say(f"{access(tensor.name, subscripts)} {op} {value.text}{self.where(terms)}")
+        self.say(f"{access(tensor.name, subscripts)} {op} {value.text}{self.where(terms, value.text)}")
         self.written(tensor, value.bound + tensor.bound * (op == "+="))
 
     def scatter(self):
@@ -297,7 +300,7 @@ class Body:
         if subscripts and not conditions:
             value = self.value(terms, tensor.dtype, LIMIT / points(indices) if self.unit.exact else 4)
             op = self.random.choice(["+=", "+=", "max=", "min="])
-            self.say(f"{access(tensor.name, subscripts)} {op} {value.text}{self.where(terms)}")
+            self.say(f"{access(tensor.name, subscripts)} {op} {value.text}{self.where(terms, value.text)}")
             self.written(tensor, tensor.bound + value.bound * points(indices))
 
     def loop(self):
@@ -397,7 +400,7 @@ class Body:
             items[at:at] = [("*", extent) for extent in result.shape]
             tensor = self.add(result.dtype, [extent for _, extent in items], result.bound)
             targets.append(access(tensor.name, [item for item, _ in items]) if terms.indices else tensor.name)
-        self.say(f"{', '.join(targets)} = {text}{self.where(terms)}")
+        self.say(f"{', '.join(targets)} = {text}{self.where(terms, text)}")
 
     def inout_call(self):
         tensor, terms, conditions = self.writable(), Terms(self, []), []

@@ -5,9 +5,8 @@ import pytest
 
 from tests.agreement import last_def
 
-NAMES = (
-    "class threadIdx expf tc_check NULL M_PI __global__ _ok EOF linux λ 行 block thread v_class size_t INT8_MAX".split()
-)
+NAMES = ["class", "threadIdx", "expf", "tc_check", "NULL", "M_PI", "__global__", "_ok", "EOF", "linux", "λ", "行"]
+NAMES += ["block", "thread", "v_class", "size_t", "INT8_MAX"]
 
 
 @pytest.mark.parametrize("backend", ["simulator", "cpu"])

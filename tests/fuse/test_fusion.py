@@ -119,7 +119,8 @@ CASES = {
     "an append": (APPEND, [MATRIX, MATRIX[0] + 1, 3], 1, False),
     "the old row of a cache": (
         APPEND
-        + "def f(inout float(L, D) C, float(D) x, int at) -> (O) { old = C(at, *)  put(C, x, at)  O(d) = old(d) - C(at, d) }",
+        + """def f(inout float(L, D) C, float(D) x, int at) -> (O) {
+            old = C(at, *)  put(C, x, at)  O(d) = old(d) - C(at, d) }""",
         [MATRIX, MATRIX[0] + 1, 3],
         3,
         True,

@@ -24,9 +24,7 @@ _WIDENING = frozenset({"add", "sub", "mul", "div", "mod", "neg", "min", "max"})
 
 def const(value: int | float, dtype: DType = I64) -> Const:
     """`value` converted as a `Cast` would."""
-    if type(value) is int and -4096 <= value <= 4096:
-        return _small(value, dtype)
-    return _converted(value, dtype)
+    return _recent(value, dtype) if type(value) is int else _converted(value, dtype)
 
 
 def _converted(value: int | float, dtype: DType) -> Const:
@@ -41,7 +39,7 @@ def _converted(value: int | float, dtype: DType) -> Const:
     return Const((int(value) - least) % (1 << dtype.bits) + least, dtype)
 
 
-_small = functools.cache(_converted)  # most of the compiler's time goes on making nodes, and most are these
+_recent = functools.lru_cache(512)(_converted)  # most of the compiler's time goes on making nodes, and most are these
 TRUE: Expr = const(True, BOOL)
 FALSE: Expr = const(False, BOOL)
 

@@ -108,7 +108,7 @@ def test_outputs_that_cannot_be_used_are_refused_untouched(program, backend):
             program.flip(x, outputs=(good, other), backend=backend)
     with pytest.raises(tc.ArgumentError, match=r"one array for each of its results \(A, B\)"):
         program.flip(x, outputs=good, backend=backend)
-    with pytest.raises(tc.ArgumentError, match="takes 1 arguments"):
+    with pytest.raises(tc.ArgumentError, match="takes 1 argument, but got 3"):
         program.flip(x, x.copy(), x.copy(), backend=backend)
     assert not room.any()
 

@@ -32,7 +32,7 @@ def line(name: str, row: Mapping[str, Any]) -> str:
         *(_number(times.get(who), 1e6) for who in ("tc", "eager", "compiled")),
         *(f"{ratio:.2f}" for ratio in speedups(row)),
         f"{row['copy'] / times['tc']:.0%}" if row["kind"] in ("memory", "stencil") else "-",
-        f"{row['roofline'] / times['tc']:.0%}",
+        f"{row['roofline'] / times['tc']:.0%}" if row["kind"] != "small" else "-",  # launches bound those
         *(_number(row["wall"][who], 1e6) for who in ("tc", "eager")),
         *(_number(row["first_call"].get(who)) for who in ("tc", "compiled")),
     ]

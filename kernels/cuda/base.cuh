@@ -15,6 +15,9 @@ template <int Bytes> TC_FUNCTION void tc_copy(void* to, const void* from) {
   if (Bytes == 4) *(unsigned*)to = *(const unsigned*)from;
 }
 
+// A plain product of small integers. Left to itself, NVRTC repacks such factors one by one to feed `dp2a`.
+TC_FUNCTION int tc_multiply(int a, int b) { int x; asm("mul.lo.s32 %0, %1, %2;" : "=r"(x) : "r"(a), "r"(b)); return x; }
+
 // The value that the lane `lane ^ mask` holds. The whole warp calls it. T has 32 or 64 bits.
 template <class T> TC_FUNCTION T tc_shuffle_xor(T value, int mask) { return __shfl_xor_sync(0xffffffffu, value, mask); }
 #endif

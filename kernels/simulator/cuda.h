@@ -82,6 +82,7 @@ void* tc_memset(void* to, int byte, __SIZE_TYPE__ bytes) { return __tsan_memset(
 #define TC_INFINITY __builtin_inff()
 #define TC_NAN __builtin_nanf("")
 template <int BYTES> inline void tc_copy(void* to, const void* from) { tc_sim_copy(to, from, BYTES); }
+inline int tc_multiply(int a, int b) { return (int)((unsigned)a * (unsigned)b); }
 template <class T> inline T tc_shuffle_xor(T value, int mask) {
   return tc_sim::bits<T>(tc_sim_shuffle_xor(tc_sim::bits<unsigned long long>(value), mask));
 }

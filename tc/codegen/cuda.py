@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from tc.codegen.expressions import C_TYPES, STATUS_NAME
+from tc.codegen.expressions import ATOM, C_TYPES, STATUS_NAME, Code, ExpressionPrinter
 from tc.codegen.function import FunctionPrinter
-from tc.ir.expr import Op, Var
+from tc.ir.dtypes import I32
+from tc.ir.expr import Expr, Op, Var
 from tc.loops import Address, Barrier, Copy, Declare, For, Instruction, Store
 from tc.options import Options
 
@@ -17,7 +18,20 @@ def compiler_options(options: Options) -> tuple[str, ...]:
     return ("--std=c++17", *(["--use_fast_math"] if options.fast_math else []), "--fmad=false")
 
 
+class _CudaExpressions(ExpressionPrinter):
+    def code(self, e: Expr) -> Code:
+        if isinstance(e, Op) and e.name == "mul" and e.dtype is I32 and all(_is_narrow(arg) for arg in e.args):
+            return Code(f"tc_multiply({', '.join(map(self.text, e.args))})", ATOM, I32)
+        return super().code(e)
+
+
+def _is_narrow(e: Expr) -> bool:
+    return all(abs(end) < 1 << 16 for end in e.bounds)
+
+
 class CudaPrinter(FunctionPrinter):
+    expression_printer = _CudaExpressions
+
     def function(self, name: str) -> str:
         nest = self.nest
         if self.signature.checks:

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import tc
+from tc.runtime import nvrtc
 from tests.agreement import assert_agrees, for_gpu, last_def, random
 
 SOFTMAX = """def f<T>(T(N, D) X) -> (O) {
@@ -174,3 +175,12 @@ def test_addresses_have_64_bits_only_where_they_must():
 
     assert "long long" not in kernel(2**18)
     assert "long long" in kernel(2**20)
+
+
+def test_narrow_products_are_not_repacked():
+    function = last_def("def f(int8(M, K) A, int8(K) x) -> (y) { y(m) +=! A(m, k) * x(k) + 77 * A(m, k) }")
+    args = [random(3, 9, dtype="int8", below=128) * np.int8(-1), random(9, dtype="int8", below=128)]
+    assert_agrees(function, args, "simulator")
+    if not nvrtc.available():
+        pytest.skip("NVRTC is not installed")
+    assert "dp2a" not in for_gpu(function, args).ptx

@@ -101,12 +101,11 @@ def _row_refusal(kernel: Kernel, wide: Sequence[Statement]) -> str | None:
         along = [r.index for r in s.ranges] if isinstance(s, Reduce) else kernel.inner(s)
         operands = [load for load in _streamed(s, along) if load.tensor not in made]
         largest = max(operands, key=lambda load: load.tensor.size, default=None)
-        if largest and (isinstance(s, Reduce) or 8 * largest.tensor.size > s.target.size):
+        from_memory = largest is not None and (isinstance(s, Reduce) or 8 * largest.tensor.size > s.target.size)
+        if largest and from_memory:
             directions.add(_runs_along(largest.subscripts, along))
-        else:
-            largest = None
         # A value that is made from memory may well stay in the kernel, and then its own layout does not matter.
-        if isinstance(s, Map) and (largest is None or s.target in kernel.stored):
+        if isinstance(s, Map) and (s.target in kernel.stored or not from_memory):
             directions.add(_runs_along(s.axes, along))
     if len(directions) > 1:
         return "it runs along the other axis of memory"

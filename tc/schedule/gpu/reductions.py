@@ -54,7 +54,8 @@ def choose(work: Work, context: Context[Gpu], may_split: bool = True) -> Reducti
     if shape.revisits and shape.can_keep(teams):
         return Reduction(replace(teams, unroll=None))
     if may_split:  # a second stage already has the first one's monoids
-        teams = replace(teams, work=(work := work.running()))
+        work = work.running()
+        teams = replace(teams, work=work)
     if may_split and shape.constant and len(work.passes) == 1 and not any(output.ranges for output in work.outputs):
         teams = shape.split(teams)
     return Reduction(teams)

@@ -23,6 +23,7 @@ from tc.schedule.gpu.work import Point, Work, coordinates, distance, heavy, in_m
 
 _SHORTEST_SIDE = 16
 _LONG_SIDE = 64
+_SECTOR = 32  # bytes; neighbours closer than this are fetched together anyway
 _MOST_SHARED_BYTES = 48 * 1024
 
 
@@ -114,7 +115,7 @@ def choose(work: Work, context: Context[Gpu]) -> Transpose | None:
         if harmless(load)
         and not walk.loads(*load.subscripts)
         and load.tensor not in (output.tensor for output in work.outputs)
-        and load.dtype.bytes * (memory.stride(load, order[-1]) or 0) not in range(-31, 32)
+        and load.dtype.bytes * abs(memory.stride(load, order[-1]) or 0) >= _SECTOR
         and min(distance(memory, load, a) for a in order) == 1
     ]
     if not across:

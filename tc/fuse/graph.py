@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from tc.diagnostics import Origin
 from tc.ir import build, walk
-from tc.ir.expr import Expr, Load, Select, Tensor, Var, axis
+from tc.ir.expr import Expr, Load, Tensor, Var, axis
 from tc.ir.program import Call, Carry, Loop, Map, Node, Program, Statement, Update, domain, reads, statements
 
 Step = Statement | Loop
@@ -50,7 +50,7 @@ def reads_all(statement: Statement, load: Load) -> bool:
         return False
     if isinstance(statement, Update) and statement.predicate is not build.TRUE:
         return False
-    certain = walk.nodes(statement.value, children=lambda e: e.children[:1] if isinstance(e, Select) else e.children)
+    certain = walk.nodes(statement.value, children=walk.always_evaluated)
     return load in certain and visits_once(statement, load)
 
 

@@ -38,7 +38,7 @@ def _cost(value: Expr) -> int:
     data: set[Expr] = set()
     cost = 0
     for node in walk.nodes(value, children=lambda e: () if isinstance(e, Load) else e.children):
-        operands = node.children[:1] if isinstance(node, Select) else node.children
+        operands = walk.always_evaluated(node)
         if isinstance(node, Load) or node.dtype.is_float or not data.isdisjoint(node.children):
             data.add(node)
         if isinstance(node, Op | Select) and not data.isdisjoint(operands):

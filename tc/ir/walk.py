@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 
 from tc.ir import build
-from tc.ir.expr import Expr, Load, Tensor, Var
+from tc.ir.expr import Expr, Load, Select, Tensor, Var
 
 
 def nodes(
@@ -22,6 +22,11 @@ def nodes(
             seen.add(node)
             pending.append((node, True))
             pending += [(child, False) for child in reversed(children(node) if children else node.children)]
+
+
+def always_evaluated(node: Expr) -> Sequence[Expr]:
+    """The children that are evaluated whenever the node is: of a `Select`, only its condition."""
+    return node.children[:1] if isinstance(node, Select) else node.children
 
 
 def rewrite_all(

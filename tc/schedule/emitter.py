@@ -249,7 +249,7 @@ class _Evaluation:
         """Those with a side that must not be evaluated unless it is taken."""
         risky: set[Expr] = set()
         lazy: set[Expr] = set()
-        certain = set(walk.nodes(*self.roots, stop=self.done, children=always_evaluated))
+        certain = set(walk.nodes(*self.roots, stop=self.done, children=walk.always_evaluated))
         for node in walk.nodes(*self.roots, stop=self.done):
             if isinstance(node, Select) and not risky.isdisjoint((node.then, node.otherwise)):
                 lazy.add(node)
@@ -347,7 +347,3 @@ class _Evaluation:
             else:
                 trees[node] = node.rebuilt([trees[child] for child in node.children])
         return [trees[side] for side in sides]
-
-
-def always_evaluated(node: Expr) -> Sequence[Expr]:
-    return node.children[:1] if isinstance(node, Select) else node.children

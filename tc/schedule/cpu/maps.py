@@ -14,7 +14,6 @@ from tc.schedule.context import Context
 from tc.schedule.cpu import tiles
 from tc.schedule.cpu.tiles import Point, Span, Tiling
 from tc.schedule.cpu.vectors import VectorEmitter, may_repeat
-from tc.schedule.emitter import always_evaluated
 
 _TRANSPOSE = Primitive("tc_transpose", "cpu/transpose.h")
 _TRANSPOSE_CYCLES = 3.0  # for a vector
@@ -61,7 +60,7 @@ class BoxMap:
         unguarded = [o.value for o in outputs if o.predicate is build.TRUE]
         scattered = [
             load
-            for load in walk.nodes(*unguarded, children=always_evaluated)
+            for load in walk.nodes(*unguarded, children=walk.always_evaluated)
             if isinstance(load, Load)
             and load.dtype.bytes == 4
             and along.most >= emitter.lanes

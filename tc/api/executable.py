@@ -14,8 +14,7 @@ from tc.ir.arguments import ArrayArgument, NumberArgument
 from tc.options import Gpu, Options
 from tc.pipeline import front, plans
 from tc.plan import Plan
-from tc.runtime import nvrtc
-from tc.runtime.launch import nbytes
+from tc.runtime import nvrtc, sizes
 
 
 class Executable:
@@ -64,7 +63,7 @@ class Executable:
     @property
     def scratch_bytes(self) -> int:
         """What a call allocates for temporaries."""
-        return sum(nbytes(buffer) for buffer in self._plan().buffers if buffer.role == "scratch")
+        return sizes.scratch_bytes(self._plan())
 
     @property
     def plan(self) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from tc.plan import Bound, Explanation, Launch, Plan, Repeat
 from tc.runtime import nvrtc
-from tc.runtime.launch import format_bytes, nbytes
+from tc.runtime.sizes import format_bytes, scratch_bytes
 
 
 def explain(name: str, plan: Plan) -> str:
@@ -16,7 +16,7 @@ def explain(name: str, plan: Plan) -> str:
         {kernel: cubin.usage for kernel, cubin in nvrtc.cubins(plan).items()} if on_gpu and nvrtc.available() else {}
     )
     launches = list(_with_loops(plan.launches, ()))
-    scratch = sum(nbytes(buffer) for buffer in plan.buffers if buffer.role == "scratch")
+    scratch = scratch_bytes(plan)
     count = f"{len(launches)} launch{'' if len(launches) == 1 else 'es'}"
     lines = [f"{name} for {plan.arch}: {count}, {format_bytes(scratch) + ' of' if scratch else 'no'} scratch"]
     lines += [f"  temporary {temporary}: {format_bytes(size)}" for temporary, size in plan.temporaries]

@@ -15,7 +15,7 @@ from tc.api.gradients import Gradient
 from tc.api.values import FUNCTIONS, Compilable
 from tc.ir.program import Program
 from tc.options import Options
-from tc.pipeline import front, plans
+from tc.pipeline import front
 from tc.tune import records
 
 
@@ -113,9 +113,7 @@ class Function(Compilable):
         return bind(self.unit, values, specs), values
 
     def _check(self, binding: Binding, values: Sequence[Any]) -> Program:
-        checked = plans.check(self.unit, binding.signature(values))
-        notices.warn_once(checked.warnings, self.unit.script.warned)
-        return checked.program
+        return notices.check(self.unit, binding.signature(values)).program
 
     def __repr__(self) -> str:
         return f"<tc.Function {self.name}({', '.join(self.parameters)}) -> ({', '.join(self.results)})>"

@@ -12,8 +12,9 @@ from tc.diagnostics import BackendError
 from tc.ir.expr import Tensor, Var
 from tc.ir.program import Call, Loop, Program, writes
 from tc.pipeline.front import guarded
-from tc.runtime.launch import Runner, converter, format_bytes, require_room
+from tc.runtime.launch import Runner, converter
 from tc.runtime.places import HOST
+from tc.runtime.sizes import format_bytes, require_room
 
 
 def _inputs(program: Program, positions: Mapping[str, int], values: Sequence[Any]) -> dict[str, Any]:

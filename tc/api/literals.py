@@ -19,8 +19,8 @@ from tc.api.values import OMITTED, Spec
 from tc.diagnostics import ArgumentError
 from tc.ir.dtypes import BF16, DType
 from tc.options import Options
-from tc.runtime.launch import require_room
 from tc.runtime.places import HOST
+from tc.runtime.sizes import require_room
 from tc.sema import Parameter
 
 _SHAPE = re.compile(r"(\d+(?:[x,]\d+)*)(?::(\w+))?")

@@ -9,6 +9,8 @@ from collections.abc import Iterable, Mapping
 from types import FrameType
 
 from tc.diagnostics import TCWarning
+from tc.pipeline import plans
+from tc.pipeline.front import Unit
 
 RECOMPILATION_LIMIT = 32
 _OURS = ("tc", "tensor_comprehensions")
@@ -30,6 +32,13 @@ def warn_once(messages: Iterable[str], given: set[str]) -> None:
         if identity not in given:
             warn(message)
             given.add(identity)
+
+
+def check(unit: Unit, signature: plans.Signature) -> plans.Checked:
+    """The checked program, with its warnings given."""
+    checked = plans.check(unit, signature)
+    warn_once(checked.warnings, unit.script.warned)
+    return checked
 
 
 class Recompilations:

@@ -21,7 +21,6 @@ from tc.api.training import Derived, Training, instance_key
 from tc.api.values import FUNCTIONS, Compilable, Spec
 from tc.ir.program import Program
 from tc.options import Options
-from tc.pipeline import plans
 from tc.pipeline.front import Unit
 from tc.runtime import cache
 
@@ -99,8 +98,7 @@ def _call(
 
     examples = list(map(_example, values))
     signature = bind(unit, examples, specs=True).signature(examples)
-    checked = plans.check(unit, signature)
-    notices.warn_once(checked.warnings, unit.script.warned)
+    checked = notices.check(unit, signature)
     for value, parameter in zip(values, unit.parameters):
         if parameter.name in checked.constants:
             int(value)  # which makes Dynamo guard on it

@@ -48,8 +48,7 @@ class Training:
     """Positions count through the forward program's parameters, and then through its results."""
 
     def __init__(self, unit: front.Unit, signature: plans.Signature, tracked: Sequence[str]) -> None:
-        checked = plans.check(unit, signature)
-        notices.warn_once(checked.warnings, unit.script.warned)
+        checked = notices.check(unit, signature)
         flat = front.flatten(checked.program)
         names = [parameter.name for parameter in unit.parameters]
         wrt = [p for p in flat.parameters if isinstance(p, Tensor) and p.name in tracked]

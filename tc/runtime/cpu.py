@@ -5,7 +5,6 @@ from __future__ import annotations
 import array
 import ctypes
 import functools
-import math
 import os
 import platform
 import re
@@ -16,17 +15,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 from tc import resources
 from tc.diagnostics import BackendError, TCWarning
-from tc.ir.dtypes import DType
 from tc.options import Cpu
 from tc.plan import Bound, Launch, Plan, Pointer, Repeat, Scalar, launches_of
 from tc.runtime import toolchain
+from tc.runtime.sizes import nbytes
 
 _UNIT_CHARACTERS = 20_000  # of kernels in one run of the compiler; a large plan is built by several at once
 _LARGE_BYTES = 4 << 20
-
-
-def available() -> bool:
-    return toolchain.available("c")
 
 
 @functools.cache
@@ -130,8 +125,7 @@ class _Table:
 
 def _large_buffers(plan: Plan) -> list[int]:
     new = [(slot, buffer) for slot, buffer in enumerate(plan.buffers) if buffer.role in ("output", "scratch")]
-    sizes = [(slot, math.prod(buffer.shape) * DType(buffer.dtype).bytes) for slot, buffer in new]
-    large = [(slot, size) for slot, size in sizes if size >= _LARGE_BYTES]
+    large = [(slot, nbytes(buffer)) for slot, buffer in new if nbytes(buffer) >= _LARGE_BYTES]
     return [len(large), *(word for pair in large for word in pair)]
 
 

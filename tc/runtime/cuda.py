@@ -14,8 +14,9 @@ import numpy as np
 from tc.diagnostics import BackendError, Error, InternalError
 from tc.ir.dtypes import BF16, DType
 from tc.options import Gpu
-from tc.plan import Bound, Launch, Plan, Pointer, Repeat, Scalar, TensorMap, launches_of
+from tc.plan import Launch, Plan, Pointer, Repeat, Scalar, TensorMap, launches_of
 from tc.runtime import nvrtc, tensor_maps
+from tc.runtime.executor import trips
 from tc.runtime.launch import Runner
 from tc.runtime.places import Place
 
@@ -139,7 +140,7 @@ class CudaExecutor:
     def _steps_of(self, entries: Sequence[Launch | Repeat], names: Sequence[str]) -> list[_Step]:
         slots = {name: n for n, name in enumerate(names)}
         return [
-            _repeat(entry, self._steps_of(entry.launches, [*names, entry.variable]), slots)
+            _repeat(entry, self._steps_of(entry.launches, [*names, entry.variable]), names)
             if isinstance(entry, Repeat)
             else self._launch(entry, slots)
             for entry in entries
@@ -198,14 +199,9 @@ def _packer(dtype: DType) -> Callable[[Any], Any]:
     return pack
 
 
-def _repeat(repeat: Repeat, body: Sequence[_Step], slots: Mapping[str, int]) -> _Step:
-    def value(bound: Bound, scalars: Sequence[Any]) -> int:
-        if isinstance(bound, int):
-            return bound
-        return sum(factor * (1 if name == "1" else scalars[slots[name]]) for name, factor in bound.items())
-
+def _repeat(repeat: Repeat, body: Sequence[_Step], names: Sequence[str]) -> _Step:
     def step(addresses: Sequence[int], scalars: Sequence[Any], stream: Any) -> None:
-        for variable in range(value(repeat.start, scalars), value(repeat.stop, scalars)):
+        for variable in trips(repeat, dict(zip(names, scalars))):
             inner = [*scalars, variable]
             for inner_step in body:
                 inner_step(addresses, inner, stream)

@@ -1,7 +1,9 @@
-"""What every back end that runs a plan looks like from outside."""
+"""What the back ends that run a plan have in common."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Protocol
+
+from tc.plan import Bound, Repeat
 
 
 class Executor(Protocol):
@@ -9,3 +11,14 @@ class Executor(Protocol):
 
     def __call__(self, addresses: Sequence[int], scalars: Sequence[int | float], stream: int = 0) -> None:
         """`addresses` has the first element of each of `plan.buffers`, and `scalars` each of `plan.scalars`."""
+
+
+def trips(repeat: Repeat, scalars: Mapping[str, int | float]) -> range:
+    """The values of its variable. `scalars` has those of the enclosing repeats too."""
+
+    def value(bound: Bound) -> int:
+        if isinstance(bound, int):
+            return bound
+        return sum(factor * (1 if name == "1" else int(scalars[name])) for name, factor in bound.items())
+
+    return range(value(repeat.start), value(repeat.stop))

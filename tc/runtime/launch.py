@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -12,6 +11,7 @@ from tc.ir.dtypes import F32, F64, I64, U8, DType
 from tc.plan import SCRATCH, STATUS, Buffer, Plan
 from tc.runtime.executor import Executor
 from tc.runtime.places import HOST, Allocator, Place
+from tc.runtime.sizes import format_bytes, nbytes, require_room, too_large
 
 # Takes the arguments followed by any outputs; the address or number that each holds; and `unchecked`. Gives results.
 Runner = Callable[[Sequence[Any], list[Any], bool], list[Any]]
@@ -22,29 +22,6 @@ _HOST_ALIGNMENT = 128  # of scratch; NumPy promises only 16, and vectors should 
 
 def result_buffers(plan: Plan) -> list[Buffer]:
     return [buffer for buffer in plan.buffers if buffer.role == "output" and buffer.name != STATUS]
-
-
-def nbytes(buffer: Buffer) -> int:
-    return math.prod(buffer.shape) * DType(buffer.dtype).bytes
-
-
-def format_bytes(count: int) -> str:
-    power = min(max(count.bit_length() - 1, 0) // 10, 6)
-    return f"{count / 1024**power:.1f} {'KMGTPE'[power - 1]}iB ({count:,} bytes)" if power else f"{count} bytes"
-
-
-def too_large(what: str, size: int, place: Place) -> BackendError:
-    return BackendError(
-        f"cannot allocate {format_bytes(size)} on {place} for {what}. "
-        "Call it on smaller parts of the data, or check that its ranges are the ones you meant."
-    )
-
-
-def require_room(what: str, size: int, place: Place) -> None:
-    """The host would promise more memory than it has, and kill the process when that was used."""
-    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else 1 << 62
-    if size > (memory if place.device is None else 1 << 62):
-        raise too_large(what, size, place)
 
 
 def _allocator(plan: Plan, buffer: Buffer, place: Place) -> Allocator:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import math
-import platform
 import struct
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -13,9 +12,9 @@ import numpy as np
 from tc.diagnostics import InternalError
 from tc.ir.dtypes import DType
 from tc.options import Gpu
-from tc.plan import STATUS, Argument, Bound, Launch, Plan, Pointer, Repeat, Scalar, TensorMap, launches_of
+from tc.plan import STATUS, Argument, Launch, Plan, Pointer, Repeat, Scalar, TensorMap, launches_of
 from tc.runtime import simulator_abi as abi
-from tc.runtime import toolchain
+from tc.runtime.executor import trips
 from tc.runtime.simulator_memory import Mirror
 
 _Scalars = Mapping[str, int | float]
@@ -37,11 +36,6 @@ class SimulatorFault(InternalError):
 def _fault(kind: str, kernel: str, text: str, block: int | None = None, thread: int | None = None) -> SimulatorFault:
     place = f"kernel {kernel}" if block is None else f"kernel {kernel}, block {block}, thread {thread}"
     return SimulatorFault(f"simulator fault ({kind}): {place}: {text}", kind, kernel, block, thread)
-
-
-def available() -> bool:
-    supported = platform.machine() in ("x86_64", "aarch64", "arm64")
-    return supported and toolchain.available("c++")
 
 
 class SimulatorExecutor:
@@ -114,14 +108,8 @@ def _unrolled(entries: Sequence[Launch | Repeat], scalars: _Scalars) -> Iterator
         if isinstance(entry, Launch):
             yield entry, scalars
             continue
-        for value in range(_bound(entry.start, scalars), _bound(entry.stop, scalars)):
+        for value in trips(entry, scalars):
             yield from _unrolled(entry.launches, {**scalars, entry.variable: value})
-
-
-def _bound(bound: Bound, scalars: _Scalars) -> int:
-    if isinstance(bound, int):
-        return bound
-    return sum(factor * (1 if name == "1" else int(scalars[name])) for name, factor in bound.items())
 
 
 def _packed(arg: Argument, memory: Mapping[str, Mirror], scalars: _Scalars) -> bytes:

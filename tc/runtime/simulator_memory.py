@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import ctypes
-import math
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tc.ir.dtypes import DType
+from tc.ir.program import dense_strides
 from tc.plan import Buffer
 from tc.runtime.simulator_abi import READABLE, WRITABLE, Region
 
@@ -23,8 +23,7 @@ class Mirror:
     def __init__(self, buffer: Buffer, address: int) -> None:
         self.buffer = buffer
         self._item = DType(buffer.dtype).bytes
-        dense = [math.prod(buffer.shape[axis + 1 :]) for axis in range(len(buffer.shape))]
-        self._strides = [stride * self._item for stride in buffer.strides or dense]
+        self._strides = [stride * self._item for stride in buffer.strides or dense_strides(buffer.shape)]
         self._shape = [extent if step else min(extent, 1) for extent, step in zip(buffer.shape, self._strides)]
         reaches = [(extent - 1) * step for extent, step in zip(self._shape, self._strides)]
         empty = 0 in buffer.shape

@@ -48,14 +48,6 @@ def find(language: Language) -> Compiler:
     raise BackendError(f"no {language.upper()} compiler was found. Install one (`{install}`), or set {variable}.")
 
 
-def available(language: Language) -> bool:
-    try:
-        find(language)
-    except BackendError:
-        return False
-    return True
-
-
 def _words(command: str) -> list[str]:
     try:
         return [command] if shutil.which(command) else shlex.split(command)

@@ -37,6 +37,5 @@ def test_failures_name_the_remedy(monkeypatch):
         toolchain.find("c++")
     monkeypatch.delenv("CC", raising=False)
     monkeypatch.setenv("PATH", "")
-    assert not toolchain.available("c")
     with pytest.raises(BackendError, match="Install one"):
         toolchain.find("c")

@@ -13,7 +13,7 @@ from tc.ir.arguments import ArrayArgument, NumberArgument
 from tc.ir.dtypes import DType
 from tc.pipeline.front import Argument, Def, Slot, Unit
 from tc.pipeline.plans import Number, Signature
-from tc.runtime import libraries
+from tc.runtime import foreign, libraries
 from tc.runtime.arrays import Array
 from tc.runtime.places import HOST, Place
 
@@ -68,8 +68,8 @@ def is_written(unit: Unit, position: int) -> bool:
 def adopted(unit: Unit, values: Sequence[Any]) -> list[Any]:
     """The values, with arrays of other libraries replaced by views."""
     return [
-        libraries.adopt(value, f"{unit.name}: {label(unit, n)}", is_written(unit, n))
-        if libraries.is_foreign(value)
+        foreign.adopt(value, f"{unit.name}: {label(unit, n)}", is_written(unit, n))
+        if foreign.is_foreign(value)
         else value
         for n, value in enumerate(values)
     ]

@@ -18,7 +18,7 @@ from tc.ir.arguments import ArrayArgument, NumberArgument
 from tc.options import Options
 from tc.pipeline import plans
 from tc.pipeline.front import Unit
-from tc.runtime import libraries
+from tc.runtime import foreign, libraries
 from tc.runtime.launch import Runner
 from tc.tune import records
 
@@ -88,7 +88,7 @@ class Dispatcher:
     ) -> tuple[Runner, tuple[int, ...]]:
         """A runner, and the positions of the constants that it was made for."""
         unit = self._unit
-        if any(map(libraries.is_foreign, values)):
+        if any(map(foreign.is_foreign, values)):
             bind(unit, adopted(unit, values))  # a runner is remembered only for values of the right kinds
             return self._adopting(backend, options), ()
         binding = bind(unit, values)
@@ -135,12 +135,15 @@ class Dispatcher:
 
         def run(values: Sequence[Any], words: list[Any], unchecked: bool) -> list[Any]:
             views = adopted(self._unit, values)
-            returned = self.call(views[:count], None, views[count:] or None, backend, options, unchecked)
+            try:
+                returned = self.call(views[:count], None, views[count:] or None, backend, options, unchecked)
+            finally:
+                foreign.release((value, view) for value, view in zip(values, views) if value is not view)
             if len(values) > count:
                 return list(values[count:])
             results = as_list(returned)
             first = next(value for value, view in zip(values, views) if libraries.reader(type(view)))
-            return [libraries.give_back(r, first) for r in results] if libraries.is_foreign(first) else results
+            return [foreign.give_back(r, first) for r in results] if foreign.is_foreign(first) else results
 
         return run
 

@@ -13,7 +13,7 @@ from tc.api.values import READERS, number
 from tc.ir.arguments import ArrayArgument
 from tc.ir.dtypes import DType
 from tc.pipeline.plans import Checked, Planned
-from tc.runtime import cuda
+from tc.runtime import cuda, devices
 from tc.runtime.launch import Runner, launcher, result_buffers
 from tc.runtime.places import HOST, CupyPlace, Place
 
@@ -43,7 +43,8 @@ def build(found: Checked | Planned, binding: Binding, backend: Backend) -> Runne
     if isinstance(found, Checked):
         run = interpreter.runner(found.program, binding.positions)
     else:
-        execute = backends.executor(backend, found.plan, stage.device)
+        with stage.current("load the kernels"):  # CuPy alone would switch back to GPU 0, and so give it a context
+            execute = backends.executor(backend, found.plan, stage.device)
         run = launcher(found.plan, execute, stage, binding.positions)
     in_place = not moved and stage == binding.home
     if not in_place:
@@ -54,7 +55,7 @@ def build(found: Checked | Planned, binding: Binding, backend: Backend) -> Runne
             direct = launcher(found.plan, execute, stage, binding.positions, first_output=count)
             run = writes.written_directly(direct, run, binding, [b.zeroed for b in result_buffers(found.plan)])
     if stage.device is not None:
-        run = cuda.on_device(run, stage, {array.place for array in binding.arrays.values()})
+        run = devices.on_device(run, stage, {array.place for array in binding.arrays.values()})
     return writes.protected(_reading(run, read) if read else run, binding)
 
 
@@ -89,7 +90,6 @@ def _staged(inner: Runner, binding: Binding, stage: Place, moved: Sequence[int])
         for n in moved:
             if is_written(unit, n):
                 arrays[n].place.assign(values[n], arrays[n].place.fetch(copies[n], stage))
-        stage.release([copies[n] for n in moved])
         return [home.fetch(result, stage) for result in results]
 
     return run

@@ -38,7 +38,7 @@ class TcFunction(torch.autograd.Function):  # type: ignore[misc]
         if seeded := tuple(n for n in training.differentiable if cotangents[n] is not None):
             unit, inputs = training.backward(seeded, afresh=torch.is_grad_enabled())
             values = [*(kept[n] for n in inputs), *(cotangents[n] for n in seeded)]
-            gradients = dict(zip(training.wrt, run(unit, values, False)))
+            gradients = dict(zip(training.wrt, run(unit, values, False)))  # it has no checks to wait for
         return None, *map(gradients.get, range(len(training.arguments)))
 
 

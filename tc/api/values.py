@@ -83,7 +83,7 @@ def number(value: Any) -> Number:
     if type(value) is int:
         return value
     convert = number_type(type(value))
-    return convert(value) if convert else value.item()
+    return convert(value) if convert else libraries.item(value)
 
 
 def _read_number(convert: type[Number], value: Any) -> tuple[Hashable, Number]:

@@ -58,7 +58,6 @@ def copied_out(fresh: Runner, binding: Binding) -> Runner:
         results = fresh(values, words, unchecked)
         for (n, array), result in zip(outputs, results):
             array.place.assign(values[n], array.place.fetch(result, home))
-        home.release(results)
         return list(values[count:])
 
     return run

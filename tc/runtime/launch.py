@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from tc.diagnostics import ArgumentError, BackendError, BoundsError
 from tc.ir.dtypes import F32, F64, I64, U8, DType
 from tc.plan import SCRATCH, STATUS, Buffer, Plan
+from tc.runtime import driver
 from tc.runtime.executor import Executor
 from tc.runtime.places import HOST, Allocator, Place
 from tc.runtime.sizes import format_bytes, nbytes, require_room, too_large
@@ -17,6 +19,7 @@ from tc.runtime.sizes import format_bytes, nbytes, require_room, too_large
 Runner = Callable[[Sequence[Any], list[Any], bool], list[Any]]
 
 _OVERFLOWS = {F32: 2.0**128 - 2.0**103, F64: 2**1024 - 2**970}  # the least that rounds to infinity
+_NO_MEMORY = re.compile("(out of|allocate|not enough) memory")  # in a RuntimeError; "illegal memory access" is not
 _HOST_ALIGNMENT = 128  # of scratch; NumPy promises only 16, and vectors should not straddle cache lines
 
 
@@ -41,9 +44,9 @@ def _allocator(plan: Plan, buffer: Buffer, place: Place) -> Allocator:
         try:
             array, address = allocate()
         except (MemoryError, RuntimeError) as error:
-            if isinstance(error, MemoryError) or "memory" in str(error):  # PyTorch raises RuntimeError
+            if isinstance(error, MemoryError) or _NO_MEMORY.search(str(error)):
                 raise too_large(what, size, place) from error
-            raise BackendError(f"allocating {what} on {place} failed: {error}") from error
+            raise driver.failure(f"allocate {what}, on {place}", error) from error
         return array, address + -address % _HOST_ALIGNMENT if padded else address
 
     return guarded
@@ -99,7 +102,6 @@ def launcher(
             return arrays
         if waits and (verdict := arrays[status].item()):  # type: ignore[index]
             raise BoundsError(plan.failure(verdict))
-        place.release(arrays[kept:])
         return arrays[:kept]
 
     return run

@@ -1,4 +1,4 @@
-"""Recognises the arrays of each library.
+"""Recognises the arrays of NumPy, CuPy and PyTorch.
 
 A *reader* is all that a warm call does with an array. It gives the address, and a key that is equal only for arrays
 that `describe` would describe alike.
@@ -6,7 +6,6 @@ that `describe` would describe alike.
 
 from __future__ import annotations
 
-import importlib
 import sys
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -16,12 +15,9 @@ import numpy as np
 from tc.diagnostics import ArgumentError, BackendError
 from tc.ir.dtypes import DType
 from tc.runtime.arrays import Array
-from tc.runtime.places import HOST, CupyPlace, TorchPlace, numpy_address
+from tc.runtime.places import HOST, CupyPlace, Place, TorchPlace, numpy_address
 
 Reader = Callable[[Any], tuple[Hashable, Any]]
-
-_DLPACK_GPU = (2, 13)  # kDLCUDA, kDLCUDAManaged
-_PROTOCOLS = ("__dlpack__", "__cuda_array_interface__", "__array_interface__", "__array_struct__", "__array__")
 
 
 def _read_numpy(array: Any) -> tuple[Hashable, int]:
@@ -76,69 +72,30 @@ def describe(array: Any, what: str) -> Array:
     assert read is not None
     key, address = read(array)
     if read is not _read_torch:
-        place = HOST if read is _read_numpy else CupyPlace(array.data.device_id)
         dtype = element_type(array.dtype.name, what)
-        return Array(dtype, array.shape, array.strides, address & 15, place, array.dtype.isnative)
+        return Array(dtype, array.shape, array.strides, address & 15, place_of(array), array.dtype.isnative)
     if key is None or array.device.type not in ("cpu", "cuda"):
         found = f"its layout is {array.layout} and its device {array.device}"
         raise ArgumentError(f"{what} must be a dense tensor in the memory of the CPU or a CUDA device, but {found}")
     dtype = element_type(str(array.dtype), what)
     strides = tuple(stride * dtype.bytes for stride in array.stride())
-    place = TorchPlace(array.device.index if array.is_cuda else None)
     tracked = array.requires_grad and sys.modules["torch"].is_grad_enabled()
-    return Array(dtype, tuple(array.shape), strides, address & 15, place, not array.is_neg(), tracked)
+    return Array(dtype, tuple(array.shape), strides, address & 15, place_of(array), not array.is_neg(), tracked)
 
 
-def is_foreign(value: object) -> bool:
-    """Whether it is an array of some other library, which `adopt` can view."""
-    if isinstance(value, np.ndarray | np.generic | type) or reader(type(value)):
-        return False
-    return any(hasattr(value, protocol) for protocol in _PROTOCOLS)
+def place_of(array: Any) -> Place:
+    """Of an array that has a reader."""
+    read = reader(type(array))
+    if read is _read_torch:
+        return TorchPlace(array.device.index if array.is_cuda else None)
+    return CupyPlace(array.data.device_id) if read is _read_cupy else HOST
 
 
-def adopt(array: Any, what: str, writing: bool = False) -> Any:
-    """A foreign array as a NumPy or CuPy array over the same memory."""
-    try:
-        view, writable = _view_on_gpu(array) if _on_gpu(array) else _view_on_host(array)
-    except ImportError as error:
-        remedy = "pip install 'tensor-comprehensions[cuda13]'"
-        raise BackendError(f"{what} is on a GPU, which needs CuPy ({error}): {remedy}") from None
-    except (BufferError, RuntimeError, TypeError, ValueError) as error:
-        raise ArgumentError(f"{what} cannot be read ({error}); convert it to a NumPy, CuPy or PyTorch array") from None
-    # JAX's arrays are immutable, whatever they export.
-    if writing and (not writable or type(array).__module__.startswith("jax")):
-        raise ArgumentError(f"{what} is written to, and this {type(array).__name__} is read-only; pass a writable copy")
-    return view
-
-
-def _on_gpu(array: Any) -> bool:
-    if hasattr(array, "__dlpack_device__"):
-        return array.__dlpack_device__()[0] in _DLPACK_GPU
-    return hasattr(array, "__cuda_array_interface__")
-
-
-def _view_on_gpu(array: Any) -> tuple[Any, bool]:
-    cupy = importlib.import_module("cupy")
-    read_only = getattr(array, "__cuda_array_interface__", {"data": (0, False)})["data"][1]
-    if not hasattr(array, "__dlpack__"):
-        return cupy.asarray(array), not read_only
-    return CupyPlace(array.__dlpack_device__()[1]).from_dlpack(array), not read_only
-
-
-def _view_on_host(array: Any) -> tuple[Any, bool]:
-    if hasattr(array, "__dlpack__"):
-        try:
-            return np.from_dlpack(array), True
-        except (BufferError, RuntimeError):  # NumPy's DLPack has no bfloat16
-            if not any(hasattr(array, protocol) for protocol in _PROTOCOLS[2:]):
-                raise
-    # `__array__` may make a copy, where writes would be lost.
-    return np.asarray(array), hasattr(array, "__array_interface__") or hasattr(array, "__array_struct__")
-
-
-def give_back(result: Any, like: Any) -> Any:
-    """A NumPy or CuPy result in the library of the foreign array `like`, if that follows the array API standard."""
-    if not hasattr(like, "__array_namespace__"):
-        return result
-    namespace = like.__array_namespace__()
-    return namespace.asarray(result) if isinstance(result, np.ndarray) else namespace.from_dlpack(result)
+def item(array: Any) -> Any:
+    """The element of an array of rank 0, as a Python number."""
+    if isinstance(array, np.ndarray) or (place := place_of(array)).device is None:
+        return array.item()
+    with place.current("read a number"):  # CuPy reads on the stream of the current device, whichever the array is on
+        if place.capturing():
+            raise BackendError("a call that reads a number from the GPU cannot be captured; pass a Python number")
+        return array.item()

@@ -11,7 +11,6 @@ import re
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from tc.diagnostics import BackendError, InternalError
@@ -33,7 +32,7 @@ class Usage:
 
 @dataclass(frozen=True)
 class Cubin:
-    path: Path  # named by its content, since CuPy remembers modules by path
+    image: bytes
     usage: Usage
 
 
@@ -85,9 +84,7 @@ def ptx(plan: Plan) -> str:
 def _cubin(source: str, options: Sequence[str]) -> Cubin:
     @functools.cache
     def assembled() -> tuple[bytes, str]:
-        # NVRTC's own cache, which came in 12.9, would skip the assembler and so its report.
-        uncached = ["--no-cache"] if tuple(map(int, version().split("."))) >= (12, 9) else []
-        with _compiled(source, [*options, "--ptxas-options=-v", *uncached]) as program:
+        with _compiled(source, [*options, "--ptxas-options=-v"]) as program:
             return _output(program, "CUBIN"), _log(program)
 
     def report() -> bytes:
@@ -95,13 +92,16 @@ def _cubin(source: str, options: Sequence[str]) -> Cubin:
         return json.dumps([sum(map(int, re.findall(pattern, assembled()[1]))) for pattern in patterns]).encode()
 
     key = [version(), *options, source]
-    path = cache.file(key, ".cubin", lambda target: target.write_bytes(assembled()[0]))
-    return Cubin(path, Usage(*json.loads(cache.data(key, ".usage", report))))
+    image = cache.data(key, ".cubin", lambda: assembled()[0])
+    return Cubin(image, Usage(*json.loads(cache.data(key, ".usage", report))))
 
 
 @contextlib.contextmanager
 def _compiled(source: str, options: Sequence[str]) -> Iterator[Any]:
     library = _library()
+    # NVRTC's own cache would skip the assembler and so its report, and starts CUDA, which no fork survives.
+    if tuple(map(int, version().split("."))) >= (12, 9):
+        options = [*options, "--no-cache"]
     status, program = library.nvrtcCreateProgram(source.encode(errors="replace"), b"kernels.cu", 0, [], [])
     if status:
         raise BackendError(f"NVRTC cannot start: {status.name}")

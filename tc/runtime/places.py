@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import importlib
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +15,7 @@ import numpy as np
 
 from tc.ir.dtypes import BF16, DType
 from tc.ir.program import dense_strides
+from tc.runtime import driver, graph_pools
 
 Allocator = Callable[[], tuple[Any, int]]  # gives a new dense array, and its address
 
@@ -20,6 +23,8 @@ Allocator = Callable[[], tuple[Any, int]]  # gives a new dense array, and its ad
 # `array.ctypes.data`, which alone would cost more than a whole call to a small kernel.
 _pointer_at = ctypes.c_size_t.from_address
 _HEADER = object.__basicsize__
+
+_COPY = "copy an array"
 
 
 def numpy_address(array: np.ndarray[Any, Any]) -> int:
@@ -35,7 +40,23 @@ class Place:
     def __str__(self) -> str:
         return "the host" if self.device is None else f"GPU {self.device}"
 
+    @contextlib.contextmanager
+    def current(self, doing: str) -> Iterator[None]:
+        """Makes a GPU the library's current one, and turns what fails there into a `BackendError`."""
+        if self.device is None:
+            yield
+        else:
+            with driver.attempt(f"{doing} on {self}"), self._switch():
+                yield
+
+    def _switch(self) -> Any:
+        return contextlib.nullcontext()
+
+    def is_current(self) -> bool:
+        return True
+
     def allocator(self, shape: tuple[int, ...], dtype: DType, zeroed: bool) -> Allocator:
+        """On a GPU, it needs the device to be current when it is called."""
         make, kind = np.zeros if zeroed else np.empty, dtype.numpy
 
         def allocate() -> tuple[Any, int]:
@@ -61,12 +82,17 @@ class Place:
         """`array`, which lives in `source`, as one that lives here."""
         if source == self:
             return array
-        if source.device is not None and source.device == self.device:
-            return self.from_dlpack(array)
-        return self.from_numpy(source.to_numpy(array))
+        if source.device is None or source.device != self.device:
+            return self.from_numpy(source.to_numpy(array))
+        # A view would go back to the other library's pool while this one's stream was still using it.
+        with self.current(_COPY), source.current(_COPY):
+            copy = self.plain_copy(self.from_dlpack(array))
+            driver.follow(source.stream(), self.stream())
+        return copy
 
     def assign(self, array: Any, value: Any) -> None:
-        array[...] = value
+        with self.current(_COPY):
+            array[...] = value
 
     def claim(self, array: Any) -> bool:
         """Announces that a kernel will write to the array, and says whether it may."""
@@ -78,9 +104,6 @@ class Place:
     def capturing(self) -> bool:
         """Whether the current stream is recording a CUDA graph."""
         return False
-
-    def release(self, temporaries: list[Any]) -> None:
-        """Told of arrays that are about to be dropped, while queued work may still use them."""
 
 
 HOST = Place()
@@ -96,6 +119,13 @@ class TorchPlace(Place):
     def _device(self) -> Any:
         return self._torch.device("cpu") if self.device is None else self._torch.device("cuda", self.device)
 
+    def _switch(self) -> Any:
+        return self._torch.cuda.device(self.device)
+
+    def is_current(self) -> bool:
+        # PyTorch puts off switching to a device that has no context. Its next allocation may then switch after all.
+        return bool(self._torch.cuda.current_device() == self.device == driver.cupy().cuda.runtime.getDevice())
+
     def allocator(self, shape: tuple[int, ...], dtype: DType, zeroed: bool) -> Allocator:
         # `empty_strided` parses its arguments faster than `empty`.
         make, kind, device = self._torch.empty_strided, getattr(self._torch, dtype.value), self._device
@@ -108,7 +138,8 @@ class TorchPlace(Place):
         return allocate
 
     def to_numpy(self, array: Any) -> np.ndarray[Any, Any]:
-        tensor = array.detach().resolve_neg().cpu()
+        with self.current(_COPY):
+            tensor = array.detach().resolve_neg().cpu()
         if tensor.dtype is self._torch.bfloat16:
             return np.asarray(tensor.view(self._torch.int16).numpy()).view(BF16.numpy)
         return np.asarray(tensor.numpy())
@@ -116,14 +147,18 @@ class TorchPlace(Place):
     def from_numpy(self, array: np.ndarray[Any, Any]) -> Any:
         array = np.require(array, array.dtype.newbyteorder("="), ["C", "W", "A"])
         if array.dtype.name == BF16.value:
-            return self._torch.from_numpy(array.view(np.int16)).view(self._torch.bfloat16).to(self._device)
-        return self._torch.from_numpy(array).to(self._device)
+            tensor = self._torch.from_numpy(array.view(np.int16)).view(self._torch.bfloat16)
+        else:
+            tensor = self._torch.from_numpy(array)
+        with self.current(_COPY):
+            return tensor.to(self._device)
 
     def from_dlpack(self, array: Any) -> Any:
         return self._torch.from_dlpack(array)
 
     def plain_copy(self, array: Any) -> Any:
-        return array.detach().clone(memory_format=self._torch.contiguous_format)
+        with self.current(_COPY):
+            return array.detach().clone(memory_format=self._torch.contiguous_format)
 
     def claim(self, array: Any) -> bool:
         self._torch.autograd.graph.increment_version(array)  # so that autograd notices if it had saved the old value
@@ -139,66 +174,84 @@ class TorchPlace(Place):
         return 0 if self.device is None else self._current_stream(self.device)
 
     def capturing(self) -> bool:
-        return self.device is not None and bool(self._torch.cuda.is_current_stream_capturing())
-
-
-_held_by_graphs: list[Any] = []
+        if not self.stream():
+            return False
+        with self._switch():
+            return bool(self._torch.cuda.is_current_stream_capturing())
 
 
 @dataclass(frozen=True)
 class CupyPlace(Place):
-    """`allocator`, `stream` and `capturing` need the device to be current."""
-
     @functools.cached_property
     def _cupy(self) -> Any:
-        return importlib.import_module("cupy")
+        return driver.cupy()
+
+    def _switch(self) -> Any:
+        return self._cupy.cuda.Device(self.device)
+
+    def is_current(self) -> bool:
+        return bool(self._cupy.cuda.runtime.getDevice() == self.device)
 
     def allocator(self, shape: tuple[int, ...], dtype: DType, zeroed: bool) -> Allocator:
         make, kind = self._cupy.zeros if zeroed else self._cupy.ndarray, dtype.numpy
 
         def allocate() -> tuple[Any, int]:
-            array = make(shape, kind)
+            array = self._new(make, shape, kind)
             return array, array.data.ptr
 
         return allocate
 
+    def _new(self, make: Callable[..., Any], shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
+        stream = self.stream()
+        if stream and driver.capturing(stream):
+            with graph_pools.allocating(stream):
+                return make(shape, dtype)
+        return make(shape, dtype)
+
     def to_numpy(self, array: Any) -> np.ndarray[Any, Any]:
-        with array.device:
+        with self.current(_COPY):
             return np.asarray(array.get())
 
     def from_numpy(self, array: np.ndarray[Any, Any]) -> Any:
-        with self._cupy.cuda.Device(self.device):
-            return self._cupy.asarray(np.require(array, array.dtype.newbyteorder("="), ["C", "A"]), blocking=True)
+        dense = np.require(array, array.dtype.newbyteorder("="), ["C", "A"])
+        with self.current(_COPY):  # at rank 0, CuPy would fill instead of copying, and lose the sign of -0.0
+            return self._cupy.asarray(dense.reshape(-1), blocking=True).reshape(array.shape)
 
     def from_dlpack(self, array: Any) -> Any:
-        with self._cupy.cuda.Device(self.device):
-            return self._cupy.from_dlpack(array)
+        return self._cupy.from_dlpack(array)
 
     def plain_copy(self, array: Any) -> Any:
-        with array.device:
-            if not any(n % array.itemsize for n in (array.data.ptr, *array.strides)):
-                return array.copy(order="C")
-            # CuPy's own kernels fault on elements that are not aligned, so the bytes are moved one by one.
-            shape, strides = (*array.shape, array.itemsize), (*array.strides, 1)
-            raw = self._cupy.ndarray(shape, np.uint8, array.data, strides)
-            return raw.copy(order="C").view(array.dtype).reshape(array.shape)
+        with self.current(_COPY):
+            copy = self._new(self._cupy.ndarray, array.shape, array.dtype)
+            self.assign(copy, array)
+        return copy
 
     def assign(self, array: Any, value: Any) -> None:
-        with array.device:
+        with self.current(_COPY):
+            if isinstance(value, self._cupy.ndarray) and not (_aligned(array) and _aligned(value)):
+                array, value = self._bytes_of(array), self._bytes_of(value)  # CuPy's own kernels would fault
             array[...] = value
+
+    def _bytes_of(self, array: Any) -> Any:
+        return self._cupy.ndarray((*array.shape, array.itemsize), np.uint8, array.data, (*array.strides, 1))
 
     def claim(self, array: Any) -> bool:
         return True
 
     def stream(self) -> int:
-        pointer: int = self._cupy.cuda.get_current_stream(self.device).ptr
-        return pointer
+        handle: int = self._cupy.cuda.get_current_stream(self.device).ptr
+        return handle
 
     def capturing(self) -> bool:
-        stream = self._cupy.cuda.get_current_stream(self.device)
-        return bool(stream.ptr and stream.is_capturing())
+        return driver.capturing(self.stream())
 
-    def release(self, temporaries: list[Any]) -> None:
-        # Unlike PyTorch's, CuPy's pool would hand out memory that a graph uses each time it is replayed.
-        if self.capturing():
-            _held_by_graphs.extend(temporaries)
+
+def _aligned(array: Any) -> bool:
+    return not any(n % array.itemsize for n in (array.data.ptr, *array.strides))
+
+
+def capturing_on(device: int) -> bool:
+    """Whether this thread is recording a CUDA graph there, through either library."""
+    torch = sys.modules.get("torch")
+    through_torch = torch is not None and torch.cuda.is_initialized() and TorchPlace(device).capturing()
+    return through_torch or CupyPlace(device).capturing()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import sys
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,7 @@ import numpy as np
 from tc.diagnostics import BackendError
 from tc.ir.dtypes import DType
 from tc.plan import TensorMap
+from tc.runtime import driver
 
 _BYTES = 128  # the size of a CUtensorMap, and its alignment
 _SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}  # CUtensorMapSwizzle
@@ -23,7 +23,7 @@ _NOT_INTERLEAVED, _PROMOTE_128_BYTES, _ZERO_FILL = 0, 2, 0
 @functools.cache
 def _encoder() -> Any:
     try:
-        encode = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1").cuTensorMapEncodeTiled
+        encode = driver.library().cuTensorMapEncodeTiled
     except (OSError, AttributeError) as error:
         raise BackendError(f"this driver has no tensor maps ({error}); update it, or leave wgmma off") from None
     encode.argtypes = [ctypes.c_void_p, ctypes.c_int, ctypes.c_uint32, *[ctypes.c_void_p] * 5, *[ctypes.c_int] * 4]

@@ -1,11 +1,15 @@
 """What only a device can show: streams, graphs, pools and the arrays that live there."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
 
 import tc
+from tc.api import dispatch
+from tc.runtime import modules
 
 pytestmark = pytest.mark.gpu
 
@@ -26,6 +30,16 @@ def program():
 @pytest.fixture
 def cupy():
     return pytest.importorskip("cupy")
+
+
+@pytest.fixture
+def delay(cupy):
+    """Fills an array with ones, slowly."""
+    kernel = cupy.ElementwiseKernel(
+        "", "float32 x", "for (auto t = clock64(); clock64() - t < 200000000;); x = 1", "wait"
+    )
+    kernel(cupy.empty(32, np.float32))
+    return kernel
 
 
 @pytest.fixture
@@ -72,10 +86,7 @@ def test_torch_side_stream(program, cuda):
         assert z.min().item() == 3
 
 
-def test_cupy_side_stream(program, cupy):
-    delay = cupy.ElementwiseKernel(
-        "", "float32 x", "for (auto t = clock64(); clock64() - t < 200000000;); x = 1", "wait"
-    )
+def test_cupy_side_stream(program, cupy, delay):
     x = cupy.zeros(32, np.float32)
     program.axpy(2.0, x, x)
     cupy.cuda.Device().synchronize()
@@ -104,18 +115,75 @@ def test_torch_graph(program, cuda):
     torch.testing.assert_close(out, a**4)
 
 
-def test_cupy_graph_keeps_its_scratch(program, cupy):
+def test_torch_graph_with_a_cupy_argument(program, cuda, cupy):
+    x, y, graph = torch.ones(64, device="cuda"), cupy.ones(64, np.float32), cuda.CUDAGraph()
+    program.axpy(2.0, x, y)
+    with cuda.graph(graph):
+        out = program.axpy(2.0, x, y)
+    y += 1
+    graph.replay()
+    assert out.tolist() == [4] * 64
+
+
+def test_torch_graph_of_an_unchecked_gradient(program, cuda):
+    at, graph, side = torch.tensor([1, 1, 3], dtype=torch.int32, device="cuda"), cuda.CUDAGraph(), cuda.Stream()
+
+    def step():
+        x = torch.ones(4, device="cuda", requires_grad=True)
+        return torch.autograd.grad(program.gather(x, at, unchecked=True).sum(), x)[0]
+
+    side.wait_stream(cuda.current_stream())
+    with cuda.stream(side):
+        step()
+    with cuda.graph(graph):
+        gradient = step()
+    graph.replay()
+    assert gradient.tolist() == [0, 2, 0, 1]
+
+
+@pytest.mark.parametrize("mode", ["Relaxed", "ThreadLocal", "Global"])
+def test_cupy_graph_keeps_its_scratch_and_dropped_results(program, cupy, mode):
     with cupy.cuda.Stream(non_blocking=True) as stream:
         a = cupy.eye(64, dtype=np.float32)
         program.chain(a)
-        stream.begin_capture()
-        out = program.chain(a)
+        stream.begin_capture(getattr(cupy.cuda.runtime, f"streamCaptureMode{mode}"))
+        out = program.chain(program.chain(a))
         graph = stream.end_capture()
         bystanders = [cupy.zeros_like(a) for _ in range(8)]
         a *= 2
         graph.launch(stream)
-        assert_array_equal(out.get(), a.get() ** 4)
+        assert_array_equal(out.get(), a.get() ** 16)
         assert not any(array.any() for array in bystanders)
+
+
+def test_unloading_spares_queued_launches_and_graphs(cupy, delay, monkeypatch):
+    monkeypatch.setattr(dispatch, "MOST_RUNNERS", 1)
+    monkeypatch.setattr(modules, "MOST_IDLE", 1)
+    axpy = tc.define(SOURCE.replace("axpy", "unloaded")).unloaded
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        x = cupy.zeros(32, np.float32)
+        axpy(2.0, x, x)
+        stream.begin_capture()
+        replayed = axpy(2.0, x, x)
+        graph = stream.end_capture()
+        queued = [axpy(2.0, delay(x)[:n], x[:n]) for n in range(1, 6)]
+        graph.launch(stream)
+        assert [z.get().tolist() for z in (*queued, replayed)] == [[3] * n for n in (1, 2, 3, 4, 5, 32)]
+
+
+def test_a_new_thread(program, cupy):
+    x = cupy.ones(100, np.float32)
+    program.axpy(2.0, x, x)
+    with ThreadPoolExecutor(1) as thread:
+        z = thread.submit(tc.define(SOURCE).axpy, 2.0, x, x).result()
+    assert z.get().sum() == 300
+
+
+def test_elements_that_are_not_aligned(program, cupy):
+    raw = cupy.zeros(128, np.uint8)
+    odd = cupy.ndarray(8, np.float32, raw.data + 1, (9,))
+    program.add(odd, cupy.arange(8, dtype=np.float32))
+    assert_array_equal(np.ndarray(8, np.float32, raw.get(), 1, (9,)), np.arange(8))
 
 
 def test_a_device_that_is_not_current(program, cupy):
@@ -127,7 +195,13 @@ def test_a_device_that_is_not_current(program, cupy):
     assert (z.device.id, cupy.cuda.runtime.getDevice(), z.get().sum()) == (1, 0, 300)
 
 
-def test_arrays_known_only_by_their_interface(program, cupy):
-    x = cupy.ones(100, np.float32)
-    foreign = type("Foreign", (), {"__cuda_array_interface__": x.__cuda_array_interface__})()
-    assert program.axpy(2.0, foreign, foreign).sum() == 300
+def test_arrays_known_only_by_their_interface(program, cupy, delay):
+    x, y = cupy.zeros(32, np.float32), cupy.ones(32, np.float32)
+    program.add(x, y)
+    cupy.cuda.Device().synchronize()
+    with cupy.cuda.Stream(non_blocking=True) as theirs:
+        x.fill(0)
+        foreign = type("Foreign", (), {"__cuda_array_interface__": delay(x).__cuda_array_interface__})()
+    program.add(foreign, y)
+    assert not theirs.done, "the call synchronised"
+    assert_array_equal(x.get(stream=theirs), np.full(32, 2))

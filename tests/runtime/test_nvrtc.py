@@ -23,7 +23,7 @@ def plan(arch="sm_90", options=(), **kernels):
 
 def test_each_kernel_gets_a_cubin_and_a_report():
     cubins = nvrtc.cubins(plan(options=("--maxrregcount=24",), swap=SHARED, crowded=CROWDED))
-    assert {cubin.path.read_bytes()[:4] for cubin in cubins.values()} == {b"\x7fELF"}
+    assert {cubin.image[:4] for cubin in cubins.values()} == {b"\x7fELF"}
     swap, crowded = cubins["swap"].usage, cubins["crowded"].usage
     assert (swap.shared_bytes, swap.spill_bytes, crowded.registers) == (256, 0, 24)
     assert crowded.spill_bytes > 0

@@ -3,35 +3,41 @@
 This leans on CuPy's internals, so all of it is here. The scenarios run in one subprocess, which is this file.
 """
 
+import contextlib
 import ctypes
+import gc
 import importlib.util
+import itertools
 import json
 import os
 import struct
 import subprocess
 import sys
 import traceback
+import weakref
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import tc
 from tc.plan import Buffer, Launch, Plan, Pointer, Repeat, Scalar, TensorMap
-from tc.runtime import cuda, nvrtc, toolchain
-from tc.runtime.places import CupyPlace
+from tc.runtime import cuda, devices, modules, nvrtc, toolchain
+from tc.runtime.places import HOST, CupyPlace, TorchPlace
 
 HERE = Path(__file__).parent
 SCENARIOS = {}
+RECORDED = """getDevice getDeviceCount setDevice streamIsCapturing malloc memset memcpy memcpyAsync pointerGetMemoryType
+eventCreateWithFlags eventRecord streamWaitEvent streamSynchronize deviceSynchronize deviceGetAttribute"""
 RUNTIME = {
-    **{name: name for name in ("getDevice", "getDeviceCount", "setDevice", "streamIsCapturing", "malloc")},
-    **{name: name for name in ("memset", "memcpy", "eventCreateWithFlags", "eventRecord", "streamWaitEvent")},
+    **{name: name for name in RECORDED.split()},
     "memsetAsync": "memset",
-    "memcpyAsync": "memcpy",
     "hostAlloc": "malloc",
-    "pointerGetMemoryType": "pointerGetMemoryType",
-    **dict.fromkeys(["_ensure_context", "free", "freeHost", "streamSynchronize", "eventDestroy"], "ignored"),
+    "_ensure_context": "ensureContext",
+    **dict.fromkeys(["free", "freeHost", "eventDestroy"], "ignored"),
 }
 
 
@@ -60,17 +66,45 @@ class Driver:
 
         # Other modules copy these pointers when they are imported, so this must come before `import cupy`.
         runtime = importlib.import_module("cupy_backends.cuda.api.runtime")
+        self._attributes = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_ssize_t)(
+            lambda address: runtime.PointerAttributes(self.owner, address, 0, 2)
+        )
+        self._query = ctypes.PYFUNCTYPE(ctypes.py_object)(lambda: 0 if self.idle else 600)
+        stand_ins = {name: self.library[f"tc_{stand_in}"] for name, stand_in in RUNTIME.items()}
+        stand_ins |= {"pointerGetAttributes": self._attributes, "eventQuery": self._query}
         repoint = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_void_p)
-        for name, stand_in in RUNTIME.items():
-            pointer = ctypes.cast(self.library[f"tc_{stand_in}"], ctypes.c_void_p)
-            repoint(("PyCapsule_SetPointer", ctypes.pythonapi))(runtime.__pyx_capi__[name], pointer)
-        runtime.getDevice = self.library.tc_getDevice
-        runtime.deviceGetAttribute = lambda attribute, device: {75: 9 - device, 76: 0, 16: 132}[attribute]
+        for name, stand_in in stand_ins.items():
+            repoint(("PyCapsule_SetPointer", ctypes.pythonapi))(
+                runtime.__pyx_capi__[name], ctypes.cast(stand_in, ctypes.c_void_p)
+            )
+        runtime.getDevice, runtime.setDevice = self.library.tc_getDevice, self.set_device
+        runtime.deviceGetAttribute = self.library.tc_deviceGetAttribute
         self.cupy = importlib.import_module("cupy")
 
     def reset(self):
         self.launches, self.loads, self.order, self.layout, self.effect = [], [], [], "", None
-        self.set(device=0, capturing=0, launch_error=0)
+        self.owner, self.idle = 0, True  # the device of any address that is looked up, and whether events are done
+        self.set(capturing=0, launch_error=0)
+        self.set_device(0)
+
+    def set_device(self, device):
+        ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_int)(("tc_setDevice", self.library))(device)
+
+    def get(self, name):
+        return ctypes.c_int.in_dll(self.library, name).value
+
+    @contextlib.contextmanager
+    def capture(self, stream):
+        self.set(capturing=stream, capture=self.get("capture") + 1)
+        try:
+            yield
+        finally:
+            self.set(capturing=0)
+
+    def calls(self, *kinds):
+        """Those of some kinds since this was last asked, each with its stream."""
+        found, self.order = [call for call in self.order if call[0] in kinds], []
+        return found
 
     def set(self, **variables):
         for name, value in variables.items():
@@ -78,7 +112,7 @@ class Driver:
 
     def _listen(self, call, data):
         if call == b"load":
-            self.loads.append(Path(os.fsdecode(ctypes.string_at(data))).read_bytes()[:4])
+            self.loads.append(ctypes.string_at(data, 4))
         elif call != b"launch":
             self.order.append((call.decode(), ctypes.c_ssize_t.from_address(data).value))
         else:
@@ -124,8 +158,55 @@ def layout_of(executable):
     return " ".join(formats.get(arg.get("dtype"), "P") for arg in executable.plan["launches"][0]["args"])
 
 
+@contextlib.contextmanager
+def elsewhere(driver, stream):
+    """GPU 1 has this stream, while GPU 0 is current."""
+    with driver.cupy.cuda.Device(1), driver.stream(stream), driver.cupy.cuda.Device(0):
+        yield
+
+
+def on_gpu_1(driver, shape, dtype=np.float32):
+    with driver.cupy.cuda.Device(1):
+        return driver.cupy.zeros(shape, dtype)
+
+
+class Interfaced:
+    """Another library's array, which owns its memory and names its stream."""
+
+    def __init__(self, array, stream):
+        self.array, self.__cuda_array_interface__ = array, {**array.__cuda_array_interface__, "stream": stream}
+
+
+class Exported:
+    """Another library's array, known only by DLPack."""
+
+    def __init__(self, array):
+        self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+
+
+class Other(CupyPlace):
+    """A second library, on stream 88."""
+
+    def stream(self):
+        return 88
+
+
+EVENTS = ("record", "wait", "launch", "synchronize")
+ADD = "def add(inout float(N) X, float(N) Y) -> () { X(i) += Y(i) }"
 AXPY = "def axpy(float a, float(N) X, float(N) Y) -> (Z) { Z(i) = a * X(i) + Y(i) }"
+RAMP = "def ramp(float(N) X, int count) -> (Y) { Y(i) = X(0) + i where i in 0:count }"
 GATHER = "def gather(float(N) X, int32(M) at) -> (Y) { Y(m) = X(at(m)) }"
+
+
+@scenario
+def compiling_leaves_the_driver_alone(driver):
+    """NVRTC looks for it once in a process, so this comes first."""
+    starts = driver.get("starts")
+    source = f'extern "C" __global__ void k{os.urandom(8).hex()}() {{}}'  # in no cache
+    plan = Plan("sm_90", source, (("k", ""),), (), (), (), ())
+    assert ".entry" in nvrtc.ptx(plan)
+    assert nvrtc.cubins(plan)["k"].usage.registers > 0
+    assert driver.get("starts") == starts
 
 
 @scenario
@@ -162,7 +243,7 @@ def large_shared_memory_is_allowed_on_each_device_and_never_taken_back(driver):
 
     for device in (0, 1):
         large, small = executor(200_000, device), executor(60_000, device)
-        driver.set(device=device)
+        driver.set_device(device)
         large([0, 0], [])
         small([0, 0], [])
     assert [(seen.device, seen.sizes[6]) for seen in driver.launches] == [
@@ -193,9 +274,9 @@ def a_call_uses_the_arrays_device_and_current_stream(driver):
     with driver.cupy.cuda.Device(1):
         x = driver.cupy.empty(9, np.float32)
         compiled = axpy.compile(1.5, x[1:], x[:8])
-        driver.stream(55).use()
     driver.layout = layout_of(compiled)
-    z = axpy(1.5, x[1:], x[:8])
+    with elsewhere(driver, 55):
+        z = axpy(1.5, x[1:], x[:8])
     (seen,) = driver.launches
     assert (seen.device, seen.stream, z.device.id, driver.library.tc_getDevice()) == (1, 55, 1, 0)
     assert pointers(compiled, seen.args) == {"a": 1.5, "X": x.data.ptr + 4, "Y": x.data.ptr, "Z": z.data.ptr}
@@ -244,51 +325,256 @@ def the_status_starts_at_zero_and_is_read_unless_unchecked(driver):
 
 
 @scenario
-def a_capture_never_waits_and_keeps_its_temporaries(driver):
+def a_capture_never_waits(driver):
+    gather, x, at = tc.define(GATHER).gather, driver.cupy.empty(4, np.float32), driver.cupy.empty(2, np.int32)
+    ramp, count = tc.define(RAMP).ramp, driver.cupy.zeros((), np.int32)
+    with driver.stream(66), driver.capture(66):
+        with pytest.raises(tc.BackendError, match="unchecked=True"):
+            gather(x, at)
+        with pytest.raises(tc.BackendError, match="pass a Python number"):
+            ramp(x, count)
+        with pytest.raises(tc.BackendError, match="keep its arrays on the GPU"):
+            gather(x, at, backend="reference")
+    assert not driver.calls("launch", "copy", "synchronize")
+
+
+@scenario
+def a_capture_reuses_its_memory_and_lets_nobody_else_have_it(driver):
     gather, x, at = tc.define(GATHER).gather, driver.cupy.empty(4, np.float32), driver.cupy.empty(2, np.int32)
     compiled = gather.compile(x, at)
     driver.layout = layout_of(compiled)
+
+    def captured():
+        driver.launches.clear()
+        with driver.capture(66):
+            for _ in range(10):
+                gather(x, at, unchecked=True)
+        return {pointers(compiled, seen.args)[name] for seen in driver.launches for name in ("Y", "__status")}
+
     with driver.stream(66):
-        driver.set(capturing=1)
-        with pytest.raises(tc.BackendError, match="unchecked=True"):
-            gather(x, at)
-        assert not driver.launches
-        kept = gather(x, at, unchecked=True)
-        later = [driver.cupy.empty(1, np.int64) for _ in range(4)]
-    used = pointers(compiled, driver.launches[0].args)
-    assert used["Y"] == kept.data.ptr
-    assert used["__status"] not in [array.data.ptr for array in later]
+        first, second = captured(), captured()
+        later = [gather(x, at) for _ in range(8)]
+    assert len(first) == len(second) == 2
+    assert len(first | second | {array.data.ptr for array in later}) == 12
+    assert driver.calls("malloc") == [("malloc", 2)] * 4  # with the capture relaxed
+    assert driver.get("capture_mode") == 0
+
+
+@scenario
+def a_number_is_read_on_the_stream_of_its_own_device(driver):
+    x, count = on_gpu_1(driver, 4), on_gpu_1(driver, (), np.int32)
+    with elsewhere(driver, 55):
+        assert tc.define(RAMP).ramp(x, count).shape == (0,)
+    assert set(driver.calls("copy", "synchronize")) == {("copy", 55), ("synchronize", 55)}
+
+
+def work_of_two_libraries(driver):
+    def work(values, words, unchecked):
+        driver.order.append(("launch", 66))
+
+    with driver.stream(66):
+        devices.on_device(work, CupyPlace(0), [CupyPlace(0), Other(0)])([], [], False)
+    return driver.calls(*EVENTS)
 
 
 @scenario
 def the_streams_of_two_libraries_wait_for_each_other(driver):
-    class Other(CupyPlace):
-        def stream(self):
-            return 88
+    meeting = [("record", 88), ("wait", 66), ("record", 66), ("wait", 88)]
+    assert work_of_two_libraries(driver) == [*meeting, ("launch", 66), *meeting]
+
+
+@scenario
+def a_capture_does_not_wait_for_a_stream_outside_it(driver):
+    with driver.capture(66):
+        assert work_of_two_libraries(driver) == [("launch", 66)]
+
+
+@scenario
+def what_another_library_lends_is_copied_before_it_can_reuse_it(driver):
+    theirs = driver.cupy.empty(8, np.float32)
+    with driver.stream(66):
+        ours = CupyPlace(0).fetch(theirs, Other(0))
+    assert ours.data.ptr != theirs.data.ptr
+    assert driver.calls("copy", *EVENTS) == [("copy", 66), ("record", 66), ("wait", 88)]
+
+
+@scenario
+def an_interface_is_written_in_place_and_in_order_with_its_stream(driver):
+    add, x, y = tc.define(ADD).add, on_gpu_1(driver, 8), on_gpu_1(driver, 8)
+    compiled = add.compile(x, y)
+    driver.layout, driver.owner = layout_of(compiled), 1
+    with elsewhere(driver, 55):
+        add(Interfaced(x, 99), y)
+        driver.calls()
+        add(Interfaced(x, 99), y)
+    assert driver.calls(*EVENTS) == [("record", 99), ("wait", 55), ("launch", 55), ("record", 55), ("wait", 99)]
+    seen = driver.launches[-1]
+    assert (seen.device, pointers(compiled, seen.args)["X"]) == (1, x.data.ptr)
+
+
+@scenario
+def an_interface_on_the_same_stream_or_in_a_capture_needs_no_events(driver):
+    add, x, y = tc.define(ADD).add, driver.cupy.empty(8, np.float32), driver.cupy.empty(8, np.float32)
+    add(Interfaced(x, 1), y)
+    with driver.stream(66), driver.capture(66):
+        add(Interfaced(x, 99), Exported(y))
+    assert driver.calls(*EVENTS) == [("launch", 0), ("launch", 66)]
+
+
+@scenario
+def an_array_with_no_stream_is_kept_until_the_work_is_done(driver):
+    axpy, y = tc.define(AXPY).axpy, driver.cupy.empty(8, np.float32)
+    for wrap in (Exported, lambda array: Interfaced(array, None)):
+        x, driver.idle = driver.cupy.empty(8, np.float32), False
+        alive = weakref.ref(x)
+        axpy(1.0, wrap(x), y)
+        del x
+        axpy(1.0, wrap(y), y)
+        assert alive() is not None
+        driver.idle = True
+        axpy(1.0, wrap(y), y)
+        assert alive() is None
+    assert not driver.calls("synchronize")
+
+
+@scenario
+def a_result_is_exported_after_the_stream_that_makes_it(driver):
+    class Standard(Exported):
+        def __array_namespace__(self):
+            return SimpleNamespace(from_dlpack=lambda result: result.__dlpack__(stream=99))
+
+    x = on_gpu_1(driver, 8)
+    with elsewhere(driver, 55):
+        tc.define(AXPY).axpy(1.0, Standard(x), x)
+    assert driver.calls(*EVENTS)[-2:] == [("record", 55), ("wait", 99)]
+
+
+@scenario
+def elements_that_are_not_aligned_are_moved_as_bytes_both_ways(driver):
+    memory = driver.cupy.empty(128, np.uint8).data
+    odd, place = driver.cupy.ndarray(8, np.float32, memory + 1, (9,)), CupyPlace(0)
+    place.assign(odd, place.plain_copy(odd))
+    assert [seen.name for seen in driver.launches] == ["cupy_copy__uint8_uint8"] * 2
+
+
+@scenario
+def cupy_can_build_its_own_copies_of_narrow_floats(driver):
+    for name in ("float16", "bfloat16"):
+        CupyPlace(0).plain_copy(driver.cupy.empty(8, tc.Spec((), name).dtype)[::2])
+        assert driver.launches[-1].name == f"cupy_copy__{name}_{name}"
+
+
+@scenario
+def a_host_array_of_rank_0_keeps_its_bits(driver):
+    for name in ("float32", "bfloat16"):
+        zero = np.array(-0.0, tc.Spec((), name).dtype)
+        back = HOST.fetch(CupyPlace(0).fetch(zero, HOST), CupyPlace(0))
+        assert (back.shape, back.tobytes()) == ((), zero.tobytes())
+
+
+@scenario
+def a_new_thread_has_a_context_before_it_asks_about_a_loaded_kernel(driver):
+    plan = plan_of([Launch("first", (1, 1, 1), (32, 1, 1), 0, ())])
+    warm = cuda.CudaExecutor(plan, 0)
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(lambda: cuda.CudaExecutor(plan, 0)([0, 0], [])).result()
+    warm([0, 0], [])
+    assert len(driver.launches) == 2
+
+
+@scenario
+def pytorch_cannot_switch_back_to_its_own_device_in_the_middle_of_a_call(driver):
+    """After working on GPU 1, PyTorch may say that 0 is current without having told the driver."""
+    believed = [0]
+
+    @contextlib.contextmanager
+    def guard(device):
+        believed.append(device)
+        driver.set_device(device)
+        yield
+        believed.pop()
+        driver.set_device(believed[-1])
 
     def work(values, words, unchecked):
-        driver.order.append(("work", 66))
+        with guard(1):  # as an allocation does
+            pass
+        return driver.library.tc_getDevice()
 
-    with driver.stream(66):
-        cuda.on_device(work, CupyPlace(0), [CupyPlace(0), Other(0)])([], [], False)
-    meeting = [("record", 88), ("wait", 66), ("record", 66), ("wait", 88)]
-    assert driver.order == [*meeting, ("work", 66), *meeting]
+    place = TorchPlace(1)
+    vars(place)["_torch"] = SimpleNamespace(
+        cuda=SimpleNamespace(device=guard, current_device=lambda: believed[-1]),
+        _C=SimpleNamespace(_cuda_getCurrentRawStream=lambda device: 0),
+    )
+    driver.set_device(1)
+    assert devices.on_device(work, place, [place])([], [], False) == 1
+    assert believed == [0]
+
+
+def numbered(n):
+    kernels = ((f"k{n}", f'extern "C" __global__ void k{n}() {{}}'),)
+    return cuda.CudaExecutor(Plan("sm_90", "", kernels, (), (), (), (Launch(f"k{n}", (1, 1, 1), (1, 1, 1), 0, ()),)), 0)
+
+
+@scenario
+def idle_kernels_are_unloaded_once_the_device_has_finished(driver):
+    gc.collect()
+    with mock.patch.object(modules, "MOST_IDLE", 4):
+        alive, counts = numbered(0), []
+        for n in range(1, 14):
+            numbered(n)([], [])
+            counts.append(driver.get("modules"))
+    assert max(counts) - min(counts) == 3
+    assert max(counts[:5]) == max(counts[5:])
+    calls = [call for call, _ in driver.calls("launch", "synchronize device", "unload")]
+    assert "unload" in calls
+    assert ("launch", "unload") not in itertools.pairwise(calls)
+    driver.loads.clear()
+    assert numbered(0) is not alive
+    assert not driver.loads
+
+
+@scenario
+def a_capture_unloads_nothing_and_its_kernels_stay(driver):
+    with mock.patch.object(modules, "MOST_IDLE", 1):
+        numbered(1)
+        driver.calls()
+        with driver.stream(66), driver.capture(66):
+            numbered(20)([], [], 66)
+        assert not driver.calls("synchronize device", "unload")
+        numbered(21)
+        assert driver.calls("unload")
+        driver.loads.clear()
+        numbered(20)
+    assert not driver.loads
 
 
 @scenario
 def a_failed_launch_is_a_backend_error(driver):
     x = driver.cupy.empty(8, np.float32)
     driver.set(launch_error=1)
-    with pytest.raises(tc.BackendError, match="CUDA_ERROR_LAUNCH_FAILED"):
+    with pytest.raises(tc.BackendError, match=r"CUDA_ERROR_LAUNCH_FAILED.*CUDA_LAUNCH_BLOCKING"):
         tc.define(AXPY).axpy(1.0, x, x)
 
 
+@scenario
+def an_earlier_fault_is_not_taken_for_a_lack_of_memory(driver):
+    axpy, x = tc.define(AXPY).axpy, driver.cupy.empty(8, np.float32)
+    errors = {
+        "faulted": driver.cupy.cuda.runtime.CUDARuntimeError(700),
+        "smaller parts": RuntimeError("CUDA out of memory. Tried to allocate 2.00 MiB."),  # PyTorch's
+    }
+    for remedy, error in errors.items():
+        with driver.cupy.cuda.using_allocator(mock.Mock(side_effect=error)), pytest.raises(tc.BackendError) as caught:
+            axpy(1.0, x, x)
+        assert remedy in str(caught.value)
+
+
 @pytest.fixture(scope="module")
-def outcomes():
+def outcomes(tmp_path_factory):
     if sys.platform != "linux" or not importlib.util.find_spec("cupy") or not nvrtc.available():
         pytest.skip("needs Linux, CuPy and NVRTC")
     path = os.pathsep.join(filter(None, [str(HERE.parents[1]), os.environ.get("PYTHONPATH")]))
-    environment = {**os.environ, "PYTHONPATH": path}
+    environment = {**os.environ, "PYTHONPATH": path, "CUPY_CACHE_DIR": str(tmp_path_factory.mktemp("cupy"))}
     done = subprocess.run([sys.executable, __file__], env=environment, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout)

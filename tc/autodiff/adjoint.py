@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
@@ -14,7 +15,7 @@ from tc.autodiff.shares import Share
 from tc.diagnostics import Origin
 from tc.ir import build, contraction, walk
 from tc.ir.dtypes import DType
-from tc.ir.expr import Expr, Load, Tensor, Var, axis
+from tc.ir.expr import Expr, Load, Tensor, Var, axes_for, axis, extents
 from tc.ir.program import Combiner, Map, Node, Range, Reduce, Update, volume
 
 
@@ -26,15 +27,15 @@ class Writer:
     body: list[Node] = field(default_factory=list)
 
     def map(self, name: str, axes: Sequence[Var], value: Expr) -> Tensor:
-        target = Tensor(name, value.dtype, tuple(a.extent for a in axes))
+        target = Tensor(name, value.dtype, extents(axes))
         self.body.append(Map(target, tuple(axes), value, self.origin))
         return target
 
     def zeros(self, name: str, dtype: DType, shape: Sequence[int]) -> Tensor:
-        return self.map(name, axes_of(shape), build.const(0, dtype))
+        return self.map(name, axes_for(shape), build.const(0, dtype))
 
     def reduce(self, name: str, axes: Sequence[Var], op: Combiner, ranges: Sequence[Range], value: Expr) -> Tensor:
-        target = Tensor(name, value.dtype, tuple(a.extent for a in axes))
+        target = Tensor(name, value.dtype, extents(axes))
         self.body.append(Reduce(target, tuple(axes), op, tuple(ranges), value, self.origin))
         return target
 
@@ -44,10 +45,11 @@ class Writer:
         return target
 
 
-def axes_of(shape: Sequence[int], subscripts: Sequence[Expr] = ()) -> tuple[Var, ...]:
-    """New axes, named after the subscripts where there are some."""
-    names = [next((index.name for index in walk.variables(s)), None) for s in subscripts] or [None] * len(shape)
-    return tuple(axis(name or "ijklmnpq"[n % 8], extent) for n, (name, extent) in enumerate(zip(names, shape)))
+def _named_after(subscripts: Sequence[Expr], shape: Sequence[int]) -> tuple[Var, ...]:
+    names = (next((index.name for index in walk.variables(s)), None) for s in subscripts)
+    return tuple(
+        axis(name or plain.name, plain.extent) for plain, name in itertools.zip_longest(axes_for(shape), names)
+    )
 
 
 @dataclass
@@ -85,7 +87,7 @@ class Adjoint:
     def total(self, dtype: DType, in_place: bool = False) -> Tensor:
         """With `in_place`, as in a loop, a share that touches part of the tensor costs no pass over the rest."""
         wide = self.tensor.dtype.wide
-        axes = axes_of(self.tensor.shape, self._shares[0].subscripts if self._shares else ())
+        axes = _named_after(self._shares[0].subscripts if self._shares else (), self.tensor.shape)
         terms = [build.cast(build.load(whole, axes), wide) for whole in self._wholes]
         updates: list[tuple[Share, Combiner | None]] = []
         for share in self._shares:
@@ -114,7 +116,7 @@ class Adjoint:
     def _inside(self, share: Share) -> Share:
         """A sum's guards went inside it, so a write of its result has to be kept in bounds afresh."""
         affine = [(s, n) for s, n in zip(share.subscripts, self.tensor.shape) if shares.is_plain(s)]
-        ends = [condition for s, n in affine for condition in shares.within(s, 0, n) if condition is not build.TRUE]
+        ends = [condition for s, n in affine for condition in build.within(s, 0, n) if condition is not build.TRUE]
         return share if walk.has_checks(*share.guards) else shares.pruned(replace(share, guards=(*ends, *share.guards)))
 
     def _summed(self, share: Share) -> Share:
@@ -130,7 +132,7 @@ class Adjoint:
         negated = False
         if fixed and not share.guards:
             factors = contraction.factors_of(share.value)
-            outside = [factor for factor in factors if not contraction.mentions(factor[1], indices)]
+            outside = [factor for factor in factors if not walk.mentions(factor[1], indices)]
             inside = [factor for factor in factors if factor not in outside]
             sign = ("mul", build.const(-1, share.value.dtype))
             negated, outside = outside.count(sign) % 2 == 1, [factor for factor in outside if factor != sign]

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tc.autodiff.shares import Share, is_plain, pruned, within
+from tc.autodiff.shares import Share, is_plain, pruned
 from tc.ir import build, walk
-from tc.ir.expr import Check, Expr, Load, Op, Var, axis
+from tc.ir.expr import Expr, Op, Var, axis, extent
 from tc.ir.program import Range, volume
 from tc.poly import inverse
 
@@ -26,20 +25,20 @@ def gathered(share: Share, element: Sequence[Var]) -> Share | None:
     equations = [build.eq(s, at) for s, at in zip(walk.rewrite_all(share.subscripts, given=solved), positions)]
     steps: Sequence[Var] = ()
     if unknown:
-        open_ = [equation for equation in equations if not set(unknown).isdisjoint(walk.variables(equation))]
-        if not (all(map(_is_safe, open_)) and inverse.follows(open_, unknown)):
+        open_ = [equation for equation in equations if walk.mentions(equation, unknown)]
+        if not (all(map(walk.is_harmless, open_)) and inverse.follows(open_, unknown)):
             return None
         found = inverse.preimage(unknown, open_)
         if found is None:
             return replace(share, ranges=(), subscripts=positions, guards=(build.FALSE,))
         steps, solved = found.steps, solved | found.indices
-        size = math.prod(a.extent for a in element)
-        if size * math.prod(step.extent for step in steps) > _MOST_WASTE * (size + volume(share.kept)):
+        size = extent(element)
+        if size * extent(steps) > _MOST_WASTE * (size + volume(share.kept)):
             return None
-    inside = [c for r in share.kept for c in within(solved[r.index], r.lo, r.hi)]
+    inside = [c for r in share.kept for c in build.within(solved[r.index], r.lo, r.hi)]
     equations = list(map(_by_remainder, walk.rewrite_all(equations, given={i: solved[i] for i in unknown})))
     # An equation that reads data is tested last, as the read was, under the statement's own guards.
-    late = [equation for equation in equations if not _is_safe(equation) or walk.loads(equation)]
+    late = [equation for equation in equations if not walk.is_harmless(equation) or walk.loads(equation)]
     early = [equation for equation in equations if equation not in late]
     moved = share.changed(solved, [*element, *steps])
     guards = (part for guard in (*inside, *early, *moved.guards, *late) for part in build.conjuncts(guard))
@@ -76,18 +75,6 @@ def _read_off(subscripts: Sequence[Expr], positions: Sequence[Expr], unknown: Se
         if abs(factor) == 1:
             rest = build.sub(subscript, build.mul(left[0], factor))
             known = walk.substitute(rest, solved)
-            if left[0] not in walk.variables(rest) and _is_safe(known):
+            if left[0] not in walk.variables(rest) and walk.is_harmless(known):
                 solved[left[0]] = build.mul(build.sub(position, known), factor)
     return solved
-
-
-def _is_safe(e: Expr) -> bool:
-    """Whether it stays in bounds, and reports no error, even outside the statement's guards."""
-    for node in walk.nodes(e):
-        if isinstance(node, Check):
-            return False
-        if isinstance(node, Load):
-            ends = (subscript.bounds for subscript in node.subscripts)
-            if not all(lo >= 0 and hi < extent for (lo, hi), extent in zip(ends, node.tensor.shape)):
-                return False
-    return True

@@ -11,7 +11,7 @@ from tc.autodiff.statements import Region
 from tc.autodiff.sweep import sweep
 from tc.ir import build, walk
 from tc.ir.expr import Check, Expr, Site, Tensor, Var
-from tc.ir.program import Loop, Map, Node, Program, Reduce, Rewriter, Statement, Update, reads, statements, writes
+from tc.ir.program import Loop, Map, Node, Program, Reduce, Statement, Update, reads, statements, writes
 
 Parameter = Tensor | Var
 
@@ -71,7 +71,7 @@ class Split:
         inputs = [value for value in (*program.parameters, *saved) if value in used]
         results = tuple((f"d{parameter.name}", tensor) for parameter, tensor in zip(self._reverse.wrt, gradients))
         # The forward program has made the checks.
-        body = list(_rewritten(body, lambda roots: walk.rewrite_all(roots, shares.unchecked)))
+        body = list(_rewritten(body, shares.unchecked))
         made = Program(
             f"{program.name}_backward", (*inputs, *cotangents.values()), tuple(body), results, (), program.origin
         )
@@ -85,7 +85,7 @@ class _Reverse:
         start = Writer(program.origin)
         self.inputs = [_as_tensor(start, parameter) for parameter in self.wrt]
         scalars: dict[Expr, Expr] = {p: build.load(t, ()) for p, t in zip(self.wrt, self.inputs) if isinstance(p, Var)}
-        self.body = list(_rewritten(program.body, lambda roots: walk.rewrite_all(roots, given=scalars)))
+        self.body = list(_rewritten(program.body, given=scalars))
         self.recording = tapes.recorded(self.body)
         self.forward = [*start.body, *self.recording.body]
 
@@ -103,12 +103,12 @@ def _as_tensor(writer: Writer, parameter: Parameter) -> Tensor:
     return writer.map(parameter.name, (), parameter) if isinstance(parameter, Var) else parameter
 
 
-def _rewritten(body: Iterable[Node], rewriter: Rewriter) -> Iterator[Node]:
+def _rewritten(body: Iterable[Node], rule: walk.Rule | None = None, given: walk.Given | None = None) -> Iterator[Node]:
     for node in body:
         if isinstance(node, Loop):
-            yield replace(node, body=tuple(_rewritten(node.body, rewriter)))
+            yield replace(node, body=tuple(_rewritten(node.body, rule, given)))
         elif isinstance(node, Statement):
-            yield node.rewritten(rewriter)
+            yield node.rewritten(rule, given)
 
 
 def _expressions(body: Iterable[Node]) -> Iterator[Expr]:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from tc.autodiff.adjoint import Writer, axes_of
+from tc.autodiff.adjoint import Writer
 from tc.autodiff.chain import Guarded
 from tc.autodiff.derivatives import beats
 from tc.autodiff.shares import Share
 from tc.ir.build import const, div, eq, load, mul, op, select, sub
-from tc.ir.expr import Expr, Tensor
+from tc.ir.expr import Expr, Tensor, axes_for
 from tc.ir.program import Combiner, Reduce, Update
 
 Place = Sequence[Expr]
@@ -69,7 +69,7 @@ def _again(
     name = f"{statement.target.name}_{suffix}"
     if isinstance(statement, Reduce):
         return writer.reduce(name, statement.axes, combiner, statement.ranges, of(statement.value, statement.axes))
-    axes = axes_of(statement.base.shape)
+    axes = axes_for(statement.base.shape)
     first = writer.map(name, axes, of(load(statement.base, axes), axes))
     terms = of(statement.value, statement.subscripts)
     return writer.update(first, Share(statement.ranges, statement.subscripts, (statement.predicate,), terms), combiner)

@@ -13,8 +13,8 @@ from dataclasses import dataclass, replace
 
 from tc.ir import build, walk
 from tc.ir.dtypes import I64
-from tc.ir.expr import Check, Expr, Load, Op, Select, Var, axis
-from tc.ir.program import Range
+from tc.ir.expr import Check, Expr, Op, Select, Var, axis
+from tc.ir.program import Range, needed_for
 from tc.poly import inverse
 
 _LONGEST_AXIS = 1 << 30  # past this, only the limits of a type bound an index
@@ -37,11 +37,7 @@ class Share:
     @property
     def kept(self) -> tuple[Range, ...]:
         """The ranges that decide the element, and those that their bounds depend on."""
-        used = set(walk.variables(*self.subscripts))
-        for r in reversed(self.ranges):
-            if r.index in used:
-                used.update(walk.variables(r.lo, r.hi))
-        return tuple(r for r in self.ranges if r.index in used)
+        return needed_for(self.subscripts, self.ranges)
 
     @property
     def summed(self) -> tuple[Range, ...]:
@@ -84,18 +80,14 @@ class Share:
         return Share((*ranges, *varying), tuple(rest[:rank]), tuple(conditions), value)
 
 
-def within(value: Expr, lo: build.Operand, hi: build.Operand) -> list[Expr]:
-    return [build.le(lo, value), build.lt(value, hi)]
-
-
 def unchecked(node: Expr) -> Expr | None:
     """A rule that leaves a check's test, without its error."""
-    return build.both(*within(node.value, 0, node.extent)) if isinstance(node, Check) else None
+    return build.both(*build.within(node.value, 0, node.extent)) if isinstance(node, Check) else None
 
 
 def is_plain(e: Expr) -> bool:
     """Whether it may be evaluated anywhere."""
-    return not any(isinstance(node, Load | Check) for node in walk.nodes(e))
+    return not walk.reads_or_checks(e)
 
 
 def simplified(share: Share) -> Share | None:
@@ -138,7 +130,7 @@ def by_cases(share: Share) -> Iterator[Share]:
     """One share for each piece of subscripts that clamp or reflect, so that the interior pays nothing for the edges."""
     indices = set(share.indices)
     forks = [(node, sides) for node in walk.nodes(*share.subscripts) if (sides := _sides(node))]
-    forks = [(node, sides) for node, sides in forks if not indices.isdisjoint(walk.variables(node))]
+    forks = [(node, sides) for node, sides in forks if walk.mentions(node, indices)]
     if not 0 < len(forks) <= _MOST_FORKS or not all(map(is_plain, share.subscripts)):
         yield share
         return
@@ -178,7 +170,7 @@ def _boxed(share: Share) -> Share | None:
         if others.intersection(walk.variables(r.lo, r.hi)):
             return None
         value = build.add(start, new, lo)
-        share = share.changed({r.index: value}, [new], within(value, r.lo, r.hi))
+        share = share.changed({r.index: value}, [new], build.within(value, r.lo, r.hi))
     return share
 
 
@@ -223,4 +215,4 @@ def _by_residue(share: Share, long: Var, short: Var, period: int, shift: int) ->
             position = axis(long.name, long.extent + abs(reach))
             old = build.sub(build.add(position, min(0, reach)), build.mul(tap, shift))
             given: dict[Expr, Expr] = {long: old, short: build.add(build.mul(tap, period), residue, first)}
-            yield share.changed(given, [position, residue, tap], within(old, 0, long.extent))
+            yield share.changed(given, [position, residue, tap], build.within(old, 0, long.extent))

@@ -5,13 +5,13 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 
 from tc.autodiff import reducers
-from tc.autodiff.adjoint import Adjoint, Writer, axes_of
+from tc.autodiff.adjoint import Adjoint, Writer
 from tc.autodiff.chain import Chain, Guarded
 from tc.autodiff.flow import smooth_operands
 from tc.autodiff.shares import Share
 from tc.diagnostics import Origin
 from tc.ir import build, contraction, walk
-from tc.ir.expr import Const, Expr, Load, Op, Tensor
+from tc.ir.expr import Const, Expr, Load, Op, Tensor, axes_for
 from tc.ir.program import Map, Range, Reduce, Statement, Update, domain
 
 
@@ -80,7 +80,7 @@ class _Step:
         if update.op == "add" or update.target in region.first_writes:
             region.adjoint(base).absorb(self.gradient, self.dense)
         elif update.op:
-            axes = axes_of(base.shape)
+            axes = axes_for(base.shape)
             part = divide(build.load(base, axes), axes, self.arriving(axes))
             everywhere = tuple(map(Range.of, axes))
             self._give(base, Share(everywhere, tuple(map(build.subscript, axes)), part.guards, part.value))

@@ -6,13 +6,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from tc.autodiff import tapes
-from tc.autodiff.adjoint import Writer, axes_of
+from tc.autodiff.adjoint import Writer
 from tc.autodiff.gather import is_injective
 from tc.autodiff.shares import Share
 from tc.autodiff.statements import Region, pull_back
 from tc.diagnostics import CompileError
 from tc.ir import build, trips, walk
-from tc.ir.expr import Expr, Tensor, Var
+from tc.ir.expr import Expr, Tensor, Var, axes_for
 from tc.ir.program import Carry, Loop, Node, Range, Reduce, Statement, Update, reads, volume
 
 
@@ -76,7 +76,9 @@ def _reverse(region: Region, loop: Loop, recorded: Mapping[Tensor, Tensor], oute
         nexts.append(once or _taken(inner, tensor))
 
     known = {copies[version]: carry.final for carry in loop.carries for version in tapes.settled(loop, carry)}
-    backward = [tapes.loading(node, known) if isinstance(node, Statement) else node for node in inner.writer.body]
+    backward = [
+        node.rewritten(walk.loading(known)) if isinstance(node, Statement) else node for node in inner.writer.body
+    ]
     carries = [Carry(*values, replace(values[1])) for values in zip(starts, currents, nexts)]
     region.writer.body.append(_without_constant_carries(Loop(steps, tuple(carries), tuple(backward), loop.origin)))
     for owner, carry in zip(owners, carries):
@@ -90,7 +92,7 @@ def _replay(
     """A copy of the body for the iteration `index`, and the copy of each of its tensors."""
     copies: dict[Tensor, Tensor] = {}
     for value in (carry.current for carry in loop.carries):
-        axes = axes_of(value.shape)
+        axes = axes_for(value.shape)
         row = build.load(recorded[value], (build.sub(index, loop.range.lo), *axes))
         copies[value] = writer.map(value.name, axes, row)
     return list(tapes.copied(loop.body, copies, {loop.range.index: index})), copies

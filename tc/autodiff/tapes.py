@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from tc.autodiff.adjoint import Writer, axes_of
-from tc.autodiff.shares import Share, is_plain, within
+from tc.autodiff.adjoint import Writer
+from tc.autodiff.shares import Share, is_plain
 from tc.ir import build, walk
-from tc.ir.expr import Expr, Load, Tensor, Var
+from tc.ir.expr import Expr, Load, Tensor, Var, axes_for
 from tc.ir.program import Carry, Loop, Node, Range, Statement, Update, domain, reads, volume
 from tc.poly.model import Model
 
@@ -33,7 +33,7 @@ def _taped(loop: Loop, recording: Recording) -> Loop:
     step, carries = build.sub(loop.range.index, loop.range.lo), list(loop.carries)
     for value in (carry.current for carry in loop.carries):
         blank = before.zeros(f"{value.name}_tape", value.dtype, (volume([loop.range]), *value.shape))
-        axes, current = axes_of(value.shape), replace(blank)
+        axes, current = axes_for(value.shape), replace(blank)
         row = Share(tuple(map(Range.of, axes)), (step, *map(build.subscript, axes)), (), build.load(value, axes))
         carries.append(Carry(blank, current, inside.update(current, row), replace(blank)))
         recording.tapes[value] = carries[-1].final
@@ -69,12 +69,12 @@ def settled(loop: Loop, carry: Carry) -> list[Tensor]:
 
 def _overwrites(steps: Range, update: Update, reader: Statement, load: Load, pending: bool) -> bool:
     """Whether the update may write what the load has read. `pending` says that it comes after it in an iteration."""
-    inside = [c for r in (steps, *update.ranges) for c in within(r.index, r.lo, r.hi)]
+    inside = [c for r in (steps, *update.ranges) for c in r.conditions]
     later: dict[Expr, Expr] = {r.index: Var(r.index.name, within=r.index.within) for r in (steps, *update.ranges)}
     written = walk.rewrite_all(update.subscripts, given=later)
     meeting = [build.eq(a, b) for a, b in zip(written, load.subscripts)]
     order = build.op("le" if pending else "lt", steps.index, later[steps.index])
-    reading = [c for r in domain(reader) for c in within(r.index, r.lo, r.hi)]
+    reading = [c for r in domain(reader) for c in r.conditions]
     conditions = [*walk.rewrite_all(inside, given=later), *reading, *meeting, order]
     return not Model().where([steps], filter(is_plain, conditions)).is_empty()
 
@@ -94,16 +94,7 @@ def copied(body: Sequence[Node], tensors: dict[Tensor, Tensor], given: Mapping[E
             yield Loop(steps, tuple(Carry(*start, *end) for start, end in zip(starts, ends)), inner, node.origin)
         else:
             assert isinstance(node, Statement)
-            statement = replace(loading(node, tensors, given), target=fresh(node.target))
+            statement = replace(node.rewritten(walk.loading(tensors), given), target=fresh(node.target))
             if isinstance(statement, Update):
                 statement = replace(statement, base=tensors.get(statement.base, statement.base))
             yield statement
-
-
-def loading(statement: Statement, tensors: Mapping[Tensor, Tensor], given: Mapping[Expr, Expr] = {}) -> Statement:
-    def rename(node: Expr) -> Expr | None:
-        return (
-            Load(tensors[node.tensor], node.subscripts) if isinstance(node, Load) and node.tensor in tensors else None
-        )
-
-    return statement.rewritten(lambda roots: walk.rewrite_all(roots, rename, given))

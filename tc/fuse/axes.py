@@ -6,12 +6,10 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from tc.fuse import graph
-from tc.fuse.graph import Step
 from tc.ir import walk
 from tc.ir.expr import Expr, Tensor, Var, axis
 from tc.ir.kernel import Kernel
-from tc.ir.program import Loop, Node, Range, Statement, Update, statements
+from tc.ir.program import Loop, Node, Range, Statement, Step, Update, statements, steps
 
 Siblings = Sequence[tuple[Statement, Statement]]  # of one shape, and to be run in step though neither reads the other
 
@@ -96,9 +94,9 @@ def kernel_of(phases: Sequence[Step], siblings: Siblings = ()) -> Kernel:
 
     def rename(step: Step) -> Step:
         if isinstance(step, Loop):
-            return replace(step, body=tuple(map(rename, graph.steps(step.body))))
+            return replace(step, body=tuple(map(rename, steps(step.body))))
         new = {axes[step]: variable for axes, variable in zip(shared, outer)}
-        step = step.rewritten(lambda roots: walk.rewrite_all(roots, given=dict(new.items())))
+        step = step.rewritten(given=new)
         if isinstance(step, Update):
             return replace(step, ranges=tuple(Range.of(new[r.index]) if r.index in new else r for r in step.ranges))
         return replace(step, axes=tuple(new.get(a, a) for a in step.axes))

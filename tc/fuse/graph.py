@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from tc.diagnostics import Origin
 from tc.ir import build, walk
-from tc.ir.expr import Expr, Load, Tensor, Var, axis
-from tc.ir.program import Call, Carry, Loop, Map, Node, Program, Statement, Update, domain, reads, statements
-
-Step = Statement | Loop
-
-
-def steps(body: Iterable[Node]) -> Iterator[Step]:
-    for node in body:
-        assert not isinstance(node, Call), "calls are inlined before fusion"
-        yield node
+from tc.ir.expr import Load, Tensor, Var, numbered_axes
+from tc.ir.program import (
+    Carry,
+    Loop,
+    Map,
+    Node,
+    Program,
+    Statement,
+    Step,
+    Update,
+    domain,
+    reads,
+    statements,
+    steps,
+)
 
 
 def consumed(step: Step) -> list[Tensor]:
@@ -55,7 +60,7 @@ def reads_all(statement: Statement, load: Load) -> bool:
 
 
 def copy_of(tensor: Tensor, origin: Origin) -> Map:
-    axes = tuple(axis(f"i{n}", extent) for n, extent in enumerate(tensor.shape))
+    axes = numbered_axes(tensor.shape)
     return Map(replace(tensor), axes, build.load(tensor, axes), origin)
 
 
@@ -69,19 +74,8 @@ def reading(step: Step, renamed: Mapping[Tensor, Tensor]) -> Step:
             for c in step.carries
         )
         return replace(step, carries=carries, body=tuple(reading(inner, renamed) for inner in steps(step.body)))
-    step = loading(step, renamed)
+    step = step.rewritten(walk.loading(renamed))
     return replace(step, base=renamed.get(step.base, step.base)) if isinstance(step, Update) else step
-
-
-def loading(statement: Statement, renamed: Mapping[Tensor, Tensor]) -> Statement:
-    def rename(e: Expr) -> Expr | None:
-        return Load(renamed[e.tensor], e.subscripts) if isinstance(e, Load) and e.tensor in renamed else None
-
-    return statement.rewritten(lambda roots: walk.rewrite_all(roots, rename))
-
-
-def outputs(program: Program) -> list[Tensor]:
-    return [tensor for _, tensor in (*program.results, *program.updates)]
 
 
 def with_body(program: Program, body: Sequence[Step], renamed: Mapping[Tensor, Tensor]) -> Program:

@@ -12,11 +12,10 @@ from dataclasses import dataclass, field, replace
 
 from tc.fuse import graph, in_place, rules
 from tc.fuse.axes import kernel_of
-from tc.fuse.graph import Step
 from tc.ir import walk
 from tc.ir.expr import Tensor
 from tc.ir.kernel import Fused, Kernel, Repeated
-from tc.ir.program import Loop, Map, Node, Program, Statement, Update, reads, statements, writes
+from tc.ir.program import Loop, Map, Node, Program, Statement, Step, Update, reads, statements, steps, writes
 
 Accepts = Callable[[Kernel], bool]
 
@@ -37,17 +36,17 @@ class _Group:
 
 
 def group(program: Program, accepts: Accepts, enabled: bool = True) -> Fused:
-    body = _Grouping(accepts, enabled, frozenset(graph.outputs(program))).region(program.body, graph.outputs(program))
+    body = _Grouping(accepts, enabled, frozenset(program.outputs)).region(program.body, program.outputs)
     return Fused(program, tuple(body), in_place.storage(program))
 
 
 def _with_work(body: Sequence[Node]) -> Iterator[Step]:
     """Leaves out the definitions of empty tensors, and of those that are overwritten unread."""
     readers = defaultdict(list)
-    for step in graph.steps(body):
+    for step in steps(body):
         for tensor in reads(step):
             readers[tensor].append(step)
-    for step in graph.steps(body):
+    for step in steps(body):
         if isinstance(step, Loop):
             yield replace(step, body=tuple(_with_work(step.body)))
         elif isinstance(step, Update) or (step.target.size and not _is_overwritten(step, readers[step.target])):

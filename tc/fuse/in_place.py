@@ -7,10 +7,9 @@ from dataclasses import replace
 
 from tc.diagnostics import Origin
 from tc.fuse import graph
-from tc.fuse.graph import Step
 from tc.ir import build, walk
-from tc.ir.expr import Tensor
-from tc.ir.program import Loop, Map, Node, Program, Range, Update, reads, volume, writes
+from tc.ir.expr import Tensor, extents
+from tc.ir.program import Loop, Map, Node, Program, Range, Step, Update, reads, steps, volume, writes
 from tc.poly import dependences
 
 Pins = Sequence[tuple[Tensor, Tensor]]  # a value, and the later one that must end up in its memory
@@ -18,7 +17,7 @@ Pins = Sequence[tuple[Tensor, Tensor]]  # a value, and the later one that must e
 
 def _predecessors(body: Iterable[Node]) -> dict[Tensor, Tensor]:
     """For each value that a step of this region makes in place, the one that it replaces."""
-    return {new: old for step in graph.steps(body) for new, old in zip(writes(step), graph.consumed(step))}
+    return {new: old for step in steps(body) for new, old in zip(writes(step), graph.consumed(step))}
 
 
 def _lineage(tensor: Tensor, predecessors: dict[Tensor, Tensor]) -> list[Tensor]:
@@ -49,7 +48,7 @@ def pin(program: Program) -> Program:
 
 def _pinned(region: Sequence[Node], pins: Pins, origin: Origin) -> tuple[list[Step], list[Tensor]]:
     body: list[Step] = []
-    for step in graph.steps(region):
+    for step in steps(region):
         if isinstance(step, Loop):
             inner, nexts = _pinned(step.body, [(c.current, c.next) for c in step.carries], step.origin)
             carries = tuple(replace(carry, next=tensor) for carry, tensor in zip(step.carries, nexts))
@@ -83,7 +82,7 @@ def _owning(region: Sequence[Node], pins: Pins, results: Sequence[Tensor]) -> tu
     last_read.update(dict.fromkeys(results, len(region)))
     body: list[Step] = []
     renamed: dict[Tensor, Tensor] = {}
-    for n, original in enumerate(graph.steps(region)):
+    for n, original in enumerate(steps(region)):
         starts: list[Tensor] = []
         wanted_inside = graph.loaded(original) if isinstance(original, Loop) else []
         step = graph.reading(original, renamed)
@@ -113,12 +112,12 @@ def _without_hazards(update: Update) -> Iterator[Step]:
     if not hazards:
         yield update
     elif all(r.constant for r in update.ranges) and hazards.isdisjoint(walk.loads(*update.expressions[1:])):
-        values = Tensor(update.target.name, update.target.dtype, tuple(a.extent for a in update.axes))
+        values = Tensor(update.target.name, update.target.dtype, extents(update.axes))
         yield Map(values, update.axes, build.select(update.predicate, update.value, 0), update.origin)
         yield replace(update, value=build.load(values, update.axes))
     else:
         yield (copy := graph.copy_of(update.base, update.origin))
-        yield graph.loading(update, {update.base: copy.target})
+        yield update.rewritten(walk.loading({update.base: copy.target}))
 
 
 def storage(program: Program) -> dict[Tensor, Tensor]:
@@ -126,7 +125,7 @@ def storage(program: Program) -> dict[Tensor, Tensor]:
     first: dict[Tensor, Tensor] = {}
 
     def visit(region: Iterable[Node]) -> None:
-        for step in graph.steps(region):
+        for step in steps(region):
             for new, old in zip(writes(step), graph.consumed(step)):
                 first[new] = first.setdefault(old, old)
             if isinstance(step, Loop):
@@ -152,7 +151,7 @@ def _blind_updates(tensor: Tensor, loop: Loop, outer: tuple[Range, ...]) -> list
     (current,) = (carry.current for carry in loop.carries if carry.initial is tensor)
     loops = (*outer, loop.range)
     found: list[tuple[Sequence[Range], Update]] = []
-    for step in graph.steps(loop.body):
+    for step in steps(loop.body):
         if current in graph.loaded(step):
             return None
         if current not in graph.consumed(step):

@@ -9,10 +9,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from tc.fuse import graph
-from tc.fuse.graph import Step
 from tc.ir import build, walk
 from tc.ir.expr import Const, Op, Tensor, Var, axis
-from tc.ir.program import Loop, Map, Node, Program, Range, Reduce, Update, reads
+from tc.ir.program import Loop, Map, Node, Program, Range, Reduce, Step, Update, reads, steps
 
 
 def align_reshapes(program: Program) -> Program:
@@ -21,7 +20,7 @@ def align_reshapes(program: Program) -> Program:
 
 def _region(body: Iterable[Node]) -> Iterator[Step]:
     reduced: set[Tensor] = set()  # reductions, and the maps that are likely to join their kernels
-    for step in graph.steps(body):
+    for step in steps(body):
         if isinstance(step, Loop):
             step = replace(step, body=tuple(_region(step.body)))
         elif isinstance(step, Reduce):
@@ -64,4 +63,4 @@ def _cut(update: Update, index: Var, size: int) -> Update:
     parts = axis(index.name, index.extent // size), axis(index.name, size)
     ranges = tuple(part for r in update.ranges for part in (map(Range.of, parts) if r.index is index else (r,)))
     joined = build.add(build.mul(parts[0], size), parts[1])
-    return replace(update, ranges=ranges).rewritten(lambda roots: walk.rewrite_all(roots, given={index: joined}))
+    return replace(update, ranges=ranges).rewritten(given={index: joined})

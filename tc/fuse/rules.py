@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 
 from tc.fuse import graph
 from tc.ir import walk
-from tc.ir.expr import Expr, Load, Var
+from tc.ir.expr import Expr, Load, Var, extent
 from tc.ir.kernel import Kernel
-from tc.ir.program import Map, Reduce, Statement, Update, domain, reads, volume
+from tc.ir.program import Map, Reduce, Statement, Update, bounds_of, domain, expressions, reads, volume
 
 _MOST_STATEMENTS = 48
 _MOST_NODES = 2000
@@ -21,7 +20,7 @@ _LIGHT_ITERATION = 256  # operations in one iteration of a loop that cost less t
 
 
 def _streamed(statement: Statement, over: Sequence[Var]) -> list[Load]:
-    return [load for load in walk.loads(statement.value) if not set(over).isdisjoint(walk.variables(load))]
+    return [load for load in walk.loads(statement.value) if walk.mentions(load, over)]
 
 
 def is_contraction(statement: Statement) -> bool:
@@ -39,8 +38,8 @@ def are_siblings(a: Statement, b: Statement) -> bool:
         return False
     mine, theirs = domain(a), domain(b)
     renamed: dict[Expr, Expr] = {other.index: own.index for own, other in zip(mine, theirs)}
-    ends = walk.rewrite_all([end for r in theirs for end in (r.lo, r.hi)], given=renamed)
-    if ends != [end for r in mine for end in (r.lo, r.hi)] or is_contraction(a) != is_contraction(b):
+    ends = walk.rewrite_all(bounds_of(theirs), given=renamed)
+    if ends != bounds_of(mine) or is_contraction(a) != is_contraction(b):
         return False
     common = set(walk.loads(a.value)).intersection(walk.loads(walk.substitute(b.value, renamed)))
     if is_contraction(a):
@@ -74,7 +73,7 @@ def refusal(kernel: Kernel) -> str | None:
     `kernel.stored` has only what is already known to be stored.
     """
     members, reductions = kernel.statements, kernel.reductions
-    nodes = sum(1 for _ in walk.nodes(*(e for s in members for e in s.expressions)))
+    nodes = walk.count(*expressions(members))
     if len(members) > _MOST_STATEMENTS or nodes > _MOST_NODES:
         return "the kernel is large enough"
     if reason := in_place_refusal(kernel):
@@ -94,7 +93,7 @@ def refusal(kernel: Kernel) -> str | None:
 
 def _row_refusal(kernel: Kernel, wide: Sequence[Statement]) -> str | None:
     length = max(volume(reduction.ranges) for reduction in kernel.reductions)
-    if any(math.prod(a.extent for a in kernel.inner(s)) > 2 * length for s in wide):
+    if any(extent(kernel.inner(s)) > 2 * length for s in wide):
         return "it is much larger than the reduction, and wants more threads"
     made, directions = {s.target for s in kernel.statements}, set()
     for s in (*kernel.reductions, *wide):
@@ -118,7 +117,7 @@ def _row_refusal(kernel: Kernel, wide: Sequence[Statement]) -> str | None:
 def _runs_along(subscripts: Sequence[Expr], indices: Sequence[Var]) -> bool:
     """Whether neighbours in memory differ in one of `indices`."""
     moving = [s for s in subscripts if s.bounds[0] != s.bounds[1]]
-    return not moving or not set(indices).isdisjoint(walk.variables(moving[-1]))
+    return not moving or walk.mentions(moving[-1], indices)
 
 
 def runs_inside(kernel: Kernel) -> bool:

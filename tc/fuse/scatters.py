@@ -10,11 +10,9 @@ import math
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from tc.fuse import graph
-from tc.fuse.graph import Step
 from tc.ir import build
-from tc.ir.expr import Tensor, axis
-from tc.ir.program import Loop, Map, Node, Program, Range, Reduce, Update, identity, volume
+from tc.ir.expr import Tensor, axis, numbered_axes
+from tc.ir.program import Loop, Map, Node, Program, Range, Reduce, Step, Update, identity, steps, volume
 
 _CROWD = 4096  # terms for each element of the target
 
@@ -24,7 +22,7 @@ def spread_scatters(program: Program) -> Program:
 
 
 def _region(body: Iterable[Node]) -> Iterator[Step]:
-    for step in graph.steps(body):
+    for step in steps(body):
         if isinstance(step, Loop):
             yield replace(step, body=tuple(_region(step.body)))
         elif isinstance(step, Update):
@@ -41,7 +39,7 @@ def _spread(update: Update) -> list[Step]:
         return [update]
     index = max(free, key=lambda a: a.extent)
     copy = axis("copy", min(index.extent, 1 << math.isqrt(crowd).bit_length()))
-    axes = tuple(axis(f"i{n}", extent) for n, extent in enumerate(target.shape))
+    axes = numbered_axes(target.shape)
     empty, filled = (Tensor(f"{target.name}_copies", target.dtype, (copy.extent, *target.shape)) for _ in range(2))
     total = replace(target)
     subscripts = (build.mod(index, copy.extent), *update.subscripts)

@@ -7,11 +7,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from tc.fuse import graph
-from tc.fuse.graph import Step
 from tc.ir import walk
 from tc.ir.expr import MATH, Cast, Expr, Load, Op, Select, Tensor
-from tc.ir.kernel import value_at
-from tc.ir.program import Loop, Map, Node, Program, Reduce, Statement, domain, volume
+from tc.ir.kernel import written_out
+from tc.ir.program import Loop, Map, Node, Program, Reduce, Statement, Step, domain, origins, steps, volume
 
 _LARGEST = 300  # nodes; a larger value is left a statement, which bounds this pass's work and the nesting of guards
 _CHEAP_MATH = frozenset({"fabs", "fmax", "fmin", "fma", "floor", "ceil", "trunc", "copysign"})
@@ -30,14 +29,14 @@ class _Use:
 
 def substitute(program: Program) -> Program:
     body = _Substitution(program).region(program.body)
-    return replace(program, body=tuple(graph.without_dead(body, graph.outputs(program))))
+    return replace(program, body=tuple(graph.without_dead(body, program.outputs)))
 
 
 def _cost(value: Expr) -> int:
     """Operations on data. Those on subscripts, and the guards of a padded read, come with any access."""
     data: set[Expr] = set()
     cost = 0
-    for node in walk.nodes(value, children=lambda e: () if isinstance(e, Load) else e.children):
+    for node in walk.nodes(value, children=walk.outside_subscripts):
         operands = walk.always_evaluated(node)
         if isinstance(node, Load) or node.dtype.is_float or not data.isdisjoint(node.children):
             data.add(node)
@@ -52,14 +51,14 @@ class _Substitution:
     def __init__(self, program: Program) -> None:
         self.uses: dict[Tensor, list[_Use]] = defaultdict(list)
         self.overwritten: dict[Tensor, int] = {}  # where a value's memory is taken over
-        self.stored = set(graph.outputs(program))
+        self.stored = set(program.outputs)
         self.position = 0
         self._survey(program.body, 1)
         self.replaced: dict[Tensor, Map] = {}
         self.reduced: set[Tensor] = set()  # what a reduction's kernel will hold in registers
 
     def _survey(self, body: Iterable[Node], trips: int) -> None:
-        for step in graph.steps(body):
+        for step in steps(body):
             self.position += 1
             for tensor in graph.consumed(step):
                 self.overwritten.setdefault(tensor, self.position)
@@ -73,13 +72,13 @@ class _Substitution:
                 self.uses[load.tensor].append(_Use(step, load, self.position, evaluations))
 
     def region(self, body: Iterable[Node], trips: int = 1) -> Iterator[Step]:
-        for step in graph.steps(body):
+        for step in steps(body):
             if isinstance(step, Loop):
                 yield replace(step, body=tuple(self.region(step.body, trips * volume([step.range]))))
                 continue
             if inlined := [self.replaced[t] for t in walk.tensors(*step.expressions) if t in self.replaced]:
-                absorbed = dict.fromkeys(origin for s in inlined for origin in (*s.absorbed, s.origin))
-                step = step.rewritten(lambda roots: walk.rewrite_all(roots, self._expand))
+                absorbed = dict.fromkeys(origins(inlined))
+                step = step.rewritten(written_out(self.replaced))
                 step = replace(step, absorbed=tuple(absorbed)[-_LARGEST:])
             if isinstance(step, Map) and self._is_worth_it(step, trips):
                 self.replaced[step.target] = step
@@ -88,10 +87,6 @@ class _Substitution:
             elif isinstance(step, Reduce) or self._is_epilogue(step):
                 self.reduced.add(step.target)
             yield step
-
-    def _expand(self, e: Expr) -> Expr | None:
-        found = self.replaced.get(e.tensor) if isinstance(e, Load) else None
-        return value_at(found, e.children) if found else None
 
     def _is_epilogue(self, statement: Statement) -> bool:
         """Whether it finishes a reduction element by element, which the reduction's kernel does for nothing."""

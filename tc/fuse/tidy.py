@@ -13,22 +13,35 @@ from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import replace
 
 from tc.fuse import graph
-from tc.fuse.graph import Step
 from tc.ir import build, walk
 from tc.ir.build import Linear
 from tc.ir.expr import Const, Expr, Load, Op, Tensor, Var, axis
-from tc.ir.program import Loop, Map, Node, Program, Reduce, Statement, Update, domain, identity, reads, volume
+from tc.ir.program import (
+    Loop,
+    Map,
+    Node,
+    Program,
+    Reduce,
+    Statement,
+    Step,
+    Update,
+    domain,
+    identity,
+    reads,
+    steps,
+    volume,
+)
 
 
 def tidy(program: Program) -> Program:
     state = _Tidying(program)
-    body = list(state.region(graph.without_dead(program.body, graph.outputs(program)), {}))
+    body = list(state.region(graph.without_dead(program.body, program.outputs), {}))
     program = graph.with_body(program, body, state.same)
-    return replace(program, body=tuple(graph.without_dead(body, graph.outputs(program))))
+    return replace(program, body=tuple(graph.without_dead(body, program.outputs)))
 
 
 def _all_reads(body: Iterable[Node]) -> Iterator[Tensor]:
-    for step in graph.steps(body):
+    for step in steps(body):
         yield from reads(step)
         if isinstance(step, Loop):
             yield from (carry.next for carry in step.carries)
@@ -39,14 +52,14 @@ class _Tidying:
     def __init__(self, program: Program) -> None:
         self.same: dict[Tensor, Tensor] = {}
         self.filled: dict[Tensor, Expr] = {}  # with one constant
-        self.readers = Counter([*_all_reads(program.body), *graph.outputs(program)])
+        self.readers = Counter([*_all_reads(program.body), *program.outputs])
         inout = {parameter for parameter, _ in program.updates}
         self.constant = {p for p in program.parameters if isinstance(p, Tensor) and p not in inout}
         self.standard_axis = functools.cache(lambda position, extent: axis("i", extent))
 
     def region(self, body: Iterable[Node], computed: dict[Hashable, Tensor]) -> Iterator[Step]:
         maps: set[Tensor] = set()
-        for step in graph.steps(body):
+        for step in steps(body):
             step = graph.reading(step, self.same)
             if isinstance(step, Loop):
                 yield from self._loop(step, computed)
@@ -81,7 +94,7 @@ class _Tidying:
         indices = [r.index for r in domain(statement) if r.constant]
         standard: dict[Expr, Expr] = {index: self.standard_axis(n, index.extent) for n, index in enumerate(indices)}
         op = statement.op if isinstance(statement, Reduce) else None
-        key = (op, statement.target.shape, *standard.values(), *walk.rewrite_all(statement.expressions, None, standard))
+        key = (op, statement.target.shape, *standard.values(), *walk.rewrite_all(statement.expressions, given=standard))
         found = computed.setdefault(key, statement.target)
         return None if found is statement.target else found
 
@@ -103,12 +116,12 @@ def _simplest(statement: Statement, filled: Mapping[Tensor, Expr]) -> Statement:
             return replace(statement, predicate=build.FALSE)
         value = build.const(0, target.dtype)
         if isinstance(statement, Reduce):
-            value = build.const(-1) if statement.op.startswith("arg") else identity(statement.op, target.dtype)
+            value = build.const(-1) if statement.gives_position else identity(statement.op, target.dtype)
         return Map(target, statement.axes, value, statement.origin)
 
     single: dict[Expr, Expr] = {r.index: build.const(0) for r in over if r.constant and r.index.extent == 1}
-    statement = statement.rewritten(lambda roots: walk.rewrite_all(roots, functools.partial(_known, filled), single))
-    if isinstance(statement, Map) or (isinstance(statement, Reduce) and statement.op.startswith("arg")):
+    statement = statement.rewritten(functools.partial(_known, filled), single)
+    if isinstance(statement, Map) or (isinstance(statement, Reduce) and statement.gives_position):
         return statement
     statement = replace(statement, ranges=tuple(r for r in statement.ranges if r.index not in single))
     if isinstance(statement, Reduce):
@@ -157,7 +170,7 @@ def _as_map(update: Update, partial: bool) -> Map | None:
     most = len(indices) if isinstance(update.value, Load) else 1
     for subscript, position in zip(update.subscripts, map(build.subscript, axes)):
         form = build.linear(subscript)
-        moving = {term: f for term, f in form.terms.items() if not indices.isdisjoint(walk.variables(term))}
+        moving = {term: f for term, f in form.terms.items() if walk.mentions(term, indices)}
         distance = build.sub(position, (form - Linear(moving)).expr())
         fresh = 0 < len(moving) <= most and moving.keys() <= indices - solved.keys()
         if fresh and (digits := _digits(distance, moving)):

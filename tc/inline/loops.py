@@ -12,7 +12,7 @@ from tc.inline.statements import define, solid, updatable, widened
 from tc.ir import build, trips, walk
 from tc.ir.descent import Descent
 from tc.ir.expr import Expr, Tensor, Var
-from tc.ir.program import Call, Carry, Loop, Map, Node, Range, Update, reads
+from tc.ir.program import Carry, Loop, Node, Range, Update, domain, reads, steps
 
 
 def flatten_loop(scope: Scope, loop: Loop, expand: Callable[[Scope, Sequence[Node]], Descent[None]]) -> Descent[None]:
@@ -68,14 +68,12 @@ def _held(inner: Scope, current: Window, after: Window, parent: dict[Tensor, Ten
 
 def _certain(body: Sequence[Node], assumed: set[Expr]) -> Iterator[Expr]:
     """The expressions that are evaluated whenever `body` runs and the `assumed` conditions hold."""
-    for node in body:
-        assert not isinstance(node, Call)
+    for node in steps(body):
         if isinstance(node, Loop):
             if node.range.lo.bounds[1] < node.range.hi.bounds[0]:
                 yield from _certain(node.body, assumed)
             continue
-        ranges = [*map(Range.of, node.axes), *(() if isinstance(node, Map) else node.ranges)]
-        if not all(r.constant and r.index.extent for r in ranges):
+        if not all(r.constant and r.index.extent for r in domain(node)):
             continue
         if isinstance(node, Update) and not assumed.issuperset(build.conjuncts(node.predicate)):
             yield node.predicate

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 
 from tc.diagnostics import CallSite, Origin
 from tc.ir import build, walk
-from tc.ir.expr import Check, Expr, Load, Site, Tensor, Var, axis
+from tc.ir.expr import Check, Expr, Load, Site, Tensor, Var, axes_for, axis, extents
 from tc.ir.program import Node, Range, View
 
 
@@ -19,13 +19,9 @@ def fresh(axes: Iterable[Var]) -> tuple[Var, ...]:
     return tuple(axis(a.name, a.extent) for a in axes)
 
 
-def axes_for(shape: Sequence[int]) -> tuple[Var, ...]:
-    return tuple(axis("ijklmnpq"[n] if n < 8 else f"i{n}", extent) for n, extent in enumerate(shape))
-
-
 def covers(tensor: Tensor, axes: Sequence[Var], subscripts: Sequence[Expr], skipped: int = 0) -> bool:
     """Whether `tensor(subscripts)`, past its first few axes, is all of it and in order."""
-    same = tuple(a.extent for a in axes) == tensor.shape[skipped:]
+    same = extents(axes) == tensor.shape[skipped:]
     return same and all(build.subscript(a) is build.subscript(s) for a, s in zip(axes, subscripts))
 
 
@@ -86,7 +82,7 @@ class Scope:
     def read(self, window: Window, subscripts: Sequence[Expr]) -> Expr:
         element = window.narrowed((), subscripts)
         value = build.load(window.tensor, (*element.mapped, *element.subscripts))
-        safe = all(s.bounds[0] >= 0 and s.bounds[1] < n for s, n in zip(value.children, window.tensor.shape))
+        safe = build.in_bounds(value.children, window.tensor.shape)
         return build.select(element.mask, value if safe else self.guarded(value), build.const(0, value.dtype))
 
     def flat(self, roots: Sequence[Expr], indices: dict[Expr, Expr]) -> list[Expr]:

@@ -5,14 +5,14 @@ from dataclasses import replace
 from tc.diagnostics import Origin
 from tc.inline.scope import Scope, Window, covers, fresh
 from tc.ir import build
-from tc.ir.expr import Expr, Load, Tensor, Var
+from tc.ir.expr import Expr, Load, Tensor, Var, extents
 from tc.ir.program import Map, Range, Reduce, Statement, Update
 
 
 def define(scope: Scope, name: str, axes: tuple[Var, ...], value: Expr, origin: Origin, *also: Expr) -> Window:
     """A new tensor, with the mapped axes that `value` and `also` depend on."""
     mapped = scope.mapping(value, *also)
-    target = Tensor(name, value.dtype, tuple(a.extent for a in (*mapped, *axes)))
+    target = Tensor(name, value.dtype, extents((*mapped, *axes)))
     scope.body.append(Map(target, (*mapped, *axes), value, origin))
     return Window.whole(target, mapped, axes)
 
@@ -74,10 +74,10 @@ def place(scope: Scope, statement: Statement) -> Window:
     ranges = scope.ranges(statement.ranges, indices)
     flat = replace(statement, ranges=ranges, value=scope.flat([statement.value], indices)[0], origin=origin)
     mapped = scope.mapping(*flat.expressions)
-    target = Tensor(name, statement.target.dtype, tuple(a.extent for a in (*mapped, *axes)))
+    target = Tensor(name, statement.target.dtype, extents((*mapped, *axes)))
     scope.body.append(replace(flat, target=target, axes=(*mapped, *axes)))
     window = Window.whole(target, mapped, axes)
-    if statement.op in ("argmin", "argmax"):
+    if statement.gives_position:
         return _position(scope, window, flat, indices[statement.ranges[0].index])
     return window
 

@@ -44,14 +44,14 @@ TRUE: Expr = const(True, BOOL)
 FALSE: Expr = const(False, BOOL)
 
 
-def _expr(value: Operand, dtype: DType = I64) -> Expr:
+def as_expr(value: Operand, dtype: DType = I64) -> Expr:
     return value if isinstance(value, Expr) else const(value, dtype)
 
 
 def _alike(operands: Sequence[Operand]) -> tuple[Expr, ...]:
     """Python numbers take the type of the first expression."""
     dtype = next((x.dtype for x in operands if isinstance(x, Expr)), I64)
-    return tuple(_expr(x, dtype) for x in operands)
+    return tuple(as_expr(x, dtype) for x in operands)
 
 
 def known(e: Expr) -> int | None:
@@ -96,7 +96,7 @@ class Linear:
 def linear(e: Operand) -> Linear:
     terms: dict[Expr, int] = {}
     constant = 0
-    root = _expr(e)
+    root = as_expr(e)
     if not isinstance(root, Op):
         return Linear({}, int(root.value)) if isinstance(root, Const) else Linear({root: 1})
     pending: list[tuple[Expr, int]] = [(root, 1)]
@@ -278,6 +278,11 @@ def eq(a: Operand, b: Operand) -> Expr:
     return op("eq", a, b)
 
 
+def within(value: Expr, lo: Operand, hi: Operand) -> list[Expr]:
+    """The two conditions for `lo <= value < hi`."""
+    return [le(lo, value), lt(value, hi)]
+
+
 def _keeps(e: Cast) -> bool:
     """Whether the cast leaves every value as it is."""
     source = e.value.dtype
@@ -342,7 +347,12 @@ def conjuncts(condition: Expr) -> list[Expr]:
 
 def subscript(value: Operand) -> Expr:
     """An axis of length 1 can only be 0, and saying so spares every analysis a case."""
-    return const(0) if isinstance(value, Var) and value.bounds == (0, 0) else cast(_expr(value), I64)
+    return const(0) if isinstance(value, Var) and value.bounds == (0, 0) else cast(as_expr(value), I64)
+
+
+def in_bounds(subscripts: Sequence[Expr], shape: Sequence[int]) -> bool:
+    """Whether their intervals alone show it, so that they need no guard."""
+    return all(s.bounds[0] >= 0 and s.bounds[1] < length for s, length in zip(subscripts, shape))
 
 
 def load(tensor: Tensor, subscripts: Iterable[Operand]) -> Expr:
@@ -351,9 +361,7 @@ def load(tensor: Tensor, subscripts: Iterable[Operand]) -> Expr:
 
 def check(value: Expr, extent: int, site: Site) -> Expr:
     value = cast(value, I64)
-    return (
-        TRUE if value.bounds[0] >= 0 and value.bounds[1] < extent and not value.checked else Check(value, extent, site)
-    )
+    return TRUE if in_bounds([value], [extent]) and not value.checked else Check(value, extent, site)
 
 
 def remake(node: Expr, children: Sequence[Expr]) -> Expr:

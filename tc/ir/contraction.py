@@ -7,12 +7,11 @@ or the columns of the result. So a tile of the result needs only a strip of each
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from tc.ir import build, walk
-from tc.ir.expr import Cast, Check, Const, Expr, Load, Op, Select, Var
+from tc.ir.expr import Cast, Check, Const, Expr, Load, Op, Select, Var, extent
 from tc.ir.kernel import Kernel
 from tc.ir.program import Reduce
 
@@ -20,10 +19,6 @@ _MOST_OPERANDS = 12
 _MOST_NODES = 600  # also bounds the recursion over a value
 
 Factor = tuple[str, Expr]  # "mul" or "div", and by what
-
-
-def extent(axes: Iterable[Var]) -> int:
-    return math.prod(axis.extent for axis in axes)
 
 
 @dataclass(frozen=True)
@@ -98,10 +93,6 @@ def product_of(factors: Sequence[Factor], like: Expr) -> Expr:
     return scaled(build.const(1, like.dtype), factors)
 
 
-def mentions(e: Expr, axes: Iterable[Var]) -> bool:
-    return not set(axes).isdisjoint(walk.variables(e))
-
-
 def recognise(kernel: Kernel) -> Contraction | None:
     """For a kernel of independent reductions with no inner axes. Its epilogue is `kernel.substituted()[1]`."""
     if kernel.has_loop or not kernel.reductions or any(kernel.inner(s) for s in kernel.statements):
@@ -117,11 +108,11 @@ def contraction_of(
     if unified is None:
         return None
     depth, values = unified
-    if sum(1 for _ in walk.nodes(*values)) > _MOST_NODES:
+    if walk.count(*values) > _MOST_NODES:
         return None
     if not {r.target for r in reductions}.isdisjoint(walk.tensors(*values)):
         return None
-    accesses = [set(walk.variables(load)) for load in walk.loads(*values) if mentions(load, depth)]
+    accesses = [set(walk.variables(load)) for load in walk.loads(*values) if walk.mentions(load, depth)]
     roles = _roles(axes, accesses) if columns is None else (_apart(axes, columns, accesses), tuple(columns))
     if roles is None or not roles[0]:
         return None
@@ -138,7 +129,7 @@ def contraction_of(
 
 def _over_one_depth(reductions: Sequence[Reduce]) -> tuple[tuple[Var, ...], list[Expr]] | None:
     """The first statement's reduction indices, and every statement's value over them."""
-    if any(r.op in ("argmin", "argmax") or not all(k.constant for k in r.ranges) for r in reductions):
+    if any(r.gives_position or not all(k.constant for k in r.ranges) for r in reductions):
         return None
     indices = [[k.index for k in r.ranges if k.index.extent != 1] for r in reductions]
     depth = indices[0]
@@ -174,7 +165,7 @@ def _unguarded(operand: Expr) -> Expr | None:
     def guard(node: Expr) -> Expr | None:
         if not isinstance(node, Load):
             return None
-        ends = [(build.le(0, s), build.lt(s, n)) for s, n in zip(node.subscripts, node.tensor.shape)]
+        ends = [build.within(s, 0, n) for s, n in zip(node.subscripts, node.tensor.shape)]
         return build.select(build.both(*(end for pair in ends for end in pair)), node, 0)
 
     return None if walk.has_checks(operand) else walk.rewrite(operand, guard)
@@ -194,7 +185,7 @@ class _Sides:
 
     def accumulation(self, statement: Reduce, value: Expr) -> Accumulation | None:
         if statement.op == "add":
-            outside = [f for f in factors_of(value) if not mentions(f[1], self.depth)]
+            outside = [f for f in factors_of(value) if not walk.mentions(f[1], self.depth)]
             inside = [f for f in factors_of(value) if f not in outside]
             if products := self._products(product_of(inside, value), (), ()):
                 self.left.update(dict.fromkeys(left for left, _ in products))
@@ -204,7 +195,7 @@ class _Sides:
         return None if general is None else Accumulation(statement, (), general)
 
     def _mixed(self, e: Expr) -> bool:
-        return mentions(e, self.rows) and mentions(e, self.columns)
+        return walk.mentions(e, self.rows) and walk.mentions(e, self.columns)
 
     def _products(
         self, value: Expr, guards: tuple[Expr, ...], factors: tuple[Factor, ...]
@@ -228,13 +219,13 @@ class _Sides:
             return None if unsafe else self._products(mixed[0][1], guards, tuple(parts))
         if mixed or any(map(self._mixed, guards)):
             return None
-        on_right = [part for part in parts if mentions(part[1], self.columns)]
+        on_right = [part for part in parts if walk.mentions(part[1], self.columns)]
         left = self._guarded(product_of([p for p in parts if p not in on_right], value), guards, self.columns)
         right = self._guarded(product_of(on_right, value), guards, self.rows)
         return None if left is None or right is None else [(left, right)]
 
     def _guarded(self, operand: Expr, guards: Sequence[Expr], foreign: Sequence[Var]) -> Expr | None:
-        own = [guard for guard in guards if not mentions(guard, foreign)]
+        own = [guard for guard in guards if not walk.mentions(guard, foreign)]
         guarded = build.select(build.both(*own), operand, 0)
         return guarded if len(own) == len(guards) else _unguarded(guarded)
 
@@ -245,7 +236,7 @@ class _Sides:
             return node.children if self._mixed(node) else ()
 
         def certain_parts(node: Expr) -> Sequence[Expr]:
-            return mixed_parts(node)[:1] if isinstance(node, Select) else mixed_parts(node)
+            return walk.always_evaluated(node) if self._mixed(node) else ()
 
         certain = set(walk.nodes(value, children=certain_parts))
         operands: dict[Expr, Expr] = {}
@@ -253,17 +244,13 @@ class _Sides:
             if self._mixed(node):
                 if isinstance(node, Load | Check):
                     return None
-            elif mentions(node, (*self.rows, *self.columns, *self.depth)) or reads_or_checks(node):
+            elif walk.mentions(node, (*self.rows, *self.columns, *self.depth)) or walk.reads_or_checks(node):
                 operand = node if node in certain else _unguarded(node)
                 if operand is None:
                     return None
                 operands[node] = operand
-                (self.right if mentions(node, self.columns) else self.left)[operand] = None
+                (self.right if walk.mentions(node, self.columns) else self.left)[operand] = None
         return walk.substitute(value, operands)
-
-
-def reads_or_checks(e: Expr) -> bool:
-    return any(isinstance(node, Load | Check) for node in walk.nodes(e))
 
 
 def unwidened(operand: Expr) -> Expr:

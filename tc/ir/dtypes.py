@@ -55,5 +55,14 @@ class DType(enum.Enum):
             return self
         return DType.F32 if self.is_float else DType.I32
 
+    @property
+    def numeric(self) -> DType:
+        """As `wide`, but a `bool` counts as a number."""
+        return DType.I32 if self is DType.BOOL else self.wide
+
+    def holds(self, least: int, most: int) -> bool:
+        """Whether these integers, and all between, are values of this type."""
+        return self.limits[0] <= least and most <= self.limits[1]
+
 
 BOOL, I8, I16, I32, I64, U8, U16, U32, U64, F16, BF16, F32, F64 = DType

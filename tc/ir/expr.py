@@ -14,7 +14,7 @@ from __future__ import annotations
 import itertools
 import math
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -127,6 +127,25 @@ class Var(Expr):
 
 def axis(name: str, extent: int) -> Var:
     return Var(name, I64, (0, extent))
+
+
+def axes_for(shape: Sequence[int]) -> tuple[Var, ...]:
+    """New axes, named as an author would: i, j, k."""
+    return tuple(axis("ijklmnpq"[n] if n < 8 else f"i{n}", length) for n, length in enumerate(shape))
+
+
+def numbered_axes(shape: Sequence[int]) -> tuple[Var, ...]:
+    """New axes, for a statement that no author wrote: i0, i1, i2."""
+    return tuple(axis(f"i{n}", length) for n, length in enumerate(shape))
+
+
+def extents(axes: Iterable[Var]) -> tuple[int, ...]:
+    return tuple(a.extent for a in axes)
+
+
+def extent(axes: Iterable[Var]) -> int:
+    """Of the axes taken as one."""
+    return math.prod(extents(axes))
 
 
 @dataclass(frozen=True, eq=False)

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from tc.diagnostics import Origin
 from tc.ir import build, walk
-from tc.ir.expr import Expr, Load, Tensor, Var
-from tc.ir.program import Loop, Map, Program, Range, Reduce, Statement, Update, reads, statements, writes
-
-Phase = Statement | Loop
+from tc.ir.expr import Expr, Load, Tensor, Var, extent
+from tc.ir.program import Loop, Map, Program, Range, Reduce, Statement, Step, Update, reads, statements, writes
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,13 +24,13 @@ class Kernel:
     """
 
     outer: tuple[Var, ...]
-    phases: tuple[Phase, ...]
+    phases: tuple[Step, ...]
     stored: frozenset[Tensor]  # what has to reach memory; the rest lives only in the kernel
     boundary: str = ""  # why the next statement is not in it
 
     @property
     def points(self) -> int:
-        return math.prod(a.extent for a in self.outer)
+        return extent(self.outer)
 
     @property
     def statements(self) -> list[Statement]:
@@ -41,6 +39,10 @@ class Kernel:
     @property
     def reductions(self) -> list[Reduce]:
         return [s for s in self.statements if isinstance(s, Reduce)]
+
+    @property
+    def maps_and_updates(self) -> list[Map | Update]:
+        return [s for s in self.statements if not isinstance(s, Reduce)]
 
     @property
     def has_loop(self) -> bool:
@@ -60,15 +62,9 @@ class Kernel:
         What is left reads only memory and the targets of earlier reductions.
         """
         maps: dict[Tensor, Map] = {}
-
-        def expand(node: Expr) -> Expr | None:
-            return (
-                value_at(maps[node.tensor], node.subscripts) if isinstance(node, Load) and node.tensor in maps else None
-            )
-
         reductions, outputs = [], []
         for original in self.statements:
-            phase = original.rewritten(lambda roots: walk.rewrite_all(roots, expand))
+            phase = original.rewritten(written_out(maps))
             if isinstance(phase, Map):
                 maps[phase.target] = phase
             elif isinstance(phase, Reduce):
@@ -97,9 +93,18 @@ class Output:
     value: Expr
     predicate: Expr = build.TRUE
 
+    @classmethod
+    def of(cls, tensor: Tensor, subscripts: Sequence[Expr], value: Expr, origin: Origin) -> Output:
+        """One store to a tensor that a mapping has made up."""
+        return cls(Map(tensor, (), value, origin), (), tuple(subscripts), value)
+
     @property
     def tensor(self) -> Tensor:
         return self.statement.target
+
+    @property
+    def written(self) -> Load:
+        return Load(self.tensor, self.subscripts)
 
     @property
     def expressions(self) -> list[Expr]:
@@ -114,8 +119,16 @@ class Output:
         return Output(self.statement, self.ranges, tuple(subscripts), value, predicate)
 
 
-def value_at(statement: Map, subscripts: Sequence[Expr]) -> Expr:
-    return walk.substitute(statement.value, {a: s for a, s in zip(statement.axes, subscripts) if a is not s})
+def written_out(maps: Mapping[Tensor, Map]) -> walk.Rule:
+    """A rule that computes an element of one of these tensors where it is read."""
+
+    def expand(node: Expr) -> Expr | None:
+        if not isinstance(node, Load) or node.tensor not in maps:
+            return None
+        maker = maps[node.tensor]
+        return walk.substitute(maker.value, {a: s for a, s in zip(maker.axes, node.subscripts) if a is not s})
+
+    return expand
 
 
 @dataclass(frozen=True, eq=False)

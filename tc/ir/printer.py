@@ -12,7 +12,22 @@ from dataclasses import dataclass, field
 from tc.ir import walk
 from tc.ir.dtypes import DType
 from tc.ir.expr import MATH, Op, Tensor, Var
-from tc.ir.program import Loop, Map, Node, Program, Range, Reduce, Statement, Update, reads, statements, writes
+from tc.ir.program import (
+    Loop,
+    Map,
+    Node,
+    Program,
+    Range,
+    Reduce,
+    Statement,
+    Update,
+    bounds_of,
+    domain,
+    expressions,
+    reads,
+    statements,
+    writes,
+)
 from tc.ir.sayable import sayable
 from tc.ir.spelling import Speller, is_function
 
@@ -34,7 +49,7 @@ def to_source(program: Program) -> str:
     """
     own = {program.name, *(parameter.name for parameter in program.parameters)}
     body = sayable(program.body, own)
-    roots = [root for statement in statements(body) for root in statement.expressions]
+    roots = expressions(statements(body))
     needed = {node.name for node in walk.nodes(*roots) if isinstance(node, Op) and is_function(node)}
     printer = _Printer(hidden=own - needed, taken=set(_RESERVED | needed))
     parameters = [printer.parameter(p, inout=p in dict(program.updates)) for p in program.parameters]
@@ -150,7 +165,7 @@ class _Printer:
                 self.statement(node, depth)
             else:
                 assert isinstance(node, Map | Reduce)
-                position = isinstance(node, Reduce) and node.op.startswith("arg")
+                position = isinstance(node, Reduce) and node.gives_position
                 self.loose.update([node.target] if position else [])
                 settle(node.target, self.claim(node.target.name) if position else name_for(node.target, n))
                 self.statement(node, depth)
@@ -179,16 +194,13 @@ class _Printer:
 
     def statement(self, statement: Statement, depth: int) -> None:
         if isinstance(statement, Update):
-            ranges, subscripts = statement.ranges, statement.subscripts
-            assign = _ASSIGN[statement.op] if statement.op else "="
+            subscripts, assign = statement.subscripts, _ASSIGN[statement.op] if statement.op else "="
         else:
-            ranges, subscripts = tuple(map(Range.of, statement.axes)), statement.axes
-            ranges += statement.ranges if isinstance(statement, Reduce) else ()
-            assign = _ASSIGN[statement.op] + "!" if isinstance(statement, Reduce) else "="
-        fresh = self.namer()
+            subscripts, assign = statement.axes, _ASSIGN[statement.op] + "!" if isinstance(statement, Reduce) else "="
+        ranges, fresh = domain(statement), self.namer()
         indices: dict[Tensor | Var, str] = {r.index: fresh(r.index.name) for r in ranges}
         speller = Speller(ChainMap(indices, self.names), self.hidden, self.loose, fresh)
-        speller.spell([*subscripts, statement.value, *(end for r in ranges for end in (r.lo, r.hi))])
+        speller.spell([*subscripts, statement.value, *bounds_of(ranges)])
         target = speller.access(self.names[statement.target], subscripts).text
         line = f"{target} {assign} {speller.exact(statement.value).text}"
         clauses = [*(f"{indices[r.index]} in {_bounds(speller, r)}" for r in ranges), *speller.clauses]

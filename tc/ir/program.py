@@ -7,7 +7,7 @@ A statement's indices are local to it, and two statements may use the same `Var`
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, Self
 
@@ -18,7 +18,6 @@ from tc.ir.expr import Const, Expr, Tensor, Var
 
 Combiner = Literal["add", "mul", "min", "max"]  # each is also the name of its `Op`
 Reducer = Literal["add", "mul", "min", "max", "argmin", "argmax"]
-Rewriter = Callable[[Sequence[Expr]], Sequence[Expr]]
 
 
 def identity(op: Reducer, dtype: DType) -> Const:
@@ -50,14 +49,28 @@ class Range:
     def constant(self) -> bool:
         return build.known(self.lo) == 0 and self.index.within == (0, build.known(self.hi))
 
+    @property
+    def conditions(self) -> list[Expr]:
+        """For its index to lie in it."""
+        return build.within(self.index, self.lo, self.hi)
+
 
 def volume(over: Iterable[Range]) -> int:
     """At most how many points there are."""
     return math.prod(max(0, build.sub(r.hi, r.lo).bounds[1]) for r in over)
 
 
-def _ends(ranges: Iterable[Range]) -> list[Expr]:
+def bounds_of(ranges: Iterable[Range]) -> list[Expr]:
     return [end for r in ranges for end in (r.lo, r.hi)]
+
+
+def needed_for(roots: Sequence[Expr], ranges: Sequence[Range]) -> tuple[Range, ...]:
+    """The ranges of the indices that `roots` use, and of those that their bounds use in turn."""
+    used = set(walk.variables(*roots))
+    for r in reversed(ranges):
+        if r.index in used:
+            used.update(walk.variables(r.lo, r.hi))
+    return tuple(r for r in ranges if r.index in used)
 
 
 def _with_ends(ranges: Iterable[Range], ends: Sequence[Expr]) -> tuple[Range, ...]:
@@ -78,8 +91,13 @@ class Map:
     def expressions(self) -> list[Expr]:
         return [self.value]
 
-    def rewritten(self, rewriter: Rewriter) -> Self:
-        return replace(self, value=rewriter(self.expressions)[0])
+    @property
+    def element(self) -> Expr:
+        """A read of what it writes at one point."""
+        return build.load(self.target, self.axes)
+
+    def rewritten(self, rule: walk.Rule | None = None, given: walk.Given | None = None) -> Self:
+        return replace(self, value=walk.rewrite_all(self.expressions, rule, given)[0])
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,10 +119,19 @@ class Reduce:
 
     @property
     def expressions(self) -> list[Expr]:
-        return [self.value, *_ends(self.ranges)]
+        return [self.value, *bounds_of(self.ranges)]
 
-    def rewritten(self, rewriter: Rewriter) -> Self:
-        value, *ends = rewriter(self.expressions)
+    @property
+    def element(self) -> Expr:
+        """A read of what it writes at one point."""
+        return build.load(self.target, self.axes)
+
+    @property
+    def gives_position(self) -> bool:
+        return self.op in ("argmin", "argmax")
+
+    def rewritten(self, rule: walk.Rule | None = None, given: walk.Given | None = None) -> Self:
+        value, *ends = walk.rewrite_all(self.expressions, rule, given)
         return replace(self, value=value, ranges=_with_ends(self.ranges, ends))
 
 
@@ -132,10 +159,10 @@ class Update:
 
     @property
     def expressions(self) -> list[Expr]:
-        return [self.value, self.predicate, *self.subscripts, *_ends(self.ranges)]
+        return [self.value, self.predicate, *self.subscripts, *bounds_of(self.ranges)]
 
-    def rewritten(self, rewriter: Rewriter) -> Self:
-        value, predicate, *rest = rewriter(self.expressions)
+    def rewritten(self, rule: walk.Rule | None = None, given: walk.Given | None = None) -> Self:
+        value, predicate, *rest = walk.rewrite_all(self.expressions, rule, given)
         rank = len(self.subscripts)
         ranges = _with_ends(self.ranges, rest[rank:])
         return replace(self, value=value, predicate=predicate, subscripts=tuple(rest[:rank]), ranges=ranges)
@@ -199,7 +226,8 @@ class Call:
 
 
 Statement = Map | Reduce | Update
-Node = Statement | Loop | Call
+Step = Statement | Loop  # of a program that has been inlined
+Node = Step | Call
 
 
 @dataclass(frozen=True, eq=False)
@@ -216,6 +244,11 @@ class Program:
     updates: tuple[tuple[Tensor, Tensor], ...]  # each `inout` parameter, and its last value
     origin: Origin
 
+    @property
+    def outputs(self) -> list[Tensor]:
+        """What its caller sees."""
+        return [tensor for _, tensor in (*self.results, *self.updates)]
+
 
 def domain(statement: Statement) -> tuple[Range, ...]:
     """All that its value is evaluated over."""
@@ -224,11 +257,25 @@ def domain(statement: Statement) -> tuple[Range, ...]:
     return (*map(Range.of, statement.axes), *(() if isinstance(statement, Map) else statement.ranges))
 
 
+def steps(body: Iterable[Node]) -> Iterator[Step]:
+    for node in body:
+        assert not isinstance(node, Call), "calls have been inlined"
+        yield node
+
+
 def statements(body: Iterable[Node]) -> Iterator[Statement]:
     """In order, those inside loops too. For inlined programs."""
-    for node in body:
-        assert not isinstance(node, Call)
-        yield from statements(node.body) if isinstance(node, Loop) else (node,)
+    for step in steps(body):
+        yield from statements(step.body) if isinstance(step, Loop) else (step,)
+
+
+def origins(members: Iterable[Statement]) -> list[Origin]:
+    """The authors' statements that these stand for."""
+    return [origin for statement in members for origin in (*statement.absorbed, statement.origin)]
+
+
+def expressions(members: Iterable[Statement]) -> list[Expr]:
+    return [e for statement in members for e in statement.expressions]
 
 
 def reads(node: Node) -> list[Tensor]:
@@ -240,7 +287,7 @@ def reads(node: Node) -> list[Tensor]:
     elif isinstance(node, Loop):
         own = {c.current for c in node.carries} | {t for inner in node.body for t in writes(inner)}
         used = [t for inner in node.body for t in reads(inner)] + [c.next for c in node.carries]
-        found = [c.initial for c in node.carries] + walk.tensors(*_ends([node.range]))
+        found = [c.initial for c in node.carries] + walk.tensors(*bounds_of([node.range]))
         found += [t for t in used if t not in own]
     else:
         found = walk.tensors(*node.expressions) + ([node.base] if isinstance(node, Update) else [])

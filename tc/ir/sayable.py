@@ -12,8 +12,8 @@ from dataclasses import replace
 from tc.diagnostics import CompileError
 from tc.ir import build, trips, walk
 from tc.ir.dtypes import BOOL, I32
-from tc.ir.expr import Cast, Check, Const, Expr, Load, Op, Site, Tensor, Var, axis
-from tc.ir.program import Loop, Map, Node, Range, Reduce, Statement, Update, identity
+from tc.ir.expr import Cast, Check, Const, Expr, Load, Op, Site, Tensor, Var, axis, extents, numbered_axes
+from tc.ir.program import Loop, Map, Node, Range, Reduce, Statement, Update, bounds_of, identity
 
 _ARITHMETIC = frozenset({"add", "sub", "mul", "div", "mod", "neg", "min", "max"})
 
@@ -28,7 +28,7 @@ def sayable(body: Sequence[Node], hidden: Container[str]) -> list[Node]:
         assert isinstance(node, Statement), "only an inlined program can be printed"
         statement = _rectangular(node) if isinstance(node, Update) else node
         tables = {(check.site, check.extent): Tensor("inside", BOOL, (check.extent,)) for check in _unsaid(statement)}
-        said += [Map(table, _axes(table), build.TRUE, node.origin) for table in tables.values()]
+        said += [Map(table, numbered_axes(table.shape), build.TRUE, node.origin) for table in tables.values()]
         plain = _unchecked(statement, hidden, tables)
         said += _update(plain) if isinstance(plain, Update) else _bounded(plain)
     return said
@@ -60,7 +60,7 @@ def _unchecked(statement: Statement, hidden: Container[str], tables: Mapping[tup
                 return build.select(build.either(wins, build.op("ne", a, a)) if a.dtype.is_float else wins, a, b)
         return None
 
-    return statement.rewritten(lambda roots: walk.rewrite_all(roots, rule))
+    return statement.rewritten(rule)
 
 
 def _arithmetic(node: Expr) -> bool:
@@ -73,35 +73,31 @@ def _bounded(statement: Map | Reduce) -> list[Statement]:
     """A bound that is more than arithmetic on integers, read or not, is worked out by a statement of its own."""
     if isinstance(statement, Map):
         return [statement]
-    bounding = set(walk.variables(*(end for r in statement.ranges for end in (r.lo, r.hi))))
+    bounding = set(walk.variables(*bounds_of(statement.ranges)))
     if outer := tuple(r for r in statement.ranges if r.constant and r.index in bounding):
         # A bound may use only left-hand indices, so these are reduced afterwards.
         axes = (*statement.axes, *(r.index for r in outer))
-        part = replace(statement.target, shape=tuple(a.extent for a in axes))
+        part = replace(statement.target, shape=extents(axes))
         first = replace(statement, target=part, axes=axes, ranges=tuple(r for r in statement.ranges if r not in outer))
         return [*_bounded(first), replace(statement, ranges=outer, value=build.load(part, axes))]
     before: list[Statement] = []
 
     def simple(end: Expr) -> Expr:
-        if all(_arithmetic(n) or isinstance(n, Load) for n in walk.nodes(end, children=_outside_reads)):
+        if all(_arithmetic(n) or isinstance(n, Load) for n in walk.nodes(end, children=walk.outside_subscripts)):
             return end
         used = walk.variables(end)
         if any(r.index in used for r in statement.ranges):
             return end
         axes = tuple(a for a in statement.axes if a in used) or (axis("i", 1),)
-        before.append(Map(Tensor("bound", end.dtype, tuple(a.extent for a in axes)), axes, end, statement.origin))
+        before.append(Map(Tensor("bound", end.dtype, extents(axes)), axes, end, statement.origin))
         return build.load(before[-1].target, axes)
 
     ranges = tuple(Range(r.index, simple(r.lo), simple(r.hi)) for r in statement.ranges)
     return [*before, replace(statement, ranges=ranges)]
 
 
-def _outside_reads(node: Expr) -> tuple[Expr, ...]:
-    return () if isinstance(node, Load) else node.children
-
-
 def _substituted(update: Update, index: Var, value: Expr) -> Update:
-    return update.rewritten(lambda roots: walk.rewrite_all(roots, None, {index: value}))
+    return update.rewritten(given={index: value})
 
 
 def _rectangular(update: Update) -> Update:
@@ -139,9 +135,9 @@ def _update(update: Update) -> Iterator[Statement]:
     predicate, base = update.predicate, update.base
     always = predicate is build.TRUE
     never = predicate is build.FALSE or any(r.constant and not r.index.extent for r in update.ranges)
-    inside = all(s.bounds[0] >= 0 and s.bounds[1] < n for s, n in zip(update.subscripts, base.shape))
+    inside = build.in_bounds(update.subscripts, base.shape)
     if never or not (base.size or always):
-        axes = _axes(base)
+        axes = numbered_axes(base.shape)
         yield Map(update.target, axes, build.load(base, axes), update.origin)
     elif update.op:
         nothing = build.const(-0.0, base.dtype) if update.op == "add" else identity(update.op, base.dtype)
@@ -155,14 +151,10 @@ def _update(update: Update) -> Iterator[Statement]:
         yield from _by_scatter(update)
 
 
-def _axes(tensor: Tensor) -> tuple[Var, ...]:
-    return tuple(axis(f"i{n}", extent) for n, extent in enumerate(tensor.shape))
-
-
 def _by_scatter(update: Update) -> Iterator[Statement]:
     """Scatters the values, and marks where they went, with `max`: it keeps every value as it is."""
-    base, axes = update.base, _axes(update.base)
-    wide = I32 if base.dtype is BOOL else base.dtype.wide
+    base, axes = update.base, numbered_axes(update.base.shape)
+    wide = base.dtype.numeric
     reads = []
     for name, value in (("written", build.const(1, I32)), (f"new_{base.name}", build.cast(update.value, wide))):
         empty, filled = (Tensor(name, value.dtype, base.shape) for _ in range(2))

@@ -61,7 +61,7 @@ def _infix(a: Text, symbol: str, b: Text, level: int, dtype: DType | None) -> Te
 
 
 def _fits(e: Expr, dtype: DType) -> bool:
-    return not e.wraps and dtype.limits[0] <= e.bounds[0] and e.bounds[1] <= dtype.limits[1]
+    return not e.wraps and dtype.holds(*e.bounds)
 
 
 def _float(value: float, dtype: DType, hidden: Container[str]) -> Text:

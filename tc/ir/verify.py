@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from tc.diagnostics import InternalError, Origin
 from tc.ir import descent, walk
 from tc.ir.descent import Descent
 from tc.ir.dtypes import BOOL, I64, DType
-from tc.ir.expr import COMPARISONS, MATH, Check, Expr, Load, Op, Select, Tensor, Var
+from tc.ir.expr import COMPARISONS, MATH, Check, Expr, Load, Op, Select, Tensor, Var, extents
 from tc.ir.program import Call, Loop, Map, Node, Program, Range, Reduce, Update, View, writes
 
 # For each operator, how many operands it has, and whether they may be floats, integers and bools.
@@ -45,10 +45,6 @@ def _type(tensor: Tensor) -> tuple[DType, tuple[int, ...]]:
     return tensor.dtype, tensor.shape
 
 
-def _extents(axes: Iterable[Var]) -> tuple[int, ...]:
-    return tuple(a.extent for a in axes)
-
-
 @dataclass
 class _Checker:
     origin: Origin
@@ -79,7 +75,7 @@ class _Checker:
         self.define(*program.parameters)
         yield self.body(program.body)
         self.origin = program.origin
-        self.use(*(tensor for _, tensor in (*program.results, *program.updates)))
+        self.use(*program.outputs)
         for parameter, final in program.updates:
             self.require(parameter in program.parameters, f"{parameter.name} is updated but is not a parameter")
             self.same(parameter, final)
@@ -148,10 +144,10 @@ class _Checker:
         target, dtype = node.target, node.target.dtype
         ranges = node.ranges if isinstance(node, Reduce) else ()
         self.axes(node.axes)
-        self.require(_extents(node.axes) == target.shape, f"the axes do not cover {target.name}")
+        self.require(extents(node.axes) == target.shape, f"the axes do not cover {target.name}")
         self.ranges(ranges)
         if isinstance(node, Reduce):
-            if node.op in ("argmin", "argmax"):
+            if node.gives_position:
                 self.require(dtype is I64 and len(ranges) == 1, f"{node.op} needs one range and an int64 target")
                 dtype = node.value.dtype
             arithmetic = node.op in ("add", "mul")
@@ -192,7 +188,7 @@ class _Checker:
         for parameter, argument in zip(callee.parameters, call.arguments):
             self.argument(parameter, argument)
         for result, (name, tensor) in zip(call.results, callee.results):
-            wanted = (tensor.dtype, (*_extents(call.axes), *tensor.shape))
+            wanted = (tensor.dtype, (*extents(call.axes), *tensor.shape))
             self.require(_type(result) == wanted, f"{result.name} does not fit the result {name}")
         for update, view in zip(call.updates, call.updated_views):
             self.same(update, view.tensor)
@@ -206,6 +202,6 @@ class _Checker:
             return
         self.axes(argument.axes)
         self.place(argument.tensor, argument.subscripts)
-        given = (argument.tensor.dtype, _extents(argument.axes))
+        given = (argument.tensor.dtype, extents(argument.axes))
         self.require(isinstance(parameter, Tensor) and _type(parameter) == given, f"{what} does not fit")
         self.visible.difference_update(argument.axes)

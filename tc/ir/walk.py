@@ -5,7 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 
 from tc.ir import build
-from tc.ir.expr import Expr, Load, Select, Tensor, Var
+from tc.ir.expr import Check, Expr, Load, Select, Tensor, Var
+
+Rule = Callable[[Expr], Expr | None]  # what to put in the place of a node, if anything
+Given = Mapping[Expr, Expr] | Mapping[Var, Expr]
 
 
 def nodes(
@@ -29,15 +32,22 @@ def always_evaluated(node: Expr) -> Sequence[Expr]:
     return node.children[:1] if isinstance(node, Select) else node.children
 
 
-def rewrite_all(
-    roots: Iterable[Expr], rule: Callable[[Expr], Expr | None] | None = None, given: Mapping[Expr, Expr] | None = None
-) -> list[Expr]:
+def outside_subscripts(node: Expr) -> Sequence[Expr]:
+    """The children that are data: a `Load` has none."""
+    return () if isinstance(node, Load) else node.children
+
+
+def count(*roots: Expr) -> int:
+    return sum(1 for _ in nodes(*roots))
+
+
+def rewrite_all(roots: Iterable[Expr], rule: Rule | None = None, given: Given | None = None) -> list[Expr]:
     """Replaces the nodes in `given`, and rebuilds the rest from the leaves up, offering each rebuilt node to `rule`.
 
     Replacements are not themselves visited.
     """
     roots = list(roots)
-    done = dict(given or {})
+    done: dict[Expr, Expr] = dict(given.items()) if given else {}
     for node in nodes(*roots, stop=given or ()):
         children = tuple(done[child] for child in node.children)
         rebuilt = node if children == node.children else build.remake(node, children)
@@ -46,12 +56,12 @@ def rewrite_all(
     return [done[root] for root in roots]
 
 
-def rewrite(root: Expr, rule: Callable[[Expr], Expr | None]) -> Expr:
+def rewrite(root: Expr, rule: Rule) -> Expr:
     return rewrite_all([root], rule)[0]
 
 
-def substitute(root: Expr, given: Mapping[Var, Expr] | Mapping[Expr, Expr]) -> Expr:
-    return rewrite_all([root], None, dict(given.items()))[0] if given else root
+def substitute(root: Expr, given: Given) -> Expr:
+    return rewrite_all([root], given=given)[0] if given else root
 
 
 def variables(*roots: Expr) -> list[Var]:
@@ -68,3 +78,26 @@ def tensors(*roots: Expr) -> list[Tensor]:
 
 def has_checks(*roots: Expr) -> bool:
     return any(root.checked for root in roots)
+
+
+def mentions(e: Expr, indices: Iterable[Var]) -> bool:
+    return not set(indices).isdisjoint(variables(e))
+
+
+def reads_or_checks(e: Expr) -> bool:
+    return any(isinstance(node, Load | Check) for node in nodes(e))
+
+
+def stays_in_bounds(*roots: Expr) -> bool:
+    """Whether their loads may be made outside their guards."""
+    return all(build.in_bounds(load.subscripts, load.tensor.shape) for load in loads(*roots))
+
+
+def is_harmless(*roots: Expr) -> bool:
+    """Whether they may be evaluated anywhere: they stay in bounds, and report no error."""
+    return not has_checks(*roots) and stays_in_bounds(*roots)
+
+
+def loading(renamed: Mapping[Tensor, Tensor]) -> Rule:
+    """A rule that reads other tensors in the place of some."""
+    return lambda e: Load(renamed[e.tensor], e.subscripts) if isinstance(e, Load) and e.tensor in renamed else None

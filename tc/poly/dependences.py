@@ -18,7 +18,7 @@ def reads_what_another_writes(update: Update, load: Load) -> bool:
     if load.subscripts == update.subscripts:
         return update.op is not None
     other: dict[Expr, Expr] = {r.index: Var(r.index.name, r.index.dtype, r.index.within) for r in update.ranges}
-    inside = [c for r in update.ranges for c in (build.le(r.lo, r.index), build.lt(r.index, r.hi))]
+    inside = [c for r in update.ranges for c in r.conditions]
     writing = walk.rewrite_all([*inside, update.predicate], given=other)
     written = walk.rewrite_all(update.subscripts, given=other)
     distinct = build.either(*(build.op("ne", index, copy) for index, copy in other.items()))

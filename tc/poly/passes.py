@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 
 import islpy as isl
 
-from tc.ir import build, walk
+from tc.ir import walk
 from tc.ir.expr import Expr, Var
 from tc.ir.program import Map, Range, Statement, Update, volume
 
@@ -47,7 +47,7 @@ def _renamed(member: Nested, first: Nested) -> Statement:
         statement = replace(statement, axes=tuple(ranges.get(Range.of(a), Range.of(a)).index for a in statement.axes))
     else:
         statement = replace(statement, ranges=tuple(ranges.get(r, r) for r in statement.ranges))
-    return statement.rewritten(lambda roots: walk.rewrite_all(roots, given=names))
+    return statement.rewritten(given=names)
 
 
 def _in_step(a: Nested, b: Nested) -> dict[Expr, Expr] | None:
@@ -75,7 +75,7 @@ class _Problem:
         loads = walk.loads(*walk.rewrite_all(later.statement.expressions, given=names))
         needed = {load for load in loads if load.tensor is producer.target}
         if needed:
-            same = names and isinstance(producer, Map) and needed == {build.load(producer.target, producer.axes)}
+            same = names and isinstance(producer, Map) and needed == {producer.element}
             (self.flows if same else self.waits).append(pair)
         elif names and not set(loads).isdisjoint(walk.loads(producer.value)):
             self.shares.append(pair)

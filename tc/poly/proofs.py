@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from tc.ir import build, walk
 from tc.ir.expr import Expr, Var
-from tc.ir.program import Range
+from tc.ir.program import Range, needed_for
 
 if TYPE_CHECKING:
     from tc.poly.model import Model
@@ -32,23 +32,12 @@ def _model() -> Model:
     return Model()
 
 
-def _needed(ranges: Sequence[Range], roots: Sequence[Expr]) -> list[Range]:
-    """The ranges of the indices that `roots` use, and of those that their bounds use in turn."""
-    used = set(walk.variables(*roots))
-    needed = []
-    for r in reversed(ranges):
-        if r.index in used:
-            needed.append(r)
-            used.update(walk.variables(r.lo, r.hi))
-    return needed
-
-
 def escape(subscript: Expr, extent: int, ranges: Sequence[Range], guards: Sequence[Expr]) -> Escape | None:
     """`None` if `0 <= subscript < extent` wherever the guards hold. A range's bounds use only earlier indices."""
     model = _model()
     value = model.value(subscript)
     inside = value.ge_set(model.value(build.const(0))).intersect(value.lt_set(model.value(build.const(extent))))
-    outside = model.where(_needed(ranges, [subscript, *guards]), guards).subtract(inside)
+    outside = model.where(needed_for([subscript, *guards], ranges), guards).subtract(inside)
     indices = {r.index for r in ranges}
     certain = all(symbol in indices for symbol in model.symbols)
     # The other ranges matter only in that they may be empty there.
@@ -64,7 +53,7 @@ def escape(subscript: Expr, extent: int, ranges: Sequence[Range], guards: Sequen
 
 def _at_a_corner(subscript: Expr, extent: int, ranges: Sequence[Range], guards: Sequence[Expr]) -> Escape | None:
     """isl cannot follow `i * i`, but the ends of the ranges can be tried."""
-    needed = _needed(ranges, [subscript, *guards])
+    needed = needed_for([subscript, *guards], ranges)
     if len(needed) > _MOST_CORNER_INDICES or not all(r.constant for r in ranges):
         return None
     for corner in itertools.product(*(r.index.bounds for r in needed)):
@@ -80,13 +69,13 @@ def injective(subscripts: Sequence[Expr], ranges: Sequence[Range], outer: Sequen
     """Whether different points of `ranges` give different subscripts, at any one point of `outer`."""
     twins: dict[Expr, Expr] = {r.index: Var(r.index.name, r.index.dtype, r.index.within) for r in ranges}
     others = [
-        Range(twin, *walk.rewrite_all([r.lo, r.hi], None, twins))
+        Range(twin, *walk.rewrite_all([r.lo, r.hi], given=twins))
         for r, twin in zip(ranges, twins.values())
         if isinstance(twin, Var)
     ]
     model = _model()
     same = [
-        model.value(a).eq_set(model.value(b)) for a, b in zip(subscripts, walk.rewrite_all(subscripts, None, twins))
+        model.value(a).eq_set(model.value(b)) for a, b in zip(subscripts, walk.rewrite_all(subscripts, given=twins))
     ]
     apart = [model.value(index).ne_set(model.value(twin)) for index, twin in twins.items()]
     clashes = model.where([*outer, *ranges, *others])

@@ -99,7 +99,7 @@ class _Machine:
     def dying(self, program: Program) -> list[list[Tensor]]:
         """For each node of the body, the tensors that nothing after it needs."""
         if program not in self._dying:
-            needed = {tensor for _, tensor in (*program.results, *program.updates)}
+            needed = set(program.outputs)
             found = []
             for node in reversed(program.body):
                 found.append([tensor for tensor in (*reads(node), *writes(node)) if tensor not in needed])

@@ -28,10 +28,6 @@ _LARGEST_TERNARY = 24  # nodes in the sides of a guarded read that is written as
 _LONGEST_COMMENT = 160
 
 
-def _index(value: Operand) -> Expr:
-    return value if isinstance(value, Expr) else build.const(value)
-
-
 def variable(name: str, value: Expr) -> Var:
     """A variable that can hold `value`."""
     least, most = value.bounds
@@ -39,7 +35,7 @@ def variable(name: str, value: Expr) -> Var:
 
 
 def element(array: Array, offset: Operand = 0) -> Element:
-    return Element(array, _index(offset))
+    return Element(array, build.as_expr(offset))
 
 
 class Emitter:
@@ -69,7 +65,7 @@ class Emitter:
     @contextmanager
     def loop(self, name: str, lo: Operand, hi: Operand, step: int = 1, unroll: int | None = None) -> Iterator[Expr]:
         """Yields the index, which is a constant if there is just one iteration."""
-        first, end = self.values([_index(lo), _index(hi)])
+        first, end = self.values([build.as_expr(lo), build.as_expr(hi)])
         if isinstance(first, Const) and isinstance(end, Const) and 0 < end.value - first.value <= step:
             yield first
             return
@@ -153,7 +149,7 @@ class Emitter:
 
     def may_speculate(self, load: Load) -> bool:
         """Whether the load is harmless even where its guard is false."""
-        inside = all(s.bounds[0] >= 0 and s.bounds[1] < n for s, n in zip(load.subscripts, load.tensor.shape))
+        inside = build.in_bounds(load.subscripts, load.tensor.shape)
         return inside and load.tensor not in self.local and not self.memory.is_updated(load.tensor)
 
     def runs(self, array: Array, offsets: Sequence[Linear]) -> Iterator[list[int]]:

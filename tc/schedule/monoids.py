@@ -15,7 +15,7 @@ from tc.diagnostics import Origin
 from tc.ir import build, walk
 from tc.ir.dtypes import I64
 from tc.ir.expr import Cast, Expr, Load, Op, Tensor
-from tc.ir.program import Range, Reduce, identity
+from tc.ir.program import Range, Reduce, identity, origins
 
 State = tuple[Expr, ...]
 
@@ -35,7 +35,7 @@ class Monoid(ABC):
 
     @property
     def origins(self) -> list[Origin]:
-        return [origin for r in self.reductions for origin in (*r.absorbed, r.origin)]
+        return origins(self.reductions)
 
     @property
     def drifts(self) -> bool:
@@ -234,7 +234,7 @@ class Merging(Monoid):
 
 
 def monoid_of(reduction: Reduce) -> Monoid:
-    return Position((reduction,)) if reduction.op.startswith("arg") else Plain((reduction,))
+    return Position((reduction,)) if reduction.gives_position else Plain((reduction,))
 
 
 def running(reductions: Sequence[Reduce]) -> list[Monoid]:
@@ -273,7 +273,7 @@ def _running(first: Reduce, second: Reduce) -> Monoid | None:
             exact = _unrounded(top) if isinstance(x, Cast) and top.children[:1] and _same_width(x, top) else top
             return RunningSoftmax((first, second)) if isinstance(exact, Load) and exact.tensor is first.target else None
         case "add", Op("mul", (square, scale)):
-            if not indices.isdisjoint(walk.variables(scale)):
+            if walk.mentions(scale, indices):
                 square, scale = term, build.const(1, term.dtype)
             return _variance(first.target, x, second, square, scale)
     return None

@@ -10,7 +10,20 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from tc.ir import build, walk
 from tc.ir.expr import Expr, Select, Tensor, Var
 from tc.ir.kernel import Kernel, Output
-from tc.ir.program import Call, Loop, Map, Node, Range, Reduce, Statement, Update, dense_strides, volume, writes
+from tc.ir.program import (
+    Loop,
+    Map,
+    Node,
+    Range,
+    Reduce,
+    Statement,
+    Update,
+    bounds_of,
+    dense_strides,
+    steps,
+    volume,
+    writes,
+)
 from tc.loops import Element, Instruction, Store
 from tc.poly import nests
 from tc.schedule.emitter import Emitter, Known, element
@@ -32,8 +45,8 @@ def emit_point(emitter: Emitter, kernel: Kernel, point: Mapping[Var, Expr]) -> N
     reductions, outputs = kernel.substituted()
     for reduction in reductions:
         emitter.comment([reduction.origin])
-        at[build.load(reduction.target, reduction.axes)] = reduce(emitter, reduction, at)
-    emitter.comment(s.origin for s in kernel.statements if not isinstance(s, Reduce))
+        at[reduction.element] = reduce(emitter, reduction, at)
+    emitter.comment(s.origin for s in kernel.maps_and_updates)
     emitter.store([output.at(at) for output in outputs if not output.ranges])
     for output in outputs:
         if output.ranges:
@@ -52,7 +65,7 @@ def for_each(
         body(point)
         return
     indices = [r.index for r in ranges]
-    ends = walk.rewrite_all([end for r in ranges for end in (r.lo, r.hi)], given=point)
+    ends = walk.rewrite_all(bounds_of(ranges), given=point)
     count = 1  # isl takes the ranges up to the first whose bounds it cannot follow
     while count < len(ranges) and _follows(ends[2 * count : 2 * count + 2], indices):
         count += 1
@@ -184,8 +197,7 @@ class _Phases:
 
     def _region(self, body: Iterable[Node]) -> None:
         emitter = self.emitter
-        for phase in body:
-            assert not isinstance(phase, Call)
+        for phase in steps(body):
             if isinstance(phase, Loop):
                 lo, hi = walk.rewrite_all([phase.range.lo, phase.range.hi], given=self.point)
                 # Unrolled, the loads of later steps go out while the recurrence waits for this one.

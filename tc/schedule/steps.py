@@ -10,7 +10,7 @@ from tc.diagnostics import ArgumentError, Error, InternalError
 from tc.ir import walk
 from tc.ir.expr import Tensor
 from tc.ir.kernel import Fused, Kernel, Repeated
-from tc.ir.program import Layout, Update, domain, volume
+from tc.ir.program import Layout, Update, domain, origins, volume
 from tc.loops import HostLoop, Nest
 from tc.options import Cpu, Gpu, Options
 from tc.schedule import cpu, matrix
@@ -52,7 +52,7 @@ def _region(
 
 
 def _lowered(kernel: Kernel, target: Gpu | Cpu, options: Options, memory: Memory) -> Iterator[Nest]:
-    origins = tuple(dict.fromkeys(origin for s in kernel.statements for origin in (*s.absorbed, s.origin)))
+    sources = tuple(dict.fromkeys(origins(kernel.statements)))
     try:
         if isinstance(target, Gpu):
             context = Context(target, options, memory)
@@ -63,10 +63,10 @@ def _lowered(kernel: Kernel, target: Gpu | Cpu, options: Options, memory: Memory
     except Error:
         raise
     except Exception as error:
-        raise InternalError(origins[-1].describe(f"scheduling failed: {error!r}. This is a bug in tc")) from error
+        raise InternalError(sources[-1].describe(f"scheduling failed: {error!r}. This is a bug in tc")) from error
     boundary = "the parts of a split reduction must all be done before they are merged" if rest else kernel.boundary
-    yield replace(first, origins=origins, bytes_moved=_bytes_moved(kernel), boundary=boundary)
-    yield from (replace(nest, origins=origins, boundary=kernel.boundary) for nest in rest)
+    yield replace(first, origins=sources, bytes_moved=_bytes_moved(kernel), boundary=boundary)
+    yield from (replace(nest, origins=sources, boundary=kernel.boundary) for nest in rest)
 
 
 def _bytes_moved(kernel: Kernel) -> int:

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from tc.diagnostics import Span
 from tc.ir import build
-from tc.ir.dtypes import BOOL, I32
+from tc.ir.dtypes import I32
 from tc.ir.expr import MATH
 from tc.sema import operators
 from tc.sema.context import Frame
@@ -38,7 +38,7 @@ def apply(frame: Frame, name: str, operands: Sequence[Scalar], span: Span) -> Sc
     if name in ("isnan", "isinf"):
         test = build.op(name, value.to(value.dtype.wide)) if value.dtype.is_float else build.FALSE
         return operators.truth_value(test, value.uses)
-    wide = I32 if value.dtype is BOOL else value.dtype.wide
+    wide = value.dtype.numeric
     if name == "popcount":
         if value.dtype.is_float:
             raise frame.error(span, f"`popcount` works on integers, not on {value.dtype}")

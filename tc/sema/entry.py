@@ -11,7 +11,7 @@ from tc.ir import build
 from tc.ir.arguments import ArrayArgument, NumberArgument
 from tc.ir.dtypes import F32, F64
 from tc.ir.program import Program
-from tc.sema import binding, types
+from tc.sema import binding
 from tc.sema.bodies import check_body
 from tc.sema.builtins import ARITY
 from tc.sema.context import Instance, Mismatch, NeedsConstant, ScalarType, Session, Signature, TensorType
@@ -107,7 +107,7 @@ def _signature(use: Use, arguments: Mapping[str, Argument]) -> Signature:
 def _fits(value: int | float, type_: ScalarType) -> bool:
     if type_.dtype.is_float:
         return not math.isfinite(value) or math.isfinite(build.const(value, type_.passed_as).value)
-    return types.fits(int(value), int(value), type_.dtype)
+    return type_.dtype.holds(int(value), int(value))
 
 
 def _settle(session: Session, known: Signature, arguments: Mapping[str, Argument]) -> tuple[Instance, frozenset[str]]:

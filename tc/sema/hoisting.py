@@ -92,26 +92,15 @@ def cover(domain: Domain, ranges: Sequence[Range], guard: Guard) -> Cover:
         if limiting and domain.escape(positions[-1], hi - lo, guard):
             domain.frame.has_checks = True
             checks.append(Check(positions[-1], hi - lo, replace(limiting.site, start=lo)))
-    inside = [build.both(build.le(r.lo, r.index), build.lt(r.index, r.hi)) for r in ranges if not r.constant]
+    inside = [build.both(*r.conditions) for r in ranges if not r.constant]
     return Cover(
-        tuple(axes), given, tuple(walk.rewrite_all(inside, None, given)), tuple(positions), build.both(*checks)
+        tuple(axes), given, tuple(walk.rewrite_all(inside, given=given)), tuple(positions), build.both(*checks)
     )
 
 
 def mapping(domain: Domain, roots: Sequence[Expr]) -> list[Range]:
     used = set(walk.variables(*roots))
     return [r for r in domain.ranges.values() if r.index in used]
-
-
-def _is_harmless(roots: Sequence[Expr]) -> bool:
-    """Whether they may be evaluated where the statement would not evaluate them."""
-    for node in walk.nodes(*roots):
-        if isinstance(node, Check):
-            return False
-        ends = zip(node.subscripts, node.tensor.shape) if isinstance(node, Load) else ()
-        if any(subscript.bounds[0] < 0 or subscript.bounds[1] >= extent for subscript, extent in ends):
-            return False
-    return True
 
 
 def hoist(domain: Domain, roots: Sequence[Expr], guard: Guard, may_fail: bool, span: Span) -> tuple[Cover, Expr]:
@@ -129,7 +118,7 @@ def hoist(domain: Domain, roots: Sequence[Expr], guard: Guard, may_fail: bool, s
 
     if all(r.constant for r in others) and all(map(is_local, conditions)):
         return covering, build.both(*conditions)
-    if not may_fail and _is_harmless(covering.moved(*roots)):
+    if not may_fail and walk.is_harmless(*covering.moved(*roots)):
         return covering, build.TRUE
     # Whether the statement needs the value depends on its other indices too.
     needed = covering.tensor(Tensor("needed", BOOL, ()))
@@ -148,7 +137,7 @@ def as_expressions(program: Program, arguments: Sequence[Expr]) -> list[Expr] | 
             given[Load(node.target, ())] = walk.substitute(node.value, given)
         elif isinstance(node, Call) and not node.axes:
             scalars = [argument for argument in node.arguments if isinstance(argument, Expr)]
-            predicate, *scalars = walk.rewrite_all([node.predicate, *scalars], None, given)
+            predicate, *scalars = walk.rewrite_all([node.predicate, *scalars], given=given)
             values = as_expressions(node.callee, scalars)
             if values is None:
                 return None

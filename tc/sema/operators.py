@@ -91,7 +91,7 @@ def integer(frame: Frame, name: str, operands: Sequence[Scalar], dtype: DType, s
     uses = _uses(frame, name, operands)
     if name in ("shl", "shr"):
         count = operands[1]
-        expr = build.op(name, _operand(operands[0], dtype), count.to(I32 if count.dtype is BOOL else count.dtype.wide))
+        expr = build.op(name, _operand(operands[0], dtype), count.to(count.dtype.numeric))
     else:
         expr = build.op(name, *[_operand(x, dtype) for x in operands])
     quotients = [x.quotient for x in operands if x.quotient and name in (*_LINEAR, "mul")]
@@ -112,7 +112,7 @@ def integer(frame: Frame, name: str, operands: Sequence[Scalar], dtype: DType, s
         return result
     exact = build.op(name, *[x.index for x in operands])
     faithful = not uses.opaque and all(x.fits(dtype.wide) and _is_faithful(x) for x in operands)
-    if faithful and exact.bounds != I64.limits and types.fits(*exact.bounds, dtype.wide):
+    if faithful and exact.bounds != I64.limits and dtype.wide.holds(*exact.bounds):
         result = replace(result, expr=build.cast(exact, dtype.wide))
     return replace(result, exact=exact)
 
@@ -164,7 +164,7 @@ def binary(frame: Frame, op: str, a: Scalar, b: Scalar, span: Span) -> Scalar:
         advice = {"^": "; for a power write `pow(a, b)`", "&": "; for conditions write `(a < b) && c`"}.get(op, "")
         raise frame.error(span, f"`{op}` works on integers, and {quoted(span)} has a float{advice}")
     if op in _SHIFTS:
-        return integer(frame, _SHIFTS[op], (a, b), I32 if a.dtype is BOOL else a.dtype.wide, span)
+        return integer(frame, _SHIFTS[op], (a, b), a.dtype.numeric, span)
     return integer(frame, _BITWISE[op], (a, b), dtype, span)
 
 

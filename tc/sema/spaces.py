@@ -15,7 +15,6 @@ from tc.ir.dtypes import I32, I64, DType
 from tc.ir.expr import Check, Expr, Site, Var, axis
 from tc.ir.program import Range
 from tc.poly import proofs
-from tc.sema import types
 from tc.sema.context import Fault, Frame
 from tc.sema.ranges import Clause, Subscript
 from tc.sema.values import Axis, Scalar, Uses, shifted
@@ -93,7 +92,7 @@ def _index(name: str, value: Expr, dtype: DType) -> Scalar:
 def counter_type(lo: Scalar, hi: Scalar) -> DType:
     """Of an index or a loop variable that runs over `lo:hi`."""
     if lo.constant is not None and hi.constant is not None:
-        return I32 if types.fits(lo.constant, hi.constant - 1, I32) else I64
+        return I32 if I32.holds(lo.constant, hi.constant - 1) else I64
     return I64 if any(end.dtype.bits == 64 for end in (lo, hi)) else I32
 
 
@@ -206,7 +205,7 @@ class Domain:
         reach = replace(doubt.reach, value=replace(doubt.reach.value, exact=start), guard=guard)
         if not conditions and all(r.constant for r in doubt.ranges):
             self.reaches.append(reach)
-        inner = [Range(r.index, *walk.rewrite_all([r.lo, r.hi], None, given)) for r in doubt.ranges]
+        inner = [Range(r.index, *walk.rewrite_all([r.lo, r.hi], given=given)) for r in doubt.ranges]
         ranges, tests = (*self.frame.loops, *self.ranges.values(), *inner), (*guard.conditions, *conditions)
         if not self.is_empty and (escape := proofs.escape(position, doubt.extent, ranges, tests)):
             self._judge(Doubt(reach, position, doubt.extent, ranges, tests, (site, *doubt.calls)), escape, uses)

@@ -120,7 +120,7 @@ class Store:
     def contribution(self, dtype: DType) -> Expr:
         """What one point of `free` gives, before it meets earlier contents."""
         if self.counter:
-            keys = self.value.to(I32 if self.value.dtype is BOOL else self.value.dtype.wide)
+            keys = self.value.to(self.value.dtype.numeric)
             found = self.reduce(_ARG_REDUCERS[self.statement.op], keys, I64)
             moved = self.reduced[0].constant and not is_empty(self.reduced)
             return shifted(found, self.counter.index.bounds[0] if moved else 0)
@@ -251,7 +251,7 @@ class Store:
         return tensor
 
     def scatter(self, tensor: Tensor, old: Array, subscripts: Sequence[Expr], valid: Expr) -> None:
-        wide = I32 if tensor.dtype is BOOL else tensor.dtype.wide
+        wide = tensor.dtype.numeric
         value = build.cast(self.contribution(tensor.dtype), wide)
         base = self.converted(old, wide)
         total, origin = (tensor, self.last_step) if wide is tensor.dtype else (replace(base), self.step)

@@ -22,10 +22,6 @@ def widened(old: DType, new: DType) -> DType:
     return old if old.is_integer and new.is_integer and new.bits <= old.bits else mixed(old, new)
 
 
-def fits(least: int, most: int, dtype: DType) -> bool:
-    return dtype.limits[0] <= least and most <= dtype.limits[1]
-
-
 def natural(least: int, most: int) -> DType:
     """The type of an index, a size or a literal with these values."""
-    return I32 if fits(least, most, I32) else U64 if most > I64.limits[1] and least >= 0 else I64
+    return I32 if I32.holds(least, most) else U64 if most > I64.limits[1] and least >= 0 else I64

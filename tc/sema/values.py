@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from tc.diagnostics import Span
 from tc.ir import build, walk
 from tc.ir.dtypes import BOOL, F32, F64, I64, DType
-from tc.ir.expr import Expr, Tensor, Var, axis
+from tc.ir.expr import Expr, Tensor, Var, axes_for
 from tc.sema import types
 
 _NONE: frozenset[str] = frozenset()
@@ -78,7 +78,7 @@ class Scalar:
     def integer(cls, value: int, dtype: DType | None = None, uses: Uses = NOTHING) -> Scalar:
         """A literal or a size, unless it is given a type."""
         given = dtype or types.natural(value, value)
-        exact = build.const(value if types.fits(value, value, I64) else _HUGE if value > 0 else -_HUGE)
+        exact = build.const(value if I64.holds(value, value) else _HUGE if value > 0 else -_HUGE)
         return cls(build.const(value, given), given, uses, None, exact, value, dtype is None)
 
     @classmethod
@@ -98,7 +98,7 @@ class Scalar:
 
     def fits(self, dtype: DType) -> bool:
         least, most = self.index.bounds if self.constant is None else (self.constant, self.constant)
-        return types.fits(least, most, dtype)
+        return dtype.holds(least, most)
 
     def to(self, dtype: DType) -> Expr:
         """Converted."""
@@ -146,10 +146,6 @@ def shifted(position: Expr, offset: int) -> Expr:
     return build.add(position, offset) if offset else position
 
 
-def fresh_axes(shape: Sequence[int]) -> tuple[Axis, ...]:
-    return tuple(Axis(axis("ijklmnpq"[n] if n < 8 else f"i{n}", extent)) for n, extent in enumerate(shape))
-
-
 @dataclass(frozen=True)
 class Array:
     """A tensor, a view of one, or a call's result: element `axes` is `tensor(subscripts)`, provided that `valid`."""
@@ -164,7 +160,7 @@ class Array:
 
     @classmethod
     def whole(cls, name: str, tensor: Tensor, axes: Sequence[Axis] | None = None) -> Array:
-        axes = fresh_axes(tensor.shape) if axes is None else tuple(axes)
+        axes = tuple(map(Axis, axes_for(tensor.shape)) if axes is None else axes)
         return cls(name, tensor, axes, tuple(a.var for a in axes))
 
     @property
@@ -184,7 +180,7 @@ class Array:
         given: dict[Expr, Expr] = {a.var: position for a, position in zip(self.axes, positions)}
         if all(subscript in given for subscript in self.subscripts):
             return tuple(given[subscript] for subscript in self.subscripts)
-        return tuple(walk.rewrite_all(self.subscripts, None, given))
+        return tuple(walk.rewrite_all(self.subscripts, given=given))
 
     def element(self, positions: Sequence[Expr] = ()) -> Scalar:
         load = build.load(self.tensor, self.at(positions))

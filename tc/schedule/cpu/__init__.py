@@ -8,7 +8,7 @@ import math
 from tc.ir import walk
 from tc.ir.contraction import recognise
 from tc.ir.kernel import Kernel
-from tc.ir.program import Update
+from tc.ir.program import Update, bounds_of
 from tc.options import Cpu, Options
 from tc.schedule.context import Context, Mapping
 from tc.schedule.cpu import blocking, chains, columns, general, maps, rows, split, tiles
@@ -64,7 +64,7 @@ def _has_vector_form(kernel: Kernel) -> bool:
     if kernel.has_loop:
         return True
     inner = tiles.inner_ranges(kernel)
-    dependent = not {r.index for r in inner}.isdisjoint(walk.variables(*(end for r in inner for end in (r.lo, r.hi))))
+    dependent = not {r.index for r in inner}.isdisjoint(walk.variables(*bounds_of(inner)))
     scatters = any(isinstance(s, Update) and s.op and kernel.output(s).ranges for s in kernel.statements)
     return not (dependent or scatters or any(map(kernel.inner, kernel.reductions)))
 

@@ -6,9 +6,9 @@ import math
 from collections.abc import Iterator, Sequence
 
 from tc.ir import build, walk
-from tc.ir.contraction import Contraction, extent
+from tc.ir.contraction import Contraction
 from tc.ir.dtypes import DType
-from tc.ir.expr import Expr, Load, Var
+from tc.ir.expr import Expr, Load, Var, extent
 from tc.ir.kernel import Kernel
 from tc.options import Cpu
 from tc.schedule.context import Context

@@ -11,9 +11,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from tc.ir import build, walk
-from tc.ir.expr import Expr, Load, Tensor, Var, axis
+from tc.ir.expr import Expr, Load, Tensor, Var, axis, extent, extents
 from tc.ir.kernel import Kernel
-from tc.ir.program import Map, Range, Reduce, Statement, Update, dense_strides, reads
+from tc.ir.program import Map, Range, Reduce, Statement, Update, dense_strides, expressions, reads
 from tc.loops import Comment, For, Nest
 from tc.options import Cpu
 from tc.schedule.context import Context, Mapping
@@ -83,8 +83,8 @@ def _in_box(emitter: VectorEmitter, kernel: Kernel, tiling: Tiling, task: Var) -
     for statement in kernel.statements:
         assert not isinstance(statement, Update)
         whole, axes = statement.target, tuple(own.get(index, index) for index in statement.axes)
-        target = replace(whole, shape=tuple(index.extent for index in axes))
-        moved = statement.rewritten(lambda roots: walk.rewrite_all(roots, from_box, positions))
+        target = replace(whole, shape=extents(axes))
+        moved = statement.rewritten(from_box, positions)
         boxed[whole] = moved = replace(moved, target=target, axes=axes)
         direct = isinstance(moved, Map) and whole not in needed
         phases += [] if direct else [moved]
@@ -123,10 +123,10 @@ def _is_wide(kernel: Kernel, statement: Statement) -> bool:
 def _as_epilogue(statement: Statement, group: Sequence[Statement]) -> Statement | None:
     """The statement over the group's axes, if it needs only the same point of what the group makes."""
     axes, made = group[0].axes, {s.target for s in group}
-    if isinstance(statement, Reduce) or [a.extent for a in statement.axes] != [a.extent for a in axes]:
+    if isinstance(statement, Reduce) or extents(statement.axes) != extents(axes):
         return None
     names: Point = dict(zip(statement.axes, axes))
-    renamed = statement.rewritten(lambda roots: walk.rewrite_all(roots, given=names))
+    renamed = statement.rewritten(given=names)
     loads = [load for load in walk.loads(*renamed.expressions) if load.tensor in made]
     if not loads or any(load is not build.load(load.tensor, axes) for load in loads):
         return None
@@ -145,7 +145,7 @@ def tiling_of(kernel: Kernel) -> Tiling | None:
         return None
     terms = sum(r.target.size * tiles.likely_volume(r.ranges) for r in kernel.reductions)
     inputs = set(kernel.inputs)
-    loads = [load for load in walk.loads(*(e for s in statements for e in s.expressions)) if load.tensor in inputs]
+    loads = [load for load in walk.loads(*expressions(statements)) if load.tensor in inputs]
 
     def pays(tiling: Tiling) -> bool:
         kept, again = tiling.size * point_bytes, _read_again(loads, tiling)
@@ -167,7 +167,7 @@ def _is_reused(reduction: Reduce, inputs: set[Tensor], tiling: Tiling) -> bool:
         ignored = [index for index in reduction.axes if index not in mentioned]
         uses = math.prod(tiling.sizes.get(index, index.extent) for index in ignored)
         operand = load.tensor in inputs and mentioned & depth and mentioned.intersection(reduction.axes)
-        if operand and uses < min(_REUSE, math.prod(index.extent for index in ignored)):
+        if operand and uses < min(_REUSE, extent(ignored)):
             return False
     return True
 

@@ -6,10 +6,10 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from tc.ir import build, walk
+from tc.ir import walk
 from tc.ir.expr import Expr, Load, Tensor, Var
 from tc.ir.kernel import Kernel, Output
-from tc.ir.program import Reduce
+from tc.ir.program import Reduce, bounds_of, origins
 from tc.loops import Element, Nest
 from tc.options import Cpu
 from tc.schedule import serial
@@ -78,11 +78,7 @@ def accesses_of(kernel: Kernel) -> list[Expr]:
 
 
 def placeholders(reductions: Sequence[Reduce]) -> Point:
-    return {_result(r): Var(r.target.name, r.target.dtype) for r in reductions}
-
-
-def _result(reduction: Reduce) -> Expr:
-    return build.load(reduction.target, reduction.axes)
+    return {r.element: Var(r.target.name, r.target.dtype) for r in reductions}
 
 
 class _Reductions:
@@ -112,15 +108,15 @@ class _Reductions:
     def _point(self, point: Point) -> None:
         emitter = self.emitter
         for reduction in self.reductions:
-            emitter.comment(tiles.origins([reduction]))
+            emitter.comment(origins([reduction]))
             monoid = monoid_for(reduction)
             state = self._reduce(monoid, self._spans(reduction, point), point)
-            point[_result(reduction)] = emitter.let(monoid.finish(state)[0], reduction.target.name)
+            point[reduction.element] = emitter.let(monoid.finish(state)[0], reduction.target.name)
         self._store(point, lambda outputs, at: emitter.store([output.at(at) for output in outputs]))
 
     def _store(self, point: Point, store: Callable[[Sequence[Output], Point], None]) -> None:
         emitter = self.emitter
-        emitter.comment(tiles.origins(s for s in self.mapping.kernel.statements if not isinstance(s, Reduce)))
+        emitter.comment(origins(self.mapping.kernel.maps_and_updates))
         if single := [output for output in self.outputs if not output.ranges]:
             store(single, point)
         for output in (output for output in self.outputs if output.ranges):
@@ -143,9 +139,9 @@ class _Reductions:
     def _in_strips(self, point: Point) -> None:
         results: Point = {}
         for reduction in self.reductions:
-            self.emitter.comment(tiles.origins([reduction]))
+            self.emitter.comment(origins([reduction]))
             monoid = monoid_for(reduction)
-            results[_result(reduction)] = self._strip(monoid, self._spans(reduction, point), point, results)
+            results[reduction.element] = self._strip(monoid, self._spans(reduction, point), point, results)
 
         def store(outputs: Sequence[Output], at: Point) -> None:
             self._sweep(at, results, lambda here: self.emitter.store([output.at(here) for output in outputs]))
@@ -197,7 +193,7 @@ def best_axis(emitter: VectorEmitter, kernel: Kernel, terms: Sequence[Expr]) -> 
     """The outer axes with the best one for the lanes last, and what a term then costs; infinity if none will do."""
     roots = accesses_of(kernel)
     ordered = emitter.in_memory_order(map(Span.whole, kernel.outer), tiles.largest_first(walk.loads(*roots)))
-    bounding = walk.variables(*(end for r in tiles.inner_ranges(kernel) for end in (r.lo, r.hi)))
+    bounding = walk.variables(*bounds_of(tiles.inner_ranges(kernel)))
     spans = [s for s in emitter.joined(ordered, roots)[0] if s.index not in (*bounding, *tiles.colliding_axes(kernel))]
     cycles, along = min(((emitter.cycles(s, terms), s) for s in reversed(spans)), key=lambda c: c[0], default=(0, None))
     if along is None:

@@ -19,7 +19,7 @@ from tc.ir import build, walk
 from tc.ir.contraction import Contraction
 from tc.ir.expr import Expr, Load, Tensor
 from tc.ir.kernel import Kernel, Output
-from tc.ir.program import Map, Reduce, identity
+from tc.ir.program import Reduce, identity, origins
 from tc.loops import IN_REGISTER, Element, Intrinsic, Nest
 from tc.options import Cpu
 from tc.schedule.context import Context
@@ -91,7 +91,7 @@ class _Task:
         self._clear_padding()
         wanted = build.lt(0, _points([*self.rows, *self.columns]))
         with emitter.when(wanted), tiles.each_point(emitter, self.batch) as point:
-            emitter.comment(tiles.origins(a.statement for a in self.contraction.accumulations))
+            emitter.comment(origins(a.statement for a in self.contraction.accumulations))
             with emitter.loop("block", 0, mapping.depth.count) as block:
                 depth = [tiles.clipped(emitter, span) for span in mapping.depth.box(emitter, block)]
                 with emitter.when(build.lt(0, _points(depth))):
@@ -171,7 +171,7 @@ class _Task:
 
     def _epilogue(self, point: Point) -> None:
         emitter, kernel, spans = self.emitter, self.mapping.kernel, [*self.rows, *self.columns]
-        emitter.comment(tiles.origins(s for s in kernel.statements if not isinstance(s, Reduce)))
+        emitter.comment(origins(kernel.maps_and_updates))
         outputs = [
             output.at(point) for output in finished(kernel, self.contraction, [_own(t, spans) for t in self.totals])
         ]
@@ -180,13 +180,9 @@ class _Task:
 
 def finished(kernel: Kernel, contraction: Contraction, totals: Sequence[Expr]) -> list[Output]:
     """The kernel's outputs, in terms of the totals."""
-    results: Point = {
-        build.load(a.statement.target, a.statement.axes): a.finish(total)
-        for a, total in zip(contraction.accumulations, totals)
-    }
+    results: Point = {a.statement.element: a.finish(total) for a, total in zip(contraction.accumulations, totals)}
     return [output.at(results) for output in kernel.substituted()[1]]
 
 
 def packing(contraction: Contraction, place: Load, operand: Expr) -> Output:
-    copy = Map(place.tensor, (), operand, contraction.accumulations[0].statement.origin)
-    return Output(copy, (), place.subscripts, operand)
+    return Output.of(place.tensor, place.subscripts, operand, contraction.accumulations[0].statement.origin)

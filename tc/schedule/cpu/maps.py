@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from tc.ir import build, walk
 from tc.ir.expr import Expr, Load, Var
 from tc.ir.kernel import Kernel, Output
+from tc.ir.program import origins
 from tc.loops import Address, Invoke, Nest, Primitive
 from tc.options import Cpu
 from tc.schedule.context import Context
@@ -21,13 +22,9 @@ _SIDE = 64  # of a tile that is transposed
 _LARGEST_TRANSPOSED = 1 << 16
 
 
-def written(output: Output) -> Load:
-    return Load(output.tensor, output.subscripts)
-
-
 def roots_of(outputs: Sequence[Output]) -> list[Expr]:
     """All that the outputs access and compute, with what they write first."""
-    return [*map(written, outputs), *(e for output in outputs for e in (output.value, output.predicate))]
+    return [*(o.written for o in outputs), *(e for output in outputs for e in (output.value, output.predicate))]
 
 
 @dataclass(frozen=True)
@@ -47,7 +44,7 @@ class BoxMap:
     ) -> BoxMap:
         """The points of the `serial` axes are run in order."""
         roots = roots_of(outputs)
-        ordered = emitter.in_memory_order(spans, [*map(written, outputs), *walk.loads(*roots)])
+        ordered = emitter.in_memory_order(spans, [*(o.written for o in outputs), *walk.loads(*roots)])
         free, values = emitter.joined([s for s in ordered if s.index not in serial], roots)
         loops = [*(s for s in spans if s.index in serial), *free]
         placed = tuple(output.at(values) for output in outputs)
@@ -76,9 +73,7 @@ class BoxMap:
         ]
         across, turned = max([(None, ()), *groups], key=lambda group: len(group[1]))
         known: dict[Expr, float] = dict.fromkeys(turned, _TRANSPOSE_CYCLES)
-        known.update(
-            {store: 3.0 * emitter.lanes for store in map(written, outputs) if emitter.stride(store, along.index) != 1}
-        )
+        known.update({o.written: 3.0 * emitter.lanes for o in outputs if emitter.stride(o.written, along.index) != 1})
         rest = tuple(span for span in loops if span is not along and span is not across)
         return cls(outputs, rest, along, across, turned, emitter.cycles(along, roots, known))
 
@@ -105,7 +100,7 @@ class BoxMap:
 
         first = self.outputs[0]
         if len(self.outputs) == 1 and first.value in self.turned and first.tensor in emitter.local:
-            transpose(written(first), self.turned[0], along, across)
+            transpose(first.written, self.turned[0], along, across)
             return
         with tiles.each_block(emitter, [across, along], _LARGEST_TRANSPOSED) as (rows, columns):
             staged: Point = {}
@@ -134,7 +129,7 @@ class Pointwise:
 
     def lower(self) -> list[Nest]:
         kernel, emitter, task = self.kernel, VectorEmitter(self.kernel, self.context), self.tiling.task()
-        emitter.comment(tiles.origins(kernel.statements))
+        emitter.comment(origins(kernel.statements))
         spans = self.tiling.box(emitter, task)
         box = BoxMap.of(emitter, spans, kernel.substituted()[1], tiles.colliding_axes(kernel))
         box.emit(emitter, may_repeat(emitter, kernel))
@@ -145,7 +140,7 @@ class Pointwise:
 def choose(kernel: Kernel, context: Context[Cpu]) -> Pointwise:
     """For a kernel with no reduction and no inner axes."""
     emitter, outputs = VectorEmitter(kernel, context), kernel.substituted()[1]
-    accesses = [*map(written, outputs), *walk.loads(*roots_of(outputs))]
+    accesses = [*(o.written for o in outputs), *walk.loads(*roots_of(outputs))]
     fixed = Tiling({a: a.extent for a in tiles.colliding_axes(kernel)})
     axes = [
         s.index for s in emitter.in_memory_order(map(Span.whole, kernel.outer), accesses) if s.index not in fixed.sizes

@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 
 from tc.ir import build, walk
 from tc.ir.expr import Check, Const, Expr, Load, Tensor, Var
-from tc.ir.kernel import Kernel, Output, value_at
-from tc.ir.program import Map, Range, Reduce, Statement, dense_strides
+from tc.ir.kernel import Kernel, Output, written_out
+from tc.ir.program import Map, Range, Reduce, Statement, dense_strides, origins
 from tc.loops import EXCHANGE, Array, Intrinsic, Nest
 from tc.options import Cpu
 from tc.poly.passes import Nested, passes
@@ -47,7 +47,7 @@ class Rows:
         box = [tiles.clipped(emitter, span) for span in self.tiling.box(emitter, task)]
         with tiles.each_point(emitter, box) as point:
             for group in self.passes:
-                emitter.comment(tiles.origins(group))
+                emitter.comment(origins(group))
                 if any(isinstance(s, Reduce) for s in group):
                     point.update(_Pass(emitter, kernel, group, point).emit())
                 else:
@@ -70,7 +70,7 @@ def _outputs(kernel: Kernel, group: Sequence[Statement]) -> tuple[list[Output], 
     for statement in (s for s in group if not isinstance(s, Reduce)):
         outputs.append(kernel.output(statement).at(values))
         if isinstance(statement, Map):
-            values[maps.written(outputs[-1])] = outputs[-1].value
+            values[outputs[-1].written] = outputs[-1].value
     return outputs, values
 
 
@@ -126,7 +126,7 @@ class _Pass:
         for monoid, state in zip(self.monoids, self._states() if self.spans else self._single()):
             (reduction,) = monoid.reductions
             result = emitter.let(monoid.finish(state)[0], reduction.target.name)
-            results[build.load(reduction.target, reduction.axes)] = result
+            results[reduction.element] = result
         return results
 
     def _single(self) -> list[State]:
@@ -223,27 +223,22 @@ def cycles(emitter: VectorEmitter, reduction: Reduce, value: Expr) -> float:
 
 def _statements(kernel: Kernel) -> list[Statement]:
     """With the maps written out that are not worth keeping, and a statement to store each result that is needed."""
-    written_out: dict[Tensor, Map] = {}
-
-    def expand(node: Expr) -> Expr | None:
-        found = written_out.get(node.tensor) if isinstance(node, Load) else None
-        return value_at(found, node.children) if found else None
-
+    inlined: dict[Tensor, Map] = {}
     statements: list[Statement] = []
     for original in kernel.statements:
-        statement = original.rewritten(lambda roots: walk.rewrite_all(roots, expand))
+        statement = original.rewritten(written_out(inlined))
         target, stored = statement.target, statement.target in kernel.stored
         if isinstance(statement, Map):
             row_bytes = target.nbytes // kernel.points
             if not kernel.inner(statement) or (row_bytes > _LARGEST_KEPT and not stored):
-                written_out[target] = statement
+                inlined[target] = statement
                 if not stored:
                     continue
         elif isinstance(statement, Reduce) and stored:
             private = replace(statement, target=replace(target))
             statements.append(private)
             value = build.load(private.target, statement.axes)
-            statement = written_out[target] = Map(target, statement.axes, value, statement.origin)
+            statement = inlined[target] = Map(target, statement.axes, value, statement.origin)
         statements.append(statement)
     return statements
 

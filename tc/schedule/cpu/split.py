@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from tc.ir import build, walk
-from tc.ir.expr import Tensor, Var, axis
+from tc.ir.expr import Tensor, Var, axis, extents
 from tc.ir.kernel import Kernel
 from tc.ir.program import Range, Reduce, identity
 from tc.loops import Nest
@@ -28,7 +28,7 @@ def can_split(kernel: Kernel) -> bool:
     if kernel.has_loop or not kernel.reductions or any(map(kernel.inner, kernel.statements)):
         return False
     reductions = kernel.substituted()[0]
-    plain = all(r.ranges and all(k.constant for k in r.ranges) and not r.op.startswith("arg") for r in reductions)
+    plain = all(r.ranges and all(k.constant for k in r.ranges) and not r.gives_position for r in reductions)
     return plain and {r.target for r in reductions}.isdisjoint(walk.tensors(*(r.value for r in reductions)))
 
 
@@ -80,6 +80,6 @@ def _partial(reduction: Reduce, cut: Range, outer: Sequence[Var], part: Var, gua
     if guarded:
         value = build.select(build.lt(position, length), value, identity(reduction.op, value.dtype))
     axes = (part, *outer)
-    target = Tensor(f"{reduction.target.name}_parts", reduction.target.dtype, tuple(a.extent for a in axes))
+    target = Tensor(f"{reduction.target.name}_parts", reduction.target.dtype, extents(axes))
     ranges = tuple(own if r is cut else r for r in reduction.ranges)
     return replace(reduction, target=target, axes=axes, ranges=ranges, value=value)

@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import replace
 
 from tc.ir import walk
-from tc.ir.expr import Expr, Var
+from tc.ir.expr import Var
 from tc.ir.kernel import Kernel
-from tc.ir.program import Map, Range, Statement, Update, domain
+from tc.ir.program import Map, Range, Statement, Update, domain, expressions
 from tc.schedule.cpu.tiles import Stopped
 from tc.schedule.emitter import Emitter
 from tc.schedule.matrix.masks import trimmed
@@ -15,7 +15,7 @@ from tc.schedule.matrix.masks import trimmed
 
 def stopped(emitter: Emitter, kernel: Kernel) -> Kernel:
     """All the inner indices of the masked length stop together, or none does."""
-    if walk.has_checks(*(e for s in kernel.statements for e in s.expressions)):
+    if walk.has_checks(*expressions(kernel.statements)):
         return kernel
     shorter = trimmed(replace(kernel, outer=())).reductions
     cut = [new.ranges[0] for old, new in zip(kernel.reductions, shorter) if new.ranges != old.ranges]
@@ -35,15 +35,14 @@ def stopped(emitter: Emitter, kernel: Kernel) -> Kernel:
 def _needs_nothing_later(kernel: Kernel, indices: set[Var]) -> bool:
     """Whether what lies past the stop is neither stored nor read from before it."""
     makers = {s.target: s for s in kernel.statements if not isinstance(s, Update)}
-    loads = walk.loads(*(e for s in kernel.statements for e in s.expressions))
+    loads = walk.loads(*expressions(kernel.statements))
     pairs = (pair for load in loads if load.tensor in makers for pair in zip(makers[load.tensor].axes, load.subscripts))
     stored = (index for s in kernel.statements if isinstance(s, Update) for index in s.axes)
     return indices.isdisjoint(stored) and all(subscript in indices for index, subscript in pairs if index in indices)
 
 
 def _renamed(statement: Statement, names: dict[Var, Stopped]) -> Statement:
-    given: dict[Expr, Expr] = dict(names.items())
-    statement = statement.rewritten(lambda roots: walk.rewrite_all(roots, given=given))
+    statement = statement.rewritten(given=names)
     if isinstance(statement, Update):
         return statement
     axes = tuple(names.get(index, index) for index in statement.axes)

@@ -7,11 +7,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 
-from tc.diagnostics import Origin
 from tc.ir import build, walk
 from tc.ir.expr import MATH, Const, Expr, Load, Op, Var, axis
 from tc.ir.kernel import Kernel
-from tc.ir.program import Call, Loop, Node, Range, Statement, Update, domain, volume
+from tc.ir.program import Loop, Node, Range, Update, domain, steps, volume
 from tc.schedule.emitter import Emitter
 
 Point = dict[Expr, Expr]
@@ -157,17 +156,13 @@ def each_block(emitter: Emitter, spans: Sequence[Span], capacity: int) -> Iterat
         yield block
 
 
-def origins(statements: Iterable[Statement]) -> list[Origin]:
-    return [origin for s in statements for origin in (*s.absorbed, s.origin)]
-
-
 def largest_first(accesses: Iterable[Load]) -> list[Load]:
     return sorted(accesses, key=lambda access: -access.tensor.size)
 
 
 def data_nodes(*roots: Expr) -> Iterator[Expr]:
     """Leaves out subscripts, whose arithmetic loops mostly do once."""
-    return walk.nodes(*roots, children=lambda node: () if isinstance(node, Load) else node.children)
+    return walk.nodes(*roots, children=walk.outside_subscripts)
 
 
 def expression_work(*roots: Expr) -> int:
@@ -189,8 +184,7 @@ def likely_volume(ranges: Iterable[Range]) -> int:
 
 def point_work(kernel: Kernel) -> int:
     def work(body: Iterable[Node]) -> Iterator[int]:
-        for node in body:
-            assert not isinstance(node, Call)
+        for node in steps(body):
             if isinstance(node, Loop):
                 yield likely_volume([node.range]) * sum(work(node.body))
             else:

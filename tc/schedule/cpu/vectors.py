@@ -10,7 +10,7 @@ from tc.ir import build, walk
 from tc.ir.dtypes import F64, DType
 from tc.ir.expr import Expr, Load, Tensor, Var, axis
 from tc.ir.kernel import Kernel
-from tc.ir.program import Update, dense_strides
+from tc.ir.program import Update, dense_strides, expressions
 from tc.loops import For, Nest
 from tc.options import Cpu
 from tc.schedule.context import Context
@@ -91,7 +91,7 @@ class VectorEmitter(Emitter):
 
     def may_speculate(self, load: Load) -> bool:
         own = self.place(load.tensor).array.space == "shared"
-        inside = all(s.bounds[0] >= 0 and s.bounds[1] < n for s, n in zip(load.subscripts, load.tensor.shape))
+        inside = build.in_bounds(load.subscripts, load.tensor.shape)
         return (own and inside) or super().may_speculate(load)
 
     def stride(self, access: Load, index: Var) -> int | None:
@@ -142,7 +142,7 @@ class VectorEmitter(Emitter):
 def may_repeat(emitter: Emitter, kernel: Kernel) -> bool:
     """Whether running a point twice gives what running it once does."""
     written = {emitter.memory.root(s.target) for s in kernel.statements}
-    read = walk.tensors(*(e for s in kernel.statements for e in s.expressions))
+    read = walk.tensors(*expressions(kernel.statements))
     own = {s.target for s in kernel.statements}
     combines = any(isinstance(s, Update) and s.op for s in kernel.statements)
     return (

@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from tc.ir import build, walk
-from tc.ir.expr import Load, Var, axis
+from tc.ir.expr import Load, Var, axis, extents
 from tc.ir.kernel import Kernel
-from tc.ir.program import Reduce
+from tc.ir.program import origins
 from tc.loops import Nest
 from tc.options import Gpu
 from tc.schedule import serial
@@ -33,7 +33,7 @@ class General:
         block, thread = axis("block", -(-points // self.threads)), axis("thread", self.threads)
         position = build.add(build.mul(block, self.threads), thread)
         with emitter.when(build.lt(position, points)):
-            at = build.unflatten(narrowed(emitter, "point", position, points), [a.extent for a in self.axes])
+            at = build.unflatten(narrowed(emitter, "point", position, points), extents(self.axes))
             serial.emit_point(emitter, self.kernel, {a: emitter.let(e, a.name) for a, e in zip(self.axes, at)})
         kind = "loop" if self.kernel.has_loop else "general"
         return [Nest(kind, block, thread, emitter.finish(), f"{kind}: a thread for each of {points} points")]
@@ -43,8 +43,7 @@ def _work(kernel: Kernel) -> Work | None:
     if kernel.has_loop or any(map(kernel.inner, kernel.reductions)):
         return None
     reduces, outputs = kernel.substituted()
-    origins = tuple(o for s in kernel.statements if not isinstance(s, Reduce) for o in (*s.absorbed, s.origin))
-    return Work(kernel.outer, tuple(map(monoid_of, reduces)), tuple(outputs), origins)
+    return Work(kernel.outer, tuple(map(monoid_of, reduces)), tuple(outputs), tuple(origins(kernel.maps_and_updates)))
 
 
 def accepts(kernel: Kernel) -> bool:

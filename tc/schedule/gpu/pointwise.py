@@ -60,7 +60,7 @@ def choose(work: Work, context: Context[Gpu]) -> Pointwise:
     memory, options = context.memory, context.options
     accesses = heavy(work.accesses(work.outputs))
     expressions = [e for output in work.outputs for e in output.expressions]
-    affordable = max(1, _LARGEST_UNROLLED // sum(1 for _ in walk.nodes(*expressions)))
+    affordable = max(1, _LARGEST_UNROLLED // walk.count(*expressions))
     axes = in_memory_order(memory, accesses, work.outer)
     tiling = Tiling.of(axes, widest_vector(memory, accesses, axes, min(options.vector or 16, affordable)))
     most = min(affordable, work.points // (RESIDENT_THREADS * context.target.multiprocessors))

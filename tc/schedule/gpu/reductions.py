@@ -16,7 +16,7 @@ from tc.schedule.gpu.pointwise import RESIDENT_THREADS
 from tc.schedule.gpu.sweeps import WARP
 from tc.schedule.gpu.teams import Teams
 from tc.schedule.gpu.tiling import Tiling
-from tc.schedule.gpu.work import Work, distance, extents, heavy, in_memory_order, widest_vector
+from tc.schedule.gpu.work import Work, constant_lengths, distance, heavy, in_memory_order, widest_vector
 
 _KEPT_WORDS = 64  # registers that a thread can give to its share of a row
 _USUAL_WORDS = 32
@@ -65,9 +65,9 @@ class _Shape:
     def __init__(self, work: Work, context: Context[Gpu]) -> None:
         self.work, self.context, self.memory, self.options = work, context, context.memory, context.options
         self.main = max(work.monoids, key=lambda m: volume(m.ranges))
-        self.constant = all(map(extents, work.monoids))
+        self.constant = all(map(constant_lengths, work.monoids))
         own = {r.index for r in self.main.ranges}
-        self.streamed = [load for load in work.streamed if not own.isdisjoint(walk.variables(load))]
+        self.streamed = [load for load in work.streamed if walk.mentions(load, own)]
         self.operands = heavy(self.streamed)
         self.length = max(1, volume(self.main.ranges) if self.constant else self._likely_length())
         self.indices = in_memory_order(self.memory, self.operands, [r.index for r in self.main.ranges])
@@ -75,7 +75,7 @@ class _Shape:
         self.revisits = len(work.passes) > 1 or any(output.ranges for output in work.outputs)
         self.device_threads = RESIDENT_THREADS * context.target.multiprocessors
         roots = [*(t for m in work.monoids for t in m.terms), *(o.value for o in work.outputs if o.ranges)]
-        self.affordable = max(1, _LARGEST_UNROLLED // sum(1 for _ in walk.nodes(*roots)))
+        self.affordable = max(1, _LARGEST_UNROLLED // walk.count(*roots))
         # Registers for one position of the row: what is loaded there may all be needed again.
         self.words = max(1, sum(max(1, load.dtype.bytes // 4) for load in self.operands))
         # A row that is written out again would have to be read twice, which is worth a few more registers.

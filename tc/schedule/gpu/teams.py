@@ -14,9 +14,9 @@ from dataclasses import dataclass
 
 from tc.ir import build, walk
 from tc.ir.dtypes import BOOL, I32
-from tc.ir.expr import Const, Expr, Load, Op, Tensor, Var, axis
+from tc.ir.expr import Const, Expr, Load, Op, Tensor, Var, axis, extents
 from tc.ir.kernel import Output
-from tc.ir.program import Map, Range, volume
+from tc.ir.program import Range, volume
 from tc.loops import Barrier, Intrinsic, Nest, Primitive
 from tc.options import Gpu
 from tc.schedule.context import Context
@@ -107,7 +107,7 @@ class _Lowering:
 
     def _order(self, ranges: Sequence[Range], accesses: Sequence[Load]) -> tuple[Var, ...]:
         indices = [r.index for r in ranges]
-        moving = [access for access in accesses if not set(indices).isdisjoint(walk.variables(access))]
+        moving = [access for access in accesses if walk.mentions(access, indices)]
         return in_memory_order(self.teams.context.memory, heavy(moving), indices)
 
     def _sweep(self, ranges: Sequence[Range]) -> tuple[Sweep, list[Slot]]:
@@ -276,7 +276,7 @@ class _Lowering:
                     walk.rewrite_all(total.monoid.finish(total.cells), given=point), self.known
                 )
                 for reduction, value in zip(total.monoid.reductions, finished):
-                    result = walk.substitute(build.load(reduction.target, reduction.axes), point)
+                    result = walk.substitute(reduction.element, point)
                     self.known[result] = self.emitter.let(value, reduction.target.name)
 
     def _hand_over(self, monoids: Sequence[Monoid], totals: Totals) -> Work:
@@ -285,14 +285,14 @@ class _Lowering:
         axes = (*outer, part) if self.teams.along_rows else (part, *outer)
         merging, stores = [], []
         for monoid, row in zip(monoids, totals):
-            name, shape = f"{monoid.targets[0].name}_parts", tuple(a.extent for a in axes)
+            name, shape = f"{monoid.targets[0].name}_parts", extents(axes)
             partials = [Tensor(name, value.dtype, shape) for value in monoid.identity]
             merging.append(
                 Merging(monoid.reductions, monoid, Range.of(part), tuple(build.load(t, axes) for t in partials))
             )
             for total, point in zip(row, self.points):
                 for tensor, cell in zip(partials, total.cells):
-                    output = Output(Map(tensor, axes, cell, monoid.origins[0]), (), axes, cell)
+                    output = Output.of(tensor, axes, cell, monoid.origins[0])
                     stores.append(output.at({**point, part: self.part}))
         with self.emitter.when(build.both(self.active, build.eq(self.member, 0))):
             self.emitter.store(stores)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 from tc.ir import build
 from tc.ir.dtypes import I64
-from tc.ir.expr import Expr, Load, Var
+from tc.ir.expr import Expr, Load, Var, extent
 from tc.loops import Let
 from tc.schedule.emitter import Emitter
 from tc.schedule.gpu.work import Point, coordinates, distinct_elements
@@ -42,7 +42,7 @@ class Tiling:
 
     @property
     def count(self) -> int:
-        return math.prod(a.extent for a in self.axes) // self.size
+        return extent(self.axes) // self.size
 
     def points(self, tile: Expr) -> list[Point]:
         if self.run > 1:
@@ -55,7 +55,7 @@ class Tiling:
 
     def leftovers(self) -> list[Point]:
         """The last few points, which make no whole run."""
-        total = math.prod(a.extent for a in self.axes)
+        total = extent(self.axes)
         return [coordinates(build.const(position), self.axes) for position in range(self.count * self.size, total)]
 
     def grown(self, memory: Memory, loads: Sequence[Load], window: Mapping[Var, int], most: int, fixed: int) -> Tiling:

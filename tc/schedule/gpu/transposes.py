@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 from tc.ir import build, walk
 from tc.ir.build import Linear
-from tc.ir.expr import Expr, Load, Var, axis
+from tc.ir.expr import Expr, Load, Var, axis, extent
 from tc.loops import Array, Barrier, Nest
 from tc.options import Gpu
 from tc.schedule.context import Context
@@ -25,10 +25,6 @@ _SHORTEST_SIDE = 16
 _LONG_SIDE = 64
 _SECTOR = 32  # bytes; neighbours closer than this are fetched together anyway
 _MOST_SHARED_BYTES = 48 * 1024
-
-
-def _length(axes: Sequence[Var]) -> int:
-    return math.prod(a.extent for a in axes)
 
 
 @dataclass(frozen=True)
@@ -45,7 +41,7 @@ class Transpose:
 
     def lower(self) -> list[Nest]:
         emitter, side = Emitter(self.context.memory, self.context.options.vector), self.squares * self.vector
-        grid = [_length(self.batch), *(-(-_length(axes) // side) for axes in (self.source, self.target))]
+        grid = [extent(self.batch), *(-(-extent(axes) // side) for axes in (self.source, self.target))]
         block, thread = axis("block", math.prod(grid)), axis("thread", self.threads)
         batch, *corner = (emitter.let(at, "tile") for at in build.unflatten(block, grid))
         tiles = [emitter.shared(f"{load.tensor.name}_tile", load.dtype, side * side) for load in self.staged]
@@ -66,7 +62,7 @@ class Transpose:
     def _inside(self, emitter: Emitter, corner: Sequence[Expr], square: Sequence[Expr]) -> Iterator[list[Point]]:
         """Yields the square's points, source axis first, where it lies within the tensor."""
         starts = [build.add(build.mul(tile, self.squares), n) for tile, n in zip(corner, square)]
-        ends = [_length(axes) // self.vector for axes in (self.source, self.target)]
+        ends = [extent(axes) // self.vector for axes in (self.source, self.target)]
         with emitter.when(build.both(*map(build.lt, starts, ends))):
             s, t = (build.mul(narrowed(emitter, "at", start, end), self.vector) for start, end in zip(starts, ends))
             lanes = range(self.vector)
@@ -96,7 +92,7 @@ class Transpose:
 def _fastest(order: Sequence[Var], taken: Sequence[Var]) -> tuple[Var, ...]:
     """The last few of `order`: enough for a long run, and none of `taken`."""
     count = 0
-    while count < len(order) and order[-1 - count] not in taken and _length(order[len(order) - count :]) < _LONG_SIDE:
+    while count < len(order) and order[-1 - count] not in taken and extent(order[len(order) - count :]) < _LONG_SIDE:
         count += 1
     return tuple(order[len(order) - count :])
 
@@ -124,11 +120,11 @@ def choose(work: Work, context: Context[Gpu]) -> Transpose | None:
     staged = tuple(load for load in across if distance(memory, load, reading[-1]) == 1)
     target = _fastest(order, reading[-1:])
     source = _fastest(reading, target)
-    if min(_length(source), _length(target)) < _SHORTEST_SIDE:
+    if min(extent(source), extent(target)) < _SHORTEST_SIDE:
         return None
     direct = [access for access in accesses if access not in staged]
     vector = widest_vector(memory, direct, target, widest_vector(memory, staged, source, options.vector))
-    vector = math.gcd(vector, 8, _length(source), _length(target))
+    vector = math.gcd(vector, 8, extent(source), extent(target))
     squares = {1: 32, 8: 8}.get(vector, 16)
     threads = options.threads or min(256, squares**2)
     if threads > squares**2 or (squares * vector) ** 2 * sum(load.dtype.bytes for load in staged) > _MOST_SHARED_BYTES:

@@ -11,8 +11,9 @@ from functools import cached_property
 
 from tc.diagnostics import Origin
 from tc.ir import build, walk
-from tc.ir.expr import Expr, Load, Var, axis
+from tc.ir.expr import Expr, Load, Var, axis, extent
 from tc.ir.kernel import Output
+from tc.ir.program import bounds_of
 from tc.schedule.memory import Memory, aligned
 from tc.schedule.monoids import Monoid, running
 
@@ -30,16 +31,20 @@ class Work:
 
     @property
     def points(self) -> int:
-        return math.prod(a.extent for a in self.outer)
+        return extent(self.outer)
 
     @cached_property
     def passes(self) -> list[list[Monoid]]:
         """Monoids in groups that each share one sweep: those over equal ranges that do not wait for each other."""
         passes: list[list[Monoid]] = []
         for monoid in self.monoids:
-            needs = set(walk.tensors(*monoid.terms, *(end for r in monoid.ranges for end in (r.lo, r.hi))))
+            needs = set(walk.tensors(*monoid.terms, *bounds_of(monoid.ranges)))
             last = passes[-1] if passes else []
-            if last and extents(last[0]) == extents(monoid) != () and all(needs.isdisjoint(m.targets) for m in last):
+            if (
+                last
+                and constant_lengths(last[0]) == constant_lengths(monoid) != ()
+                and all(needs.isdisjoint(m.targets) for m in last)
+            ):
                 last.append(monoid)
             else:
                 passes.append([monoid])
@@ -59,15 +64,15 @@ class Work:
         """What the reductions read as they go."""
         indices = {r.index for monoid in self.monoids for r in monoid.ranges}
         loads = self.reads(*(term for monoid in self.monoids for term in monoid.terms))
-        return [load for load in loads if not indices.isdisjoint(walk.variables(load))]
+        return [load for load in loads if walk.mentions(load, indices)]
 
     def accesses(self, outputs: Sequence[Output]) -> list[Load]:
         """What the outputs write, and then what they read."""
-        written = [Load(output.tensor, output.subscripts) for output in outputs]
+        written = [output.written for output in outputs]
         return written + self.reads(*(e for output in outputs for e in output.expressions))
 
 
-def extents(monoid: Monoid) -> tuple[int, ...]:
+def constant_lengths(monoid: Monoid) -> tuple[int, ...]:
     """Empty unless every range is constant."""
     return tuple(r.index.extent for r in monoid.ranges) if all(r.constant for r in monoid.ranges) else ()
 
@@ -106,7 +111,7 @@ def coordinates(position: Expr, indices: Sequence[Var]) -> Point:
 
 def is_vector(memory: Memory, access: Load, indices: Sequence[Var], count: int) -> bool:
     """Whether each aligned run of `count` flat positions is one aligned access, or one element."""
-    run = axis("run", max(2, math.prod(index.extent for index in indices) // count))
+    run = axis("run", max(2, extent(indices) // count))
     placement = memory.place(access.tensor)
     lanes = [coordinates(build.add(build.mul(run, count), lane), indices) for lane in range(count)]
     offsets = [placement.offset(walk.rewrite_all(access.subscripts, given=lane)) for lane in lanes]
@@ -119,7 +124,7 @@ def is_vector(memory: Memory, access: Load, indices: Sequence[Var], count: int) 
 def widest_vector(memory: Memory, accesses: Sequence[Load], indices: Sequence[Var], most: int | None) -> int:
     """The longest run that is one access for each of them; a run that is not would spread a warp's requests out."""
     size = max((access.tensor.dtype.bytes for access in accesses), default=16)
-    limit = min(most or 16, 16 // size, math.prod(index.extent for index in indices))
+    limit = min(most or 16, 16 // size, extent(indices))
     fits = (n for n in (16, 8, 4, 2) if n <= limit and all(is_vector(memory, a, indices, n) for a in accesses))
     return next(fits, 1)
 

@@ -6,7 +6,6 @@ import itertools
 from dataclasses import dataclass
 
 from tc.ir import build, walk
-from tc.ir.contraction import mentions
 from tc.ir.expr import Expr, Load, Var, axis
 from tc.loops import Address, Descriptor
 from tc.schedule.emitter import Emitter
@@ -53,7 +52,9 @@ class Boxes:
         position = axis("position", staging.side.tiles(layout.length) * layout.length)
         k = axis("k", staging.depth.tiles(layout.depth) * layout.depth)
         side, depth = _take_axes(staging.side, position, strides), _take_axes(staging.depth, k, strides)
-        if any(mentions(term, (*staging.side.axes, *staging.depth.axes)) or term.bounds[0] < 0 for term in strides):
+        if any(
+            walk.mentions(term, (*staging.side.axes, *staging.depth.axes)) or term.bounds[0] < 0 for term in strides
+        ):
             return None
         along, across = (depth, side) if layout.along_depth else (side, depth)
         if any(len(axes) > 1 and axes[0].extent % PANEL for axes in (along, across)):

@@ -16,15 +16,13 @@ from tc.ir.contraction import (
     Contraction,
     Factor,
     contraction_of,
-    extent,
     factors_of,
-    mentions,
     product_of,
     scaled,
     unwidened,
 )
 from tc.ir.dtypes import BF16, F16, DType
-from tc.ir.expr import Cast, Check, Expr, Load, Op, Select, Tensor, Var
+from tc.ir.expr import Cast, Check, Expr, Load, Op, Select, Tensor, Var, extent, extents
 from tc.ir.kernel import Kernel, Output
 from tc.ir.program import Range, Reduce, Update, volume
 from tc.schedule.matrix.epilogue import reading
@@ -91,9 +89,9 @@ def chain_of(kernel: Kernel) -> Chain | None:
     leading = [r for r in reductions if made.isdisjoint(walk.tensors(*r.expressions))]
     later = [r for r in reductions if r not in leading]
     columns = kernel.inner(leading[0])
-    if not later or any(_extents(kernel.inner(r)) != _extents(columns) for r in leading):
+    if not later or any(extents(kernel.inner(r)) != extents(columns) for r in leading):
         return None
-    if sum(1 for _ in walk.nodes(*(r.value for r in later))) > _MOST_NODES:
+    if walk.count(*(r.value for r in later)) > _MOST_NODES:
         return None
     renamed = [_over(r, dict(zip(kernel.inner(r), columns))) for r in leading]
     first = contraction_of(renamed, (*kernel.outer, *columns), columns)
@@ -109,10 +107,6 @@ def _has_the_shapes(kernel: Kernel) -> bool:
     shapes = [(extent(kernel.inner(r)), volume(r.ranges)) for r in rest]
     along = [width for width, length in shapes if length == columns and width <= _WIDEST_SECOND]
     return bool(along) and len(along) + shapes.count((columns, volume(first.ranges))) >= len(rest)
-
-
-def _extents(axes: Sequence[Var]) -> list[int]:
-    return [a.extent for a in axes]
 
 
 def _over(statement: Reduce, new: dict[Var, Var]) -> Reduce:
@@ -144,7 +138,7 @@ class _Matcher:
         chain = Chain(self.first, self.scores, self.softmax, tuple(self.reductions), self.second, tuple(stores))
         terms = [s.value for s in aligned]
         # Padding rows hold another row's scores, and must not fail a check because of them.
-        checked = any(isinstance(e, Check) and mentions(e, self.scores) for e in walk.nodes(*terms))
+        checked = any(isinstance(e, Check) and walk.mentions(e, self.scores) for e in walk.nodes(*terms))
         return None if checked or (top and not self._is_closed(top.value)) else chain
 
     def _over_columns(self, statement: Reduce) -> Reduce | None:
@@ -156,7 +150,7 @@ class _Matcher:
         if len(places) != 1 or not all(r.constant for r in statement.ranges):
             return None
         (place,) = places
-        if len(indices) != len(place) or {i: i.extent for i in indices} != dict(zip(place, _extents(columns))):
+        if len(indices) != len(place) or {i: i.extent for i in indices} != dict(zip(place, extents(columns))):
             return None
         given: dict[Expr, Expr] = dict(zip(place, columns))
         for load in loads:
@@ -178,10 +172,12 @@ class _Matcher:
             match node:
                 case Op("detach", (inner,)):
                     return inner
-                case Op("div", (a, b)) if narrow and a.dtype.is_float and is_positive(b) and mentions(a, self.scores):
+                case Op("div", (a, b)) if (
+                    narrow and a.dtype.is_float and is_positive(b) and walk.mentions(a, self.scores)
+                ):
                     return build.mul(a, build.div(1, b))
                 case Cast(inner, wide) if inner.dtype in narrow:
-                    if mentions(inner, self.scores) or not made.isdisjoint(walk.tensors(inner)):
+                    if walk.mentions(inner, self.scores) or not made.isdisjoint(walk.tensors(inner)):
                         return _widened(inner, wide)
             return None
 
@@ -211,7 +207,7 @@ class _Matcher:
         result = Var(statement.target.name, statement.target.dtype)
         varying = (*self.first.columns, *self.scores)
         factors = factors_of(statement.value) if statement.op == "add" else [("mul", statement.value)]
-        inside = [f for f in factors if mentions(f[1], varying)]
+        inside = [f for f in factors if walk.mentions(f[1], varying)]
         outside = [f for f in factors if f not in inside]
         if self.second and self.second.accumulation.statement.target in walk.tensors(statement.value):
             return False
@@ -230,9 +226,9 @@ class _Matcher:
 
     def _take_product(self, statement: Reduce, factors: Sequence[Factor], result: Var) -> bool:
         axes = self.kernel.inner(statement)
-        left = product_of([f for f in factors if not mentions(f[1], axes)], result)
-        right = product_of([f for f in factors if mentions(f[1], axes)], result)
-        if self.second or statement.op != "add" or mentions(right, (*self.first.rows, *self.scores)):
+        left = product_of([f for f in factors if not walk.mentions(f[1], axes)], result)
+        right = product_of([f for f in factors if walk.mentions(f[1], axes)], result)
+        if self.second or statement.op != "add" or walk.mentions(right, (*self.first.rows, *self.scores)):
             return False
         self.second = SecondProduct(Accumulation(statement, ((left, right),)), axes, left, right, result)
         return bool(walk.loads(right))
@@ -249,8 +245,8 @@ class _Matcher:
             return None
         axes = self.kernel.inner(product)
         place = [reads[0].subscripts[product.axes.index(a)] for a in axes]
-        extents: dict[Expr, int] = {r.index: r.index.extent for r in output.ranges}
-        if len(extents) != len(place) or extents != dict(zip(place, _extents(axes))):
+        lengths: dict[Expr, int] = {r.index: r.index.extent for r in output.ranges}
+        if len(lengths) != len(place) or lengths != dict(zip(place, extents(axes))):
             return None
         return reading([output.at(dict(zip(place, axes)))], self.results)[0]
 

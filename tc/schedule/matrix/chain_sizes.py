@@ -6,9 +6,9 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from tc.ir.contraction import extent, unwidened
+from tc.ir.contraction import unwidened
 from tc.ir.dtypes import F32, DType
-from tc.ir.expr import Expr
+from tc.ir.expr import Expr, extent
 from tc.ir.kernel import Kernel
 from tc.options import Gpu, Options
 from tc.schedule.matrix import sizes

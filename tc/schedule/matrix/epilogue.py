@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from tc.diagnostics import Origin
 from tc.ir import build, walk
 from tc.ir.expr import Expr, Load, Tensor
 from tc.ir.kernel import Output
-from tc.ir.program import Statement
 from tc.schedule.emitter import Emitter, Known
 from tc.schedule.gpu.tiling import narrowed
 from tc.schedule.matrix.problem import Flat, Point
@@ -28,10 +26,6 @@ class Window:
     columns: Flat
     row: Expr
     column: Expr
-
-
-def origins(statements: Iterable[Statement]) -> list[Origin]:
-    return [origin for statement in statements for origin in (*statement.absorbed, statement.origin)]
 
 
 def reading(outputs: Sequence[Output], values: dict[Tensor, Expr]) -> list[Output]:
@@ -69,7 +63,7 @@ def _read_once(emitter: Emitter, outputs: Sequence[Output], rows: Flat) -> Known
     """Loads what all rows share, such as a bias."""
     loads = walk.loads(*(e for output in outputs for e in output.expressions))
     plain = [load for load in loads if not walk.loads(*load.subscripts) and not walk.has_checks(load)]
-    shared = [load for load in plain if emitter.may_speculate(load) and set(rows.axes).isdisjoint(walk.variables(load))]
+    shared = [load for load in plain if emitter.may_speculate(load) and not walk.mentions(load, rows.axes)]
     known = Known()
     emitter.values(shared, known, keep=shared)
     return known

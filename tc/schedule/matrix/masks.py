@@ -9,7 +9,6 @@ from dataclasses import dataclass, replace
 import islpy as isl
 
 from tc.ir import build, walk
-from tc.ir.contraction import mentions
 from tc.ir.expr import Cast, Const, Expr, Op, Select, Tensor, Var, axis
 from tc.ir.kernel import Kernel
 from tc.ir.program import Reduce, identity
@@ -17,7 +16,7 @@ from tc.poly import nests
 from tc.poly.model import Model
 from tc.schedule.matrix.chain import Chain
 from tc.schedule.matrix.problem import Point, Problem
-from tc.schedule.matrix.softmaxes import is_harmless, is_positive
+from tc.schedule.matrix.softmaxes import is_positive
 
 _MOST_CONDITIONS = 8
 
@@ -68,7 +67,7 @@ def _dead(chain: Chain, given: Point) -> Expr:
     for op, term in terms:
         if not chain.is_weighted(term) and not op.startswith("arg"):
             conditions.append(_equals(walk.substitute(term, given), identity(op, term.dtype).value))
-        elif not chain.is_weighted(term) or mentions(term, chain.scores):
+        elif not chain.is_weighted(term) or walk.mentions(term, chain.scores):
             return build.FALSE
     return build.both(*conditions)
 
@@ -104,9 +103,9 @@ def trimmed(kernel: Kernel) -> Kernel:
     """With each reduction stopping where a mask rules out the rest of its terms: at a position in a cache, say."""
     ends: dict[Tensor, Expr] = {}
     for r in kernel.substituted()[0]:
-        if len(r.ranges) == 1 and r.ranges[0].constant and not r.op.startswith("arg") and not walk.has_checks(r.value):
+        if len(r.ranges) == 1 and r.ranges[0].constant and not r.gives_position and not walk.has_checks(r.value):
             dead, index = _equals(r.value, identity(r.op, r.value.dtype).value), r.ranges[0].index
-            if mentions(dead, [index]) and index.extent:
+            if walk.mentions(dead, [index]) and index.extent:
                 live = _Points((index, *kernel.inner(r)), [build.op("not", dead)])
                 # The first term stays, so that a softmax of nothing but -inf is still NaN.
                 end = build.add(live.extremes(index, kernel.inner(r))[1], 1)
@@ -133,7 +132,7 @@ class _Points:
     def __init__(self, varying: Sequence[Var], conditions: Sequence[Expr]) -> None:
         self.model = Model()
         self.points = self.model.where((), conditions)
-        self.unknown = [e for e in self.model.opaque if mentions(e, varying) or not is_harmless(e)]
+        self.unknown = [e for e in self.model.opaque if walk.mentions(e, varying) or not walk.stays_in_bounds(e)]
 
     @property
     def is_exact(self) -> bool:

@@ -13,14 +13,13 @@ from dataclasses import dataclass, replace
 from tc.ir import build, walk
 from tc.ir.expr import Expr, Load, Tensor, Var, axis
 from tc.ir.kernel import Kernel, Output
-from tc.ir.program import Map, Reduce, Statement, Update, dense_strides, reads
+from tc.ir.program import Reduce, Statement, Update, dense_strides, origins, reads
 from tc.loops import Barrier, Nest
 from tc.options import Gpu
 from tc.schedule.context import Context
 from tc.schedule.emitter import Emitter, Known
 from tc.schedule.gpu.tiling import narrowed
 from tc.schedule.gpu.work import distance, heavy, in_memory_order, widest_vector
-from tc.schedule.matrix.epilogue import origins
 from tc.schedule.matrix.owned_sizes import WIDEST_RUN, OwnedSizes
 from tc.schedule.matrix.problem import Flat, Point
 from tc.schedule.matrix.tiles import WARP, assign_all, merge_lanes
@@ -94,7 +93,7 @@ class _Lowering:
         read = {tensor for s in statements for tensor in reads(s)}
         for original in statements:
             self.emitter.comment(origins([original]))
-            s = original.rewritten(lambda roots: walk.rewrite_all(roots, self._from_shared))
+            s = original.rewritten(self._from_shared)
             if s.target in read:
                 self.kept[s.target] = s, self._shared(s.target, self.kernel.inner(s))
             self._finish(s, self._reduce(s) if isinstance(s, Reduce) else s.value)
@@ -140,7 +139,9 @@ class _Lowering:
             seat, position = build.unflatten(n, [self.sizes.points, inner.extent])
             point, outputs = self._point(seat) | inner.point(position), []
             if statement.target in self.kept:
-                outputs.append(_assignment(self.kept[statement.target][1], (self.seat, *inner.axes), value, statement))
+                outputs.append(
+                    Output.of(self.kept[statement.target][1], (self.seat, *inner.axes), value, statement.origin)
+                )
             if statement.target in self.kernel.stored:
                 output = self.kernel.output(statement)
                 is_real = build.lt(self._position(self.seat), self.outer.extent)
@@ -212,7 +213,7 @@ class _Lowering:
             with emitter.when(build.both(build.lt(run, runs), build.eq(build.mod(member, in_warp), 0))):
                 axes, own = (self.seat, warp, *results.axes), {warp: build.div(member, in_warp)}
                 cells = [(p, board, cell) for p, state in zip(points, states) for board, cell in zip(boards, state)]
-                emitter.store([_assignment(board, axes, cell, statement).at(p | own) for p, board, cell in cells])
+                emitter.store([Output.of(board, axes, cell, statement.origin).at(p | own) for p, board, cell in cells])
         emitter.emit(Barrier())
         parts = [tuple(build.load(b, (self.seat, n, *results.axes)) for b in boards) for n in range(warp.extent)]
         return monoid.finish(functools.reduce(monoid.merge, parts))[0]
@@ -239,7 +240,3 @@ class _Lowering:
         if runs % teams.size:
             with emitter.when(build.lt(last, runs)):
                 take(narrowed(emitter, "last", last, runs))
-
-
-def _assignment(tensor: Tensor, axes: tuple[Var, ...], value: Expr, statement: Statement) -> Output:
-    return Output(Map(tensor, axes, value, statement.origin), (), axes, value)

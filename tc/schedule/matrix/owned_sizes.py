@@ -6,10 +6,10 @@ import math
 from dataclasses import dataclass
 
 from tc.ir import walk
-from tc.ir.contraction import contraction_of, extent, mentions
-from tc.ir.expr import Cast, Load, Op, Tensor, Var
+from tc.ir.contraction import contraction_of
+from tc.ir.expr import Cast, Op, Tensor, Var, extent
 from tc.ir.kernel import Kernel
-from tc.ir.program import Range, Reduce, Statement, Update, domain, reads, volume
+from tc.ir.program import Range, Reduce, Statement, Update, domain, expressions, reads, volume
 from tc.options import Gpu, Options
 from tc.schedule.matrix.sizes import DEVICE_BYTES_A_CYCLE, LATENCY, LAUNCH, has_reuse
 from tc.schedule.matrix.tiles import WARP
@@ -49,7 +49,7 @@ def choose_sizes(kernel: Kernel, target: Gpu, options: Options) -> OwnedSizes | 
         return None
     if not all(r.ranges for r in kernel.reductions):
         return None
-    if sum(1 for _ in walk.nodes(*(e for s in statements for e in s.expressions))) > _MOST_NODES:
+    if walk.count(*expressions(statements)) > _MOST_NODES:
         return None
     operations = sum(_terms(kernel, s) * _operations(s) for s in statements)
     operations += _MERGING * sum(extent(kernel.inner(r)) for r in kernel.reductions)
@@ -82,7 +82,7 @@ def _longest_path(kernel: Kernel) -> int:
 def _is_uniform(kernel: Kernel, statement: Statement, varying: Range) -> bool:
     """Whether it is a reduction's only range, and the same for a whole outer point."""
     alone = isinstance(statement, Reduce) and len(statement.ranges) == 1
-    return alone and not any(mentions(end, kernel.inner(statement)) for end in (varying.lo, varying.hi))
+    return alone and not any(walk.mentions(end, kernel.inner(statement)) for end in (varying.lo, varying.hi))
 
 
 def _lengths(kernel: Kernel, statement: Statement) -> dict[Var, int]:
@@ -100,7 +100,7 @@ def _terms(kernel: Kernel, statement: Statement) -> int:
 
 
 def _operations(statement: Statement) -> int:
-    nodes = walk.nodes(statement.value, children=lambda node: () if isinstance(node, Load) else node.children)
+    nodes = walk.nodes(statement.value, children=walk.outside_subscripts)
     return 1 + sum(isinstance(node, Op | Cast) for node in nodes)
 
 
@@ -111,14 +111,14 @@ def _traffic(kernel: Kernel) -> tuple[int, int, int]:
     for s in kernel.statements:
         lengths = _lengths(kernel, s)
         accesses = [load for load in walk.loads(*s.expressions) if load.tensor in inputs]
-        accesses += [Load(s.target, kernel.output(s).subscripts)] if s.target in kernel.stored else []
+        accesses += [kernel.output(s).written] if s.target in kernel.stored else []
         for access in accesses:
             used = walk.variables(access)
             count = math.prod(lengths.get(index, 1) for index in used)
             distinct += min(access.tensor.size, count * extent(set(used) & set(kernel.outer))) * access.dtype.bytes
             moving = [e for e in access.subscripts if walk.variables(e)]
-            size = access.dtype.bytes if moving and mentions(moving[-1], lengths) else _SECTOR
-            if mentions(access, kernel.outer):
+            size = access.dtype.bytes if moving and walk.mentions(moving[-1], lengths) else _SECTOR
+            if walk.mentions(access, kernel.outer):
                 private += count * size
             else:
                 common += count * size

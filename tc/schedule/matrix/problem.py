@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from tc.ir import build, walk
-from tc.ir.contraction import Contraction, extent
-from tc.ir.expr import Expr, Load, Var
+from tc.ir.contraction import Contraction
+from tc.ir.expr import Expr, Load, Var, extent, extents
 from tc.ir.kernel import Output
 from tc.schedule.emitter import Emitter
 from tc.schedule.memory import Memory
@@ -32,7 +32,7 @@ class Flat:
         return -(-self.extent // length)
 
     def point(self, position: Expr) -> Point:
-        return dict(zip(self.axes, build.unflatten(position, [axis.extent for axis in self.axes])))
+        return dict(zip(self.axes, build.unflatten(position, extents(self.axes))))
 
     def named(self, emitter: Emitter, position: Expr) -> Point:
         return {axis: emitter.let(at, axis.name) for axis, at in zip(self.axes, self.point(position).values())}
@@ -54,7 +54,7 @@ class Problem:
     def of(cls, contraction: Contraction, outputs: Sequence[Output], memory: Memory) -> Problem:
         """The columns are the side along which the result is contiguous."""
         largest = max(outputs, key=lambda output: output.tensor.nbytes)
-        written = _spacing(Load(largest.tensor, largest.subscripts), memory)
+        written = _spacing(largest.written, memory)
         if min(map(written, contraction.rows)) < min(map(written, contraction.columns)):
             contraction = contraction.transposed()
 

@@ -12,9 +12,9 @@ from typing import TypeVar
 
 from tc.diagnostics import ArgumentError
 from tc.ir import walk
-from tc.ir.contraction import Contraction, extent, mentions, unwidened
+from tc.ir.contraction import Contraction, unwidened
 from tc.ir.dtypes import BF16, F16, F32, DType
-from tc.ir.expr import Expr
+from tc.ir.expr import Expr, extent
 from tc.ir.kernel import Kernel
 from tc.options import Gpu, Options
 from tc.schedule.context import Context
@@ -60,7 +60,8 @@ def has_reuse(contraction: Contraction, matrix: DType | None) -> bool:
     """Whether tiles pay. A convolution with few channels does better to share its overlapping reads in registers."""
     subscripts = [s for load in walk.loads(*contraction.left, *contraction.right) for s in load.subscripts]
     slides = any(
-        mentions(s, contraction.depth) and mentions(s, (*contraction.rows, *contraction.columns)) for s in subscripts
+        walk.mentions(s, contraction.depth) and walk.mentions(s, (*contraction.rows, *contraction.columns))
+        for s in subscripts
     )
     short, long = sorted(map(extent, (contraction.rows, contraction.columns)))
     if not slides and short > 1 and min(long, extent(contraction.depth)) >= _LARGE_SIDE:

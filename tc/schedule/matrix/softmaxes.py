@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from tc.ir import build, walk
-from tc.ir.contraction import Contraction, factors_of, mentions, product_of, unwidened
+from tc.ir.contraction import Contraction, factors_of, product_of, unwidened
 from tc.ir.expr import Const, Expr, Load, Op, Select
 from tc.ir.program import Reduce
 
@@ -28,14 +28,8 @@ def is_positive(e: Expr) -> bool:
     return False
 
 
-def is_harmless(e: Expr) -> bool:
-    """Whether its loads may be made outside their guards."""
-    subscripts = [(s.bounds, n) for load in walk.loads(e) for s, n in zip(load.subscripts, load.tensor.shape)]
-    return all(least >= 0 and most < n for (least, most), n in subscripts)
-
-
 def _below(x: Expr, top: Reduce) -> Expr:
-    return build.sub(x, build.load(top.target, top.axes))
+    return build.sub(x, top.element)
 
 
 def _sharpness(node: Expr, difference: Expr) -> Expr | None:
@@ -75,8 +69,8 @@ def with_mask_inside(statement: Reduce, top: Reduce, scores: Contraction) -> Red
             return e
         others = [(name, f) for name, f in factors_of(e.then) if _sharpness(f, bare) is None]
         # A divisor may well be 0 where it is masked, unless it is the same all along the row.
-        divides = any(name == "div" and mentions(f, scores.columns) for name, f in others)
-        plain = all(isinstance(unwidened(f), Load | Const) and is_harmless(f) for _, f in others)
+        divides = any(name == "div" and walk.mentions(f, scores.columns) for name, f in others)
+        plain = all(isinstance(unwidened(f), Load | Const) and walk.stays_in_bounds(f) for _, f in others)
         return walk.substitute(e.then, {bare: whole}) if plain and not divides and not walk.has_checks(e) else e
 
     factors = [(name, unguarded(e) if name == "mul" else e) for name, e in factors_of(statement.value)]

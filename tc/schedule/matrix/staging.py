@@ -8,7 +8,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from tc.ir import build, walk
-from tc.ir.contraction import mentions, reads_or_checks
 from tc.ir.dtypes import DType
 from tc.ir.expr import Check, Expr, Load, Select, axis
 from tc.loops import Array, Invoke, Primitive
@@ -64,13 +63,13 @@ class Staging:
         """The parts of `value` that wait for memory. The arithmetic on them is put off until the tile is stored."""
 
         def waits(node: Expr) -> bool:
-            return isinstance(node, Load | Check | Select) and reads_or_checks(node)
+            return isinstance(node, Load | Check | Select) and walk.reads_or_checks(node)
 
         parts = walk.nodes(self.value, children=lambda node: () if waits(node) else node.children)
         return [node for node in parts if waits(node) and (node is self.value or self._varies(node))]
 
     def _varies(self, node: Expr) -> bool:
-        return mentions(node, self.side.axes) and mentions(node, self.depth.axes)
+        return walk.mentions(node, self.side.axes) and walk.mentions(node, self.depth.axes)
 
     def registers(self, threads: int) -> int:
         """A guess at what a thread needs for one tile in flight: the values, and addresses that are not in step."""
@@ -190,7 +189,7 @@ class Transfer:
         guard, *subscripts = walk.rewrite_all([guard, *read.subscripts], given=run.points[0])
         wanted, place = build.both(run.inside, guard), self.emitter.place(read.tensor)
         offset = place.offset(subscripts)
-        if gathered := [term for term in offset.terms if reads_or_checks(term)]:
+        if gathered := [term for term in offset.terms if walk.reads_or_checks(term)]:
             found = self.emitter.values([build.select(wanted, term, 0) for term in gathered])
             (offset,) = self.emitter.evaluate_offsets(
                 [offset], {t: t for t in offset.terms} | dict(zip(gathered, found))

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from tc.ir import build, walk
 from tc.ir.expr import Expr, axis
 from tc.ir.kernel import Kernel
+from tc.ir.program import origins
 from tc.loops import Barrier, Nest
 from tc.options import Gpu
 from tc.schedule.context import Context
@@ -16,7 +17,7 @@ from tc.schedule.emitter import Emitter
 from tc.schedule.gpu.tiling import narrowed
 from tc.schedule.matrix.chain import Chain
 from tc.schedule.matrix.chain_sizes import ChainSizes
-from tc.schedule.matrix.epilogue import Window, origins, store_tile
+from tc.schedule.matrix.epilogue import Window, store_tile
 from tc.schedule.matrix.masks import masks_of
 from tc.schedule.matrix.multiplier import Source, Step
 from tc.schedule.matrix.pipeline import load_now, pipelined

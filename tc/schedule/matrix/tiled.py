@@ -7,15 +7,15 @@ from dataclasses import dataclass, replace
 
 from tc.ir import build
 from tc.ir.contraction import Accumulation
-from tc.ir.expr import Expr, Tensor, Var, axis
-from tc.ir.kernel import Kernel, Output, Phase
-from tc.ir.program import Map, Range, Reduce
+from tc.ir.expr import Expr, Tensor, Var, axis, extents
+from tc.ir.kernel import Kernel, Output
+from tc.ir.program import Map, Range, Reduce, Step, origins
 from tc.loops import Nest
 from tc.options import Gpu
 from tc.schedule.context import Context
 from tc.schedule.emitter import Emitter
 from tc.schedule.gpu import basic
-from tc.schedule.matrix.epilogue import Window, origins, reading, store_tile
+from tc.schedule.matrix.epilogue import Window, reading, store_tile
 from tc.schedule.matrix.problem import Problem
 from tc.schedule.matrix.product import Product, Share
 
@@ -39,7 +39,7 @@ class Tiled:
             return [self._nest(reading(self.kernel.substituted()[1], finished), totals, part)]
         problem = self.problem
         axes = (part, *problem.batch.axes, *problem.rows.axes, *problem.columns.axes)
-        shape = tuple(a.extent for a in axes)
+        shape = extents(axes)
         partials = [
             Map(Tensor(f"{a.statement.target.name}_parts", total.dtype, shape), axes, total, a.statement.origin)
             for a, total in zip(accumulations, totals)
@@ -51,7 +51,7 @@ class Tiled:
     def _second_stage(self, partials: Sequence[Map], part: Var) -> Kernel:
         """The kernel, with each reduction over the parts instead."""
 
-        def combined(accumulation: Accumulation, partial: Map) -> list[Phase]:
+        def combined(accumulation: Accumulation, partial: Map) -> list[Step]:
             statement = accumulation.statement
             gathered = replace(statement, ranges=(Range.of(part),), value=build.load(partial.target, partial.axes))
             if not accumulation.factors:
@@ -84,7 +84,7 @@ class Tiled:
         emitter.comment(origins(self.kernel.reductions))
         with product.compute(emitter, thread, Share(point, row, column, first, steps)) as fragment:
             if self.split == 1:
-                emitter.comment(origins(s for s in self.kernel.statements if not isinstance(s, Reduce)))
+                emitter.comment(origins(self.kernel.maps_and_updates))
 
             def held(i: Expr, j: Expr) -> dict[Expr, Expr]:
                 return {total: fragment.cell(array, i, j) for total, array in zip(totals, fragment.arrays)}

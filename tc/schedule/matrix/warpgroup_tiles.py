@@ -37,7 +37,7 @@ def primitive(name: str) -> Primitive:
 
 
 def invoke(emitter: Emitter, name: str, *args: Operand) -> None:
-    emitter.emit(Invoke(primitive(name), tuple(arg if isinstance(arg, Expr) else build.const(arg) for arg in args)))
+    emitter.emit(Invoke(primitive(name), tuple(map(build.as_expr, args))))
 
 
 def own_warpgroup(emitter: Emitter, threads: int) -> Expr:

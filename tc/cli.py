@@ -77,9 +77,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     request, rest = parser.parse_known_args(words)
     if rest and (not hasattr(request, "arguments") or any(word.startswith("-") for word in rest)):
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
-    request.arguments = [
-        word.strip() for word in (*getattr(request, "arguments", ()), *rest)
-    ]  # some may follow options
+    # Some arguments may follow options.
+    request.arguments = [word.strip() for word in (*getattr(request, "arguments", ()), *rest)]
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

@@ -13,10 +13,11 @@ from tc.autodiff.derivatives import neg
 from tc.autodiff.gather import gathered, is_injective
 from tc.autodiff.shares import Share
 from tc.diagnostics import Origin
-from tc.ir import build, contraction, walk
+from tc.ir import build, walk
 from tc.ir.dtypes import DType
 from tc.ir.expr import Expr, Load, Tensor, Var, axes_for, axis, extents
-from tc.ir.program import Combiner, Map, Node, Range, Reduce, Update, volume
+from tc.ir.factors import Factor, factors_of, product_of, scaled
+from tc.ir.program import Combiner, Map, Node, Range, Reduce, Update, is_whole, volume
 
 
 @dataclass
@@ -108,8 +109,7 @@ class Adjoint:
         return self._stored(axes, build.cast(value, dtype))
 
     def _stored(self, axes: tuple[Var, ...], value: Expr) -> Tensor:
-        whole = self.tensor.shape, tuple(map(build.subscript, axes))
-        if isinstance(value, Load) and (value.tensor.shape, value.subscripts) == whole:
+        if isinstance(value, Load) and is_whole(value.tensor.shape, axes, value.subscripts):
             return value.tensor
         return self.writer.map(self.name, axes, value)
 
@@ -128,17 +128,17 @@ class Adjoint:
         plain, fixed = all(map(shares.is_plain, share.subscripts)), all(r.constant for r in summed)
         if not plain and not (fixed and set(indices).isdisjoint(walk.variables(*share.guards))):
             return share  # the subscripts may be read only at the points that the guards allow
-        outside: list[contraction.Factor] = []
+        outside: list[Factor] = []
         negated = False
         if fixed and not share.guards:
-            factors = contraction.factors_of(share.value)
+            factors = factors_of(share.value)
             outside = [factor for factor in factors if not walk.mentions(factor[1], indices)]
             inside = [factor for factor in factors if factor not in outside]
             sign = ("mul", build.const(-1, share.value.dtype))
             negated, outside = outside.count(sign) % 2 == 1, [factor for factor in outside if factor != sign]
-            share = replace(share, value=contraction.product_of(inside, share.value))
+            share = replace(share, value=product_of(inside, share.value))
         place = {index: n for n, index in enumerate(walk.variables(*share.subscripts))}
         axes = sorted((r.index for r in kept), key=place.__getitem__)
         total = build.load(self.writer.reduce(self.name, axes, "add", summed, share.term), axes)
-        total = contraction.scaled(total, outside)
+        total = scaled(total, outside)
         return Share(kept, share.subscripts, () if plain else share.guards, neg(total) if negated else total)

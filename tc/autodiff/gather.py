@@ -10,6 +10,7 @@ from tc.ir import build, walk
 from tc.ir.expr import Expr, Op, Var, axis, extent
 from tc.ir.program import Range, volume
 from tc.poly import inverse
+from tc.poly.model import follows
 
 _MOST_WASTE = 16  # points visited for each one that counts, past which a scatter is better
 
@@ -26,7 +27,7 @@ def gathered(share: Share, element: Sequence[Var]) -> Share | None:
     steps: Sequence[Var] = ()
     if unknown:
         open_ = [equation for equation in equations if walk.mentions(equation, unknown)]
-        if not (all(map(walk.is_harmless, open_)) and inverse.follows(open_, unknown)):
+        if not (all(map(walk.is_harmless, open_)) and follows(open_, unknown)):
             return None
         found = inverse.preimage(unknown, open_)
         if found is None:

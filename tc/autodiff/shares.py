@@ -16,6 +16,7 @@ from tc.ir.dtypes import I64
 from tc.ir.expr import Check, Expr, Op, Select, Var, axis
 from tc.ir.program import Range, needed_for
 from tc.poly import inverse
+from tc.poly.model import follows
 
 _LONGEST_AXIS = 1 << 30  # past this, only the limits of a type bound an index
 _MOST_FORKS = 6  # both edges of three axes, which is 27 pieces
@@ -117,7 +118,7 @@ def separated(share: Share) -> Iterator[Share]:
     """Shares that add up to this one, in which few indices are left in the subscripts, and those few are axes."""
     worked = [e for e in share.subscripts if e.children]
     worked += [end for r in share.ranges if not r.constant for end in (r.lo, r.hi)]
-    if worked and all(map(is_plain, worked)) and inverse.follows(worked, share.indices):
+    if worked and all(map(is_plain, worked)) and follows(worked, share.indices):
         tests = [guard if walk.loads(guard) else walk.rewrite(guard, unchecked) for guard in share.guards]
         if boxed := _boxed(replace(share, guards=tuple(tests)).changed({})):
             yield from _skewed(boxed)

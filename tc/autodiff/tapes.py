@@ -6,11 +6,11 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from tc.autodiff.adjoint import Writer
-from tc.autodiff.shares import Share, is_plain
+from tc.autodiff.shares import Share
 from tc.ir import build, walk
-from tc.ir.expr import Expr, Load, Tensor, Var, axes_for
-from tc.ir.program import Carry, Loop, Node, Range, Statement, Update, domain, reads, volume
-from tc.poly.model import Model
+from tc.ir.expr import Expr, Tensor, axes_for
+from tc.ir.program import Carry, Loop, Node, Range, Statement, Update, reads, volume
+from tc.poly import dependences
 
 
 @dataclass(frozen=True)
@@ -62,21 +62,9 @@ def settled(loop: Loop, carry: Carry) -> list[Tensor]:
         assert isinstance(node, Statement)
         for load in (load for load in walk.loads(*node.expressions) if load.tensor in versions):
             done = versions.index(load.tensor)
-            if any(_overwrites(loop.range, u, node, load, n >= done) for n, u in enumerate(updates)):
+            if any(dependences.overwrites(loop.range, u, node, load, n >= done) for n, u in enumerate(updates)):
                 return []
     return versions
-
-
-def _overwrites(steps: Range, update: Update, reader: Statement, load: Load, pending: bool) -> bool:
-    """Whether the update may write what the load has read. `pending` says that it comes after it in an iteration."""
-    inside = [c for r in (steps, *update.ranges) for c in r.conditions]
-    later: dict[Expr, Expr] = {r.index: Var(r.index.name, within=r.index.within) for r in (steps, *update.ranges)}
-    written = walk.rewrite_all(update.subscripts, given=later)
-    meeting = [build.eq(a, b) for a, b in zip(written, load.subscripts)]
-    order = build.op("le" if pending else "lt", steps.index, later[steps.index])
-    reading = [c for r in domain(reader) for c in r.conditions]
-    conditions = [*walk.rewrite_all(inside, given=later), *reading, *meeting, order]
-    return not Model().where([steps], filter(is_plain, conditions)).is_empty()
 
 
 def copied(body: Sequence[Node], tensors: dict[Tensor, Tensor], given: Mapping[Expr, Expr]) -> Iterator[Node]:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import platform
 
 from tc.codegen.c_lanes import Lanes
-from tc.codegen.c_vectors import Mask, ScalarPrinter, VectorPrinter
+from tc.codegen.c_scalars import ScalarPrinter
+from tc.codegen.c_vectors import Mask, VectorPrinter
 from tc.codegen.expressions import ATOM, C_TYPES, STATUS_NAME, UNARY, Code, machine_type
 from tc.codegen.function import FunctionPrinter
 from tc.ir import build

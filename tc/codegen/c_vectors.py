@@ -1,4 +1,4 @@
-"""Prints expressions for the CPU, as scalars or over the lanes of a vector, with the functions of `kernels/cpu/`.
+"""Prints expressions for the CPU over the lanes of a vector, with the functions of `kernels/cpu/`.
 
 What has no vector form is printed as a loop over the lanes, so any expression can be printed.
 """
@@ -11,57 +11,24 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from tc.codegen.c_lanes import Lanes, lane_stride, varies
-from tc.codegen.expressions import ATOM, BITWISE, INFIX, TERNARY, UNARY, Code, ExpressionPrinter, infix, machine_type
+from tc.codegen.c_scalars import OWN_MATH, ScalarPrinter, as_product
+from tc.codegen.expressions import ATOM, BITWISE, INFIX, TERNARY, UNARY, Code, infix, machine_type
 from tc.ir import build, walk
-from tc.ir.dtypes import BF16, BOOL, F16, F32, F64, I32, I64, U8, U16, U32, U64, DType
+from tc.ir.dtypes import BF16, BOOL, F16, F32, I32, I64, U8, U16, U32, U64, DType
 from tc.ir.expr import COMPARISONS, Cast, Check, Const, Expr, Op, Select, Var
 from tc.loops import EXCHANGE, IN_REGISTER, Array, Element, Intrinsic
 
-# The functions that we define ourselves, and the headers that each needs.
-_OWN_MATH: dict[tuple[str, DType], tuple[str, ...]] = {
-    **{(name, F32): ("cpu/math.h",) for name in ("exp", "log", "tanh", "erf")},
-    **{(name, F32): ("cpu/math.h", "cpu/more_math.h") for name in ("expm1", "log1p", "sin", "cos")},
-    **{(name, F64): ("cpu/math.h", "cpu/math64.h") for name in ("exp", "log", "tanh")},
-}
 _REGISTER_OPS = ("min", "max", "fmin", "fmax", "fabs", "copysign", "sqrt", "rsqrt", "fma")  # of floats and doubles
 _FAR = 1 << 30
 _ROUNDINGS = ("trunc", "floor", "ceil", "round")
 
 
+def _call(name: str, dtype: DType, *args: str) -> Code:
+    return Code(f"{name}({', '.join(args)})", ATOM, dtype)
+
+
 def _is_number(e: Expr) -> bool:
     return isinstance(e, Const) and not math.isnan(e.value)
-
-
-def _as_product(e: Expr) -> Expr | None:
-    """A square or a cube, for which a call to `pow` would cost more than the rest of most kernels."""
-    match e:
-        case Op("pow", (x, Const(2 | 3 as exponent))):
-            return Op("mul", (Op("mul", (x, x)), x)) if exponent == 3 else Op("mul", (x, x))
-    return None
-
-
-class ScalarPrinter(ExpressionPrinter):
-    vector_bytes: int
-    lanes: Lanes | None = None  # inside such a loop, a symbol that varies stands for its current lane
-
-    def need_vectors(self, *headers: str) -> None:
-        self.headers.update(dict.fromkeys([f"cpu/vector{self.vector_bytes}.h", "cpu/vector.h", *headers]))
-
-    def math_function(self, name: str, dtype: DType) -> str:
-        if (name, dtype) in _OWN_MATH:
-            self.need_vectors(*_OWN_MATH[name, dtype])
-        elif name not in ("fmin", "fmax"):
-            return super().math_function(name, dtype)
-        return f"tc_{name}_{dtype.value}"
-
-    def code(self, e: Expr) -> Code:
-        if product := _as_product(e):
-            return self.code(product)
-        code, lanes = super().code(e), self.lanes
-        if lanes is None or e is lanes.lane or (e.array if isinstance(e, Element) else e) not in lanes.varying:
-            return code
-        text = f"{code.text}[{self.text(lanes.lane)}]"
-        return Code(f"({text} != 0)" if e.dtype is BOOL else text, ATOM, code.dtype)
 
 
 @dataclass(frozen=True)
@@ -123,25 +90,23 @@ class VectorPrinter:
         if self.varies(e):
             return self.convert(self._code(e), dtype)
         value = self._uniform(e, I32 if e.dtype is BOOL else dtype)
-        return self._call(
-            "tc_splat", dtype, self.type_name(dtype), f"-{value.at(ATOM)}" if e.dtype is BOOL else value.text
-        )
+        return _call("tc_splat", dtype, self.type_name(dtype), f"-{value.at(ATOM)}" if e.dtype is BOOL else value.text)
 
     def code(self, e: Expr) -> Code:
         return self.typed(e, machine_type(e.dtype, e.bounds))
 
     def convert(self, value: Code, dtype: DType) -> Code:
         if {value.dtype, dtype} == {U16, U32} and self.fills_register(U32):
-            return self._call("tc_widen" if dtype is U32 else "tc_narrow", dtype, value.text)
-        return value if value.dtype is dtype else self._call("tc_convert", dtype, self.type_name(dtype), value.text)
+            return _call("tc_widen" if dtype is U32 else "tc_narrow", dtype, value.text)
+        return value if value.dtype is dtype else _call("tc_convert", dtype, self.type_name(dtype), value.text)
 
     def blend(self, mask: Code, then: Code, otherwise: Code) -> Code:
         dtype = then.dtype
         if self.fills_register(dtype):
-            return self._call("tc_blend", dtype, self.type_name(dtype), mask.text, then.text, otherwise.text)
+            return _call("tc_blend", dtype, self.type_name(dtype), mask.text, then.text, otherwise.text)
         bits = I64 if dtype.bits == 64 else I32
         sides = (self._bits(side, bits).text for side in (then, otherwise))
-        return self._bits(self._call("tc_mix", bits, self.convert(mask, bits).text, *sides), dtype)
+        return self._bits(_call("tc_mix", bits, self.convert(mask, bits).text, *sides), dtype)
 
     def first_address(self, array: Array, offset: Expr) -> str:
         """Of lane 0, for an offset with a constant stride."""
@@ -152,9 +117,6 @@ class VectorPrinter:
         """Neighbouring elements as one vector, in the width that they are stored in."""
         stored = {BOOL: U8, F16: U16, BF16: U16}.get(array.dtype, array.dtype)
         return Code(f"*({self.type_name(stored)}_at*){self.first_address(array, offset)}", UNARY, stored)
-
-    def _call(self, name: str, dtype: DType, *args: str) -> Code:
-        return Code(f"{name}({', '.join(args)})", ATOM, dtype)
 
     def _bits(self, value: Code, dtype: DType) -> Code:
         return value if value.dtype is dtype else Code(f"({self.type_name(dtype)}){value.at(UNARY)}", UNARY, dtype)
@@ -188,10 +150,10 @@ class VectorPrinter:
                 found = self._select(e, dtype)
             case Intrinsic(primitive, (value, Const(distance))) if primitive == EXCHANGE:
                 sources = (str(lane ^ int(distance)) for lane in range(self.width))
-                found = self._call(primitive.name, dtype, *[self.typed(value, dtype).text] * 2, *sources)
+                found = _call(primitive.name, dtype, *[self.typed(value, dtype).text] * 2, *sources)
             case Intrinsic(primitive, (value,)) if primitive == IN_REGISTER:
                 found = self.typed(value, dtype)
-                found = self._call(primitive.name, dtype, found.text) if self.fills_register(dtype) else found
+                found = _call(primitive.name, dtype, found.text) if self.fills_register(dtype) else found
             case Cast(value):
                 found = self._cast(value, machine_type(e.dtype, e.bounds))
             case Op():
@@ -255,7 +217,7 @@ class VectorPrinter:
         if source in (F16, BF16) or dtype in (F16, BF16):
             if F32 not in (source, dtype) or not self.fills_register(F32):
                 return None
-            return self._call(f"tc_v{source}_to_{dtype}", self.held(dtype), self.code(value).text)
+            return _call(f"tc_v{source}_to_{dtype}", self.held(dtype), self.code(value).text)
         if dtype is BOOL:
             code = self.code(value)
             return self._compare("ne", code, self.typed(build.const(0, source), code.dtype))
@@ -266,7 +228,7 @@ class VectorPrinter:
                 value = Op(
                     "min", (Op("max", (value, build.const(dtype.limits[0], F32))), build.const(dtype.limits[1], F32))
                 )
-            return self._call("tc_vfloat32_to_int32", I32, self.code(value).text)
+            return _call("tc_vfloat32_to_int32", I32, self.code(value).text)
         if dtype is I32 and machine_type(source, value.bounds) is I64 and self.stride(value) == 1:
             lane = self.lanes.lane
             return self.code(Op("add", (Cast(build.sub(value, lane), I32), Cast(lane, I32))))
@@ -283,11 +245,11 @@ class VectorPrinter:
 
     def _float_op(self, e: Op) -> Code | None:
         dtype, name = e.args[0].dtype, {"abs": "fabs", "fdivide": "div"}.get(e.name, e.name)
-        own = _OWN_MATH.get((name, dtype), ())
+        own = OWN_MATH.get((name, dtype), ())
         match name:
             case "detach":
                 return self.code(e.args[0])
-            case "pow" if product := _as_product(e):
+            case "pow" if product := as_product(e):
                 return self.code(product)
             case "neg":
                 return Code(f"-{self.code(e.args[0]).at(ATOM)}", UNARY, dtype)
@@ -297,14 +259,14 @@ class VectorPrinter:
                 return self.code(Op("eq", (Op("fabs", e.args), build.const(math.inf, dtype))))
             case "fmin" | "fmax" if self.fills_register(dtype) and _is_number(e.args[1]):
                 plain = "tc_smaller" if name == "fmin" else "tc_larger"
-                return self._call(f"{plain}_{dtype.value}", dtype, *(self.code(arg).text for arg in e.args))
+                return _call(f"{plain}_{dtype.value}", dtype, *(self.code(arg).text for arg in e.args))
             case _ if name in COMPARISONS:
                 return self._compare(name, *map(self.code, e.args))
             case _ if name in INFIX and name != "mod":
                 return infix(name, *map(self.code, e.args))
             case _ if (own or name in _REGISTER_OPS + _ROUNDINGS) and self.fills_register(dtype):
                 self.scalars.need_vectors(*own)
-                return self._call(f"tc_v{name}_{dtype.value}", dtype, *(self.code(arg).text for arg in e.args))
+                return _call(f"tc_v{name}_{dtype.value}", dtype, *(self.code(arg).text for arg in e.args))
         return None
 
     def _narrow_comparison(self, e: Op) -> Expr | None:

@@ -6,7 +6,7 @@ import re
 import unicodedata
 from collections import Counter
 
-from tc.ir.expr import MATH
+from tc.ir.words import MATH
 
 _KEYWORDS = """alignas alignof and and_eq asm auto bitand bitor bool break case catch char char8_t char16_t char32_t
     class co_await co_return co_yield compl concept const const_cast consteval constexpr constinit continue decltype

@@ -56,9 +56,8 @@ def _with_work(body: Sequence[Node]) -> Iterator[Step]:
 def _is_overwritten(statement: Statement, readers: Sequence[Step]) -> bool:
     if len(readers) != 1 or reads(statement) or graph.is_checked(statement):
         return False
-    return statement.target in graph.consumed(readers[0]) and in_place.is_overwritten_unread(
-        statement.target, readers[0]
-    )
+    target, (reader,) = statement.target, readers
+    return target in graph.consumed(reader) and in_place.is_overwritten_unread(target, reader)
 
 
 @dataclass(frozen=True)

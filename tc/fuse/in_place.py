@@ -9,7 +9,7 @@ from tc.diagnostics import Origin
 from tc.fuse import graph
 from tc.ir import build, walk
 from tc.ir.expr import Tensor, extents
-from tc.ir.program import Loop, Map, Node, Program, Range, Step, Update, reads, steps, volume, writes
+from tc.ir.program import Loop, Map, Node, Program, Range, Step, Update, lineage, reads, steps, volume, writes
 from tc.poly import dependences
 
 Pins = Sequence[tuple[Tensor, Tensor]]  # a value, and the later one that must end up in its memory
@@ -18,14 +18,6 @@ Pins = Sequence[tuple[Tensor, Tensor]]  # a value, and the later one that must e
 def _predecessors(body: Iterable[Node]) -> dict[Tensor, Tensor]:
     """For each value that a step of this region makes in place, the one that it replaces."""
     return {new: old for step in steps(body) for new, old in zip(writes(step), graph.consumed(step))}
-
-
-def _lineage(tensor: Tensor, predecessors: dict[Tensor, Tensor]) -> list[Tensor]:
-    """The tensor and those that it replaces, latest first."""
-    chain = [tensor]
-    while chain[-1] in predecessors:
-        chain.append(predecessors[chain[-1]])
-    return chain
 
 
 def pin(program: Program) -> Program:
@@ -58,8 +50,8 @@ def _pinned(region: Sequence[Node], pins: Pins, origin: Origin) -> tuple[list[St
     origins = {tensor: step.origin for step in body for tensor in writes(step)}
     for first, last in pins:
         if first.size == 0:
-            last = first if _lineage(last, predecessors)[-1] is not first else last
-        elif _lineage(last, predecessors)[-1] is not first:
+            last = first if lineage(last, predecessors)[-1] is not first else last
+        elif lineage(last, predecessors)[-1] is not first:
             copy = graph.copy_of(last, origins.get(last, origin))
             over = tuple(Range.of(a) for a in copy.axes if a.extent != 1)
             subscripts = tuple(map(build.subscript, copy.axes))
@@ -76,7 +68,7 @@ def make_in_place(program: Program) -> Program:
 
 def _owning(region: Sequence[Node], pins: Pins, results: Sequence[Tensor]) -> tuple[list[Step], dict[Tensor, Tensor]]:
     predecessors = _predecessors(region)
-    pinned = {tensor for _, last in pins for tensor in _lineage(last, predecessors)}
+    pinned = {tensor for _, last in pins for tensor in lineage(last, predecessors)}
     own = {tensor for step in region for tensor in writes(step)}
     last_read = {tensor: n for n, step in enumerate(region) for tensor in reads(step)}
     last_read.update(dict.fromkeys(results, len(region)))

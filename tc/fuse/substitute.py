@@ -8,9 +8,10 @@ from dataclasses import dataclass, replace
 
 from tc.fuse import graph
 from tc.ir import walk
-from tc.ir.expr import MATH, Cast, Expr, Load, Op, Select, Tensor
+from tc.ir.expr import Cast, Expr, Load, Op, Select, Tensor
 from tc.ir.kernel import written_out
 from tc.ir.program import Loop, Map, Node, Program, Reduce, Statement, Step, domain, origins, steps, volume
+from tc.ir.words import MATH
 
 _LARGEST = 300  # nodes; a larger value is left a statement, which bounds this pass's work and the nesting of guards
 _CHEAP_MATH = frozenset({"fabs", "fmax", "fmin", "fma", "floor", "ceil", "trunc", "copysign"})

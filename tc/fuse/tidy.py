@@ -25,6 +25,7 @@ from tc.ir.program import (
     Statement,
     Step,
     Update,
+    copied,
     domain,
     identity,
     reads,
@@ -69,7 +70,7 @@ class _Tidying:
                 # The base has to be written or copied anyway, so one pass can write all of the target.
                 fresh = step.base in self.constant or (step.base in maps and self.readers[step.base] == 1)
                 step = _as_map(step, partial=fresh) or step
-            if original := _copied(step) or self._earlier(step, computed):
+            if original := _renamed(step) or self._earlier(step, computed):
                 self.same[step.target] = original
                 self.readers[original] += self.readers[step.target] - (original in reads(step))
                 continue
@@ -99,14 +100,11 @@ class _Tidying:
         return None if found is statement.target else found
 
 
-def _copied(statement: Statement) -> Tensor | None:
+def _renamed(statement: Statement) -> Tensor | None:
     """The tensor that the statement only gives another name."""
     if isinstance(statement, Update):
         return statement.base if statement.predicate is build.FALSE else None
-    value, target = statement.value, statement.target
-    if isinstance(statement, Map) and isinstance(value, Load) and value.tensor.shape == target.shape:
-        return value.tensor if value.subscripts == tuple(map(build.subscript, statement.axes)) else None
-    return None
+    return copied(statement)
 
 
 def _simplest(statement: Statement, filled: Mapping[Tensor, Expr]) -> Statement:

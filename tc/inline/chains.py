@@ -1,9 +1,9 @@
 """Follows tensors back through the updates that made them."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable
 
 from tc.ir.expr import Tensor
-from tc.ir.program import Call, Loop, Node, Program, Update
+from tc.ir.program import Call, Loop, Node, Program, Update, lineage
 
 
 def parents(body: Iterable[Node]) -> dict[Tensor, Tensor]:
@@ -21,21 +21,14 @@ def parents(body: Iterable[Node]) -> dict[Tensor, Tensor]:
             case Loop():
                 inner = parents(node.body)
                 for carry in node.carries:
-                    steps = list(chain(carry.next, inner))
+                    steps = lineage(carry.next, inner)
                     if steps[-1] is carry.current:
                         found.update(zip([carry.final, *steps], [*steps, carry.initial]))
     return found
 
 
-def chain(tensor: Tensor, parent: Mapping[Tensor, Tensor]) -> Iterator[Tensor]:
-    yield tensor
-    while tensor in parent:
-        tensor = parent[tensor]
-        yield tensor
-
-
 def in_place(program: Program) -> frozenset[Tensor]:
     """Every value of those `inout` parameters that are only ever updated, never replaced."""
     parent = parents(program.body) if program.updates else {}
-    chains = [(parameter, list(chain(final, parent))) for parameter, final in program.updates]
+    chains = [(parameter, lineage(final, parent)) for parameter, final in program.updates]
     return frozenset(tensor for parameter, steps in chains if steps[-1] is parameter for tensor in steps)

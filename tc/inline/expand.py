@@ -9,11 +9,11 @@ from tc.diagnostics import Origin
 from tc.inline import chains
 from tc.inline.loops import flatten_loop
 from tc.inline.scope import Scope, Window, fresh
-from tc.inline.statements import copied, define, overwrite, place, solid, updatable
+from tc.inline.statements import define, overwrite, place, solid, updatable
 from tc.ir import build, descent, walk
 from tc.ir.descent import Descent
 from tc.ir.expr import Cast, Expr, Load, Tensor, Var, axes_for
-from tc.ir.program import Call, Loop, Map, Node, Program, View
+from tc.ir.program import Call, Loop, Map, Node, Program, View, copied
 
 
 def inline(program: Program) -> Program:

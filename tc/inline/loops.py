@@ -12,7 +12,7 @@ from tc.inline.statements import define, solid, updatable, widened
 from tc.ir import build, trips, walk
 from tc.ir.descent import Descent
 from tc.ir.expr import Expr, Tensor, Var
-from tc.ir.program import Carry, Loop, Node, Range, Update, domain, reads, steps
+from tc.ir.program import Carry, Loop, Node, Range, Update, domain, lineage, reads, steps
 
 
 def flatten_loop(scope: Scope, loop: Loop, expand: Callable[[Scope, Sequence[Node]], Descent[None]]) -> Descent[None]:
@@ -34,7 +34,7 @@ def flatten_loop(scope: Scope, loop: Loop, expand: Callable[[Scope, Sequence[Nod
         guard = build.both(scope.guard, build.lt(steps.index, length))
 
     used = [e for tensor in reads(loop) for e in scope.windows[tensor].expressions] if scope.mapped else []
-    mapped = scope.mapping(guard, *used, *scope.scalars.values())
+    mapped = scope.mapped_in(guard, *used, *scope.scalars.values())
     starts = [widened(scope, updatable(scope, c.initial, c.final, origin), origin, *mapped) for c in loop.carries]
     for carry, start in zip(loop.carries, starts):
         scope.windows[carry.current] = replace(start, tensor=replace(start.tensor))
@@ -59,7 +59,7 @@ def flatten_loop(scope: Scope, loop: Loop, expand: Callable[[Scope, Sequence[Nod
 
 def _held(inner: Scope, current: Window, after: Window, parent: dict[Tensor, Tensor], origin: Origin) -> Window:
     """The next value of a carried tensor, which is the current one in a step that is sat out."""
-    if after.is_whole and current.tensor in chains.chain(after.tensor, parent):
+    if after.is_whole and current.tensor in lineage(after.tensor, parent):
         return after  # each update has the guard in its predicate
     axes = fresh(after.axes)
     value = build.select(inner.guard, inner.read(after, axes), inner.read(current, axes))

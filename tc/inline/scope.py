@@ -11,18 +11,12 @@ from dataclasses import dataclass, field, replace
 
 from tc.diagnostics import CallSite, Origin
 from tc.ir import build, walk
-from tc.ir.expr import Check, Expr, Load, Site, Tensor, Var, axes_for, axis, extents
-from tc.ir.program import Node, Range, View
+from tc.ir.expr import Check, Expr, Load, Site, Tensor, Var, axes_for, axis
+from tc.ir.program import Node, Range, View, is_whole
 
 
 def fresh(axes: Iterable[Var]) -> tuple[Var, ...]:
     return tuple(axis(a.name, a.extent) for a in axes)
-
-
-def covers(tensor: Tensor, axes: Sequence[Var], subscripts: Sequence[Expr], skipped: int = 0) -> bool:
-    """Whether `tensor(subscripts)`, past its first few axes, is all of it and in order."""
-    same = extents(axes) == tensor.shape[skipped:]
-    return same and all(build.subscript(a) is build.subscript(s) for a, s in zip(axes, subscripts))
 
 
 @dataclass(frozen=True)
@@ -42,7 +36,7 @@ class Window:
 
     @property
     def is_whole(self) -> bool:
-        return self.mask is build.TRUE and covers(self.tensor, self.axes, self.subscripts, len(self.mapped))
+        return self.mask is build.TRUE and is_whole(self.tensor.shape[len(self.mapped) :], self.axes, self.subscripts)
 
     @property
     def expressions(self) -> list[Expr]:
@@ -71,7 +65,7 @@ class Scope:
     def origin(self, origin: Origin) -> Origin:
         return origin.called_from(*self.calls) if self.calls else origin
 
-    def mapping(self, *roots: Expr) -> tuple[Var, ...]:
+    def mapped_in(self, *roots: Expr) -> tuple[Var, ...]:
         """The mapped axes that these flat expressions depend on."""
         used = set(walk.variables(*roots)) if self.mapped else ()
         return tuple(a for a in self.mapped if a in used)

@@ -3,15 +3,15 @@
 from dataclasses import replace
 
 from tc.diagnostics import Origin
-from tc.inline.scope import Scope, Window, covers, fresh
+from tc.inline.scope import Scope, Window, fresh
 from tc.ir import build
-from tc.ir.expr import Expr, Load, Tensor, Var, extents
-from tc.ir.program import Map, Range, Reduce, Statement, Update
+from tc.ir.expr import Expr, Tensor, Var, extents
+from tc.ir.program import Map, Range, Reduce, Statement, Update, copied
 
 
 def define(scope: Scope, name: str, axes: tuple[Var, ...], value: Expr, origin: Origin, *also: Expr) -> Window:
     """A new tensor, with the mapped axes that `value` and `also` depend on."""
-    mapped = scope.mapping(value, *also)
+    mapped = scope.mapped_in(value, *also)
     target = Tensor(name, value.dtype, extents((*mapped, *axes)))
     scope.body.append(Map(target, (*mapped, *axes), value, origin))
     return Window.whole(target, mapped, axes)
@@ -43,7 +43,7 @@ def write(scope: Scope, window: Window, update: Update) -> Window:
     element = window.narrowed((), update.subscripts)
     predicate = build.both(*build.conjuncts(scope.guard), *build.conjuncts(update.predicate))
     update = replace(update, subscripts=element.subscripts, predicate=predicate)
-    window = widened(scope, window, update.origin, *scope.mapping(*update.expressions))
+    window = widened(scope, window, update.origin, *scope.mapped_in(*update.expressions))
     target = replace(window.tensor)
     ranges = (*map(Range.of, window.mapped), *update.ranges)
     subscripts = tuple(map(build.subscript, (*window.mapped, *update.subscripts)))
@@ -73,21 +73,13 @@ def place(scope: Scope, statement: Statement) -> Window:
         return define(scope, name, axes, scope.flat([statement.value], indices)[0], origin)
     ranges = scope.ranges(statement.ranges, indices)
     flat = replace(statement, ranges=ranges, value=scope.flat([statement.value], indices)[0], origin=origin)
-    mapped = scope.mapping(*flat.expressions)
+    mapped = scope.mapped_in(*flat.expressions)
     target = Tensor(name, statement.target.dtype, extents((*mapped, *axes)))
     scope.body.append(replace(flat, target=target, axes=(*mapped, *axes)))
     window = Window.whole(target, mapped, axes)
     if statement.gives_position:
         return _position(scope, window, flat, indices[statement.ranges[0].index])
     return window
-
-
-def copied(statement: Statement) -> Tensor | None:
-    """The tensor that the statement merely copies."""
-    match statement:
-        case Map(_, axes, Load(tensor, subscripts)) if covers(tensor, axes, subscripts):
-            return tensor
-    return None
 
 
 def _position(scope: Scope, window: Window, search: Reduce, index: Expr) -> Window:

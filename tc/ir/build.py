@@ -190,7 +190,7 @@ _FOLDS: dict[str, Callable[..., Any]] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "lt", "le", "eq", "ne")},
     "div": operator.truediv,
 }
-_INTEGER_FOLDS: dict[str, Callable[..., Any]] = {
+INTEGER_FOLDS: dict[str, Callable[..., Any]] = {
     **_FOLDS,
     "div": lambda a, b: b and a // b,
     "mod": lambda a, b: b and a % b,
@@ -205,7 +205,7 @@ _INTEGER_FOLDS: dict[str, Callable[..., Any]] = {
 def _folded(node: Op) -> Expr | None:
     values = [a.value for a in node.args if isinstance(a, Const)]
     dtype = node.args[0].dtype
-    fold = (_FOLDS if dtype.is_float else _INTEGER_FOLDS).get(node.name)
+    fold = (_FOLDS if dtype.is_float else INTEGER_FOLDS).get(node.name)
     if fold is None or len(values) < len(node.args):
         return None
     if not dtype.is_float:
@@ -260,6 +260,10 @@ def mul(a: Operand, b: Operand) -> Expr:
 
 def div(a: Operand, b: Operand) -> Expr:
     return op("div", a, b)
+
+
+def div_up(a: Operand, b: int) -> Expr:
+    return div(add(a, b - 1), b)
 
 
 def mod(a: Operand, b: Operand) -> Expr:

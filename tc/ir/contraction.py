@@ -6,19 +6,17 @@ or the columns of the result. So a tile of the result needs only a strip of each
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from tc.ir import build, walk
 from tc.ir.expr import Cast, Check, Const, Expr, Load, Op, Select, Var, extent
+from tc.ir.factors import Factor, accumulate, factors_of, multiply_add, product_of, scaled
 from tc.ir.kernel import Kernel
 from tc.ir.program import Reduce
 
 _MOST_OPERANDS = 12
 _MOST_NODES = 600  # also bounds the recursion over a value
-
-Factor = tuple[str, Expr]  # "mul" or "div", and by what
 
 
 @dataclass(frozen=True)
@@ -35,7 +33,7 @@ class Accumulation:
         if self.value is not None:
             return accumulate(self.statement.op, total, walk.substitute(self.value, operands))
         for left, right in self.products:
-            total = _multiply_add(operands[left], operands[right], total)
+            total = multiply_add(operands[left], operands[right], total)
         return total
 
     def finish(self, total: Expr) -> Expr:
@@ -58,39 +56,6 @@ class Contraction:
     def transposed(self) -> Contraction:
         swapped = tuple(replace(a, products=tuple((r, l) for l, r in a.products)) for a in self.accumulations)
         return Contraction(self.batch, self.columns, self.rows, self.depth, self.right, self.left, swapped)
-
-
-def accumulate(op: str, total: Expr, term: Expr) -> Expr:
-    """One step of a reduction. Only here may a product and a sum become a multiply-add."""
-    if op == "add" and isinstance(term, Op) and term.name == "mul":
-        return _multiply_add(term.args[0], term.args[1], total)
-    return build.op(op, total, term)
-
-
-def _multiply_add(a: Expr, b: Expr, total: Expr) -> Expr:
-    return build.op("fma", a, b, total) if total.dtype.is_float else build.add(total, build.mul(a, b))
-
-
-def scaled(value: Expr, factors: Iterable[Factor]) -> Expr:
-    return functools.reduce(lambda product, factor: build.op(factor[0], product, factor[1]), factors, value)
-
-
-def factors_of(value: Expr) -> list[Factor]:
-    """`value` is 1 `scaled` by these."""
-    match value:
-        case Op("mul", (a, b)):
-            return [*factors_of(a), *factors_of(b)] if a is not b else [("mul", a), ("mul", b)]
-        case Op("div", (a, b)) if value.dtype.is_float:
-            return [*factors_of(a), ("div", b)]
-        case Op("neg", (a,)):
-            return [*factors_of(a), ("mul", build.const(-1, value.dtype))]
-    return [("mul", value)]
-
-
-def product_of(factors: Sequence[Factor], like: Expr) -> Expr:
-    if factors and factors[0][0] == "mul":
-        return scaled(factors[0][1], factors[1:])
-    return scaled(build.const(1, like.dtype), factors)
 
 
 def recognise(kernel: Kernel) -> Contraction | None:

@@ -25,19 +25,6 @@ from tc.ir.dtypes import BOOL, I64, DType
 COMPARISONS = frozenset({"lt", "le", "eq", "ne"})
 PREDICATES = COMPARISONS | {"not", "isnan", "isinf"}
 
-# The built-ins that take floats and have CUDA's meaning, with the number of arguments of each.
-MATH: dict[str, int] = {
-    name: arity
-    for arity, names in {
-        1: """acos acosh asin asinh atan atanh cbrt ceil cos cosh cospi cyl_bessel_i0 cyl_bessel_i1 erf erfc erfcinv
-              erfcx erfinv exp exp10 exp2 expm1 fabs floor j0 j1 lgamma log log10 log1p log2 logb normcdf normcdfinv
-              rcbrt round rsqrt sin sinh sinpi sqrt tan tanh tgamma trunc y0 y1""",
-        2: "atan2 copysign fdim fdivide fmax fmin fmod hypot nextafter pow remainder rhypot",
-        3: "fma norm3d rnorm3d",
-        4: "norm4d rnorm4d",
-    }.items()
-    for name in names.split()
-}
 
 _serials = itertools.count()
 _interned: weakref.WeakValueDictionary[tuple[Any, ...], Any] = weakref.WeakValueDictionary()
@@ -161,7 +148,7 @@ class Const(Expr):
 class Op(Expr):
     """An operator or built-in with the language's meaning. None can trap, so any may be evaluated speculatively.
 
-    `name` is one of `MATH`, or: add sub mul div mod neg min max abs (any number; integer `div` rounds down);
+    `name` is one of `words.MATH`, or: add sub mul div mod neg min max abs (any number; integer `div` rounds down);
     and or xor (integers or bools, both sides evaluated); invert shl shr popcount (integers; a shift's count has
     its own type, and `popcount` gives the operand's type); lt le eq ne not isnan isinf (give `bool`); detach.
     """

@@ -10,8 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from tc.ir import walk
-from tc.ir.dtypes import DType
-from tc.ir.expr import MATH, Op, Tensor, Var
+from tc.ir.expr import Op, Tensor, Var
 from tc.ir.program import (
     Loop,
     Map,
@@ -30,13 +29,8 @@ from tc.ir.program import (
 )
 from tc.ir.sayable import sayable
 from tc.ir.spelling import Speller, is_function
+from tc.ir.words import BUILT_INS, CONSTANTS, DISCARD, ELEMENTS, KEYWORDS
 
-_RESERVED = frozenset(
-    {"def", "where", "in", "exists", "for", "require", "inout", "int", "byte", "_"}
-    | {name for dtype in DType for name in (dtype.value, str(dtype))}
-)
-_BUILT_IN = frozenset({"min", "max", "abs", "popcount", "isnan", "isinf", "wide", "detach", *MATH})
-_CONSTANTS = frozenset({"true", "false", "inf", "nan"})
 _ASSIGN = {"add": "+=", "mul": "*=", "min": "min=", "max": "max=", "argmin": "argmin=", "argmax": "argmax="}
 _WIDTH = 120
 _INDENT = "    "
@@ -51,11 +45,11 @@ def to_source(program: Program) -> str:
     body = sayable(program.body, own)
     roots = expressions(statements(body))
     needed = {node.name for node in walk.nodes(*roots) if isinstance(node, Op) and is_function(node)}
-    printer = _Printer(hidden=own - needed, taken=set(_RESERVED | needed))
+    printer = _Printer(hidden=own - needed, taken={*KEYWORDS, *ELEMENTS, DISCARD, *needed})
     parameters = [printer.parameter(p, inout=p in dict(program.updates)) for p in program.parameters]
-    printer.taken |= _CONSTANTS
+    printer.taken.update(CONSTANTS)
     results = [(printer.claim(name), tensor) for name, tensor in program.results]
-    printer.taken |= _BUILT_IN
+    printer.taken.update(BUILT_INS)
     outputs = [*results, *((printer.names[parameter], final) for parameter, final in program.updates)]
     printer.block(body, outputs, {printer.names[parameter]: parameter for parameter, _ in program.updates}, 1)
     name = program.name + "_" * (program.name in needed)

@@ -7,14 +7,14 @@ A statement's indices are local to it, and two statements may use the same `Var`
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, Self
 
 from tc.diagnostics import CallSite, Origin
 from tc.ir import build, walk
 from tc.ir.dtypes import I64, DType
-from tc.ir.expr import Const, Expr, Tensor, Var
+from tc.ir.expr import Const, Expr, Load, Tensor, Var, extents
 
 Combiner = Literal["add", "mul", "min", "max"]  # each is also the name of its `Op`
 Reducer = Literal["add", "mul", "min", "max", "argmin", "argmax"]
@@ -71,6 +71,11 @@ def needed_for(roots: Sequence[Expr], ranges: Sequence[Range]) -> tuple[Range, .
         if r.index in used:
             used.update(walk.variables(r.lo, r.hi))
     return tuple(r for r in ranges if r.index in used)
+
+
+def twins(ranges: Iterable[Range]) -> dict[Var, Var]:
+    """A second variable for each index, to relate two points of the ranges."""
+    return {r.index: replace(r.index) for r in ranges}
 
 
 def _with_ends(ranges: Iterable[Range], ends: Sequence[Expr]) -> tuple[Range, ...]:
@@ -267,6 +272,28 @@ def statements(body: Iterable[Node]) -> Iterator[Statement]:
     """In order, those inside loops too. For inlined programs."""
     for step in steps(body):
         yield from statements(step.body) if isinstance(step, Loop) else (step,)
+
+
+def is_whole(shape: Sequence[int], axes: Sequence[Var], subscripts: Sequence[Expr]) -> bool:
+    """Whether, as `axes` run, the subscripts go through all of a tensor in order."""
+    in_order = all(build.subscript(a) is build.subscript(s) for a, s in zip(axes, subscripts))
+    return extents(axes) == tuple(shape) and in_order
+
+
+def copied(statement: Statement) -> Tensor | None:
+    """The tensor that the statement merely copies."""
+    match statement:
+        case Map(_, axes, Load(tensor, subscripts)) if is_whole(tensor.shape, axes, subscripts):
+            return tensor
+    return None
+
+
+def lineage(tensor: Tensor, parents: Mapping[Tensor, Tensor]) -> list[Tensor]:
+    """The tensor and those that it was made from by updates, latest first."""
+    found = [tensor]
+    while found[-1] in parents:
+        found.append(parents[found[-1]])
+    return found
 
 
 def origins(members: Iterable[Statement]) -> list[Origin]:

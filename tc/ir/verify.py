@@ -9,8 +9,9 @@ from tc.diagnostics import InternalError, Origin
 from tc.ir import descent, walk
 from tc.ir.descent import Descent
 from tc.ir.dtypes import BOOL, I64, DType
-from tc.ir.expr import COMPARISONS, MATH, Check, Expr, Load, Op, Select, Tensor, Var, extents
+from tc.ir.expr import COMPARISONS, Check, Expr, Load, Op, Select, Tensor, Var, extents
 from tc.ir.program import Call, Loop, Map, Node, Program, Range, Reduce, Update, View, writes
+from tc.ir.words import MATH
 
 # For each operator, how many operands it has, and whether they may be floats, integers and bools.
 _SIGNATURES: dict[str, tuple[int, str]] = {

@@ -1,4 +1,4 @@
-"""Which elements an update writes: whether it can run in place, and whether it leaves any alone."""
+"""Which elements an update writes: whether any of them is also read, and whether it leaves any alone."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ from collections.abc import Sequence
 import islpy as isl
 
 from tc.ir import build, walk
-from tc.ir.expr import Expr, Load, Var, axis
-from tc.ir.program import Range, Update
+from tc.ir.expr import Load, axis
+from tc.ir.program import Range, Statement, Update, domain, twins
 from tc.poly.model import Model
 
 
@@ -17,7 +17,7 @@ def reads_what_another_writes(update: Update, load: Load) -> bool:
     """Whether the load, at one point of the update, may see an element that another point writes."""
     if load.subscripts == update.subscripts:
         return update.op is not None
-    other: dict[Expr, Expr] = {r.index: Var(r.index.name, r.index.dtype, r.index.within) for r in update.ranges}
+    other = twins(update.ranges)
     inside = [c for r in update.ranges for c in r.conditions]
     writing = walk.rewrite_all([*inside, update.predicate], given=other)
     written = walk.rewrite_all(update.subscripts, given=other)
@@ -40,3 +40,15 @@ def write_everything(updates: Sequence[tuple[Sequence[Range], Update]]) -> bool:
         return False
     everything = model.as_set(model.where(map(Range.of, element)), element, "S")
     return bool(everything.is_subset(functools.reduce(isl.Set.union, parts)))
+
+
+def overwrites(steps: Range, update: Update, reader: Statement, load: Load, pending: bool) -> bool:
+    """Whether the update may write what the load has read. `pending` says that it comes after it in an iteration."""
+    inside = [c for r in (steps, *update.ranges) for c in r.conditions]
+    later = twins([steps, *update.ranges])
+    written = walk.rewrite_all(update.subscripts, given=later)
+    meeting = [build.eq(a, b) for a, b in zip(written, load.subscripts)]
+    order = build.op("le" if pending else "lt", steps.index, later[steps.index])
+    reading = [c for r in domain(reader) for c in r.conditions]
+    conditions = [*walk.rewrite_all(inside, given=later), *reading, *meeting, order]
+    return not Model().where([steps], (c for c in conditions if not walk.reads_or_checks(c))).is_empty()

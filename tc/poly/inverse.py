@@ -8,11 +8,10 @@ from dataclasses import dataclass
 import islpy as isl
 
 from tc.ir import build, walk
-from tc.ir.dtypes import I64
 from tc.ir.expr import Expr, Var, axis
 from tc.ir.program import Range
 from tc.poly.model import Model
-from tc.poly.nests import Translation
+from tc.poly.translation import expression
 
 
 @dataclass(frozen=True)
@@ -21,14 +20,6 @@ class Preimage:
 
     steps: tuple[Var, ...]
     indices: dict[Expr, Expr]
-
-
-def follows(roots: Sequence[Expr], indices: Sequence[Var]) -> bool:
-    """Whether all that isl cannot see into is the same for every value of the indices."""
-    model = Model()
-    for root in roots:
-        model.value(root)
-    return set(indices).isdisjoint(walk.variables(*model.opaque))
 
 
 def preimage(indices: Sequence[Var], equations: Sequence[Expr]) -> Preimage | None:
@@ -49,7 +40,7 @@ def preimage(indices: Sequence[Var], equations: Sequence[Expr]) -> Preimage | No
             steps.append(index)
             solved[index] = index
         else:
-            solved[index] = walk.substitute(_expression(model, first), solved)
+            solved[index] = walk.substitute(expression(model, first.coalesce(), first.domain().params()), solved)
             if count > 1:
                 steps.append(axis(index.name, count))
                 solved[index] = build.add(solved[index], build.mul(steps[-1], stride))
@@ -87,10 +78,3 @@ def _line(model: Model, points: isl.Set, index: Var, unknown: Sequence[Var]) -> 
 def _ends(line: isl.Set) -> tuple[int, int]:
     line = line.project_out(isl.dim_type.param, 0, line.dim(isl.dim_type.param))
     return int(line.dim_min_val(0).to_str()), int(line.dim_max_val(0).to_str())
-
-
-def _expression(model: Model, function: isl.PwAff) -> Expr:
-    """Right wherever the function is defined."""
-    tree = isl.AstBuild.from_context(function.domain().params()).expr_from_pw_aff(function.coalesce())
-    names = {name: build.cast(symbol, I64) for symbol, name in model.symbols.items()}
-    return Translation(names, (), lambda point: ()).expr(tree)

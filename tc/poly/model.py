@@ -158,3 +158,11 @@ class Model:
             return a.neg() if node.name == "neg" else a.max(a.neg())
         result: isl.PwAff | isl.Set = getattr(a, f"{node.name}_set" if node.name in COMPARISONS else node.name)(b)
         return result
+
+
+def follows(roots: Sequence[Expr], indices: Sequence[Var]) -> bool:
+    """Whether all that isl cannot see into is the same for every value of the indices."""
+    model = Model()
+    for root in roots:
+        model.value(root)
+    return set(indices).isdisjoint(walk.variables(*model.opaque))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -9,9 +10,11 @@ from typing import TYPE_CHECKING
 
 from tc.ir import build, walk
 from tc.ir.expr import Expr, Var
-from tc.ir.program import Range, needed_for
+from tc.ir.program import Range, needed_for, twins
 
 if TYPE_CHECKING:
+    import islpy as isl
+
     from tc.poly.model import Model
 
 _MOST_CORNER_INDICES = 4
@@ -67,28 +70,18 @@ def _at_a_corner(subscript: Expr, extent: int, ranges: Sequence[Range], guards: 
 
 def injective(subscripts: Sequence[Expr], ranges: Sequence[Range], outer: Sequence[Range]) -> bool:
     """Whether different points of `ranges` give different subscripts, at any one point of `outer`."""
-    twins: dict[Expr, Expr] = {r.index: Var(r.index.name, r.index.dtype, r.index.within) for r in ranges}
-    others = [
-        Range(twin, *walk.rewrite_all([r.lo, r.hi], given=twins))
-        for r, twin in zip(ranges, twins.values())
-        if isinstance(twin, Var)
-    ]
+    other = twins(ranges)
+    others = [Range(other[r.index], *walk.rewrite_all([r.lo, r.hi], given=other)) for r in ranges]
     model = _model()
-    same = [
-        model.value(a).eq_set(model.value(b)) for a, b in zip(subscripts, walk.rewrite_all(subscripts, given=twins))
-    ]
-    apart = [model.value(index).ne_set(model.value(twin)) for index, twin in twins.items()]
-    clashes = model.where([*outer, *ranges, *others])
-    for part in same:
-        clashes = clashes.intersect(part)
-    return all(clashes.intersect(part).is_empty() for part in apart)
+    clashes = _meetings(model, subscripts, walk.rewrite_all(subscripts, given=other), [*outer, *ranges, *others])
+    return all(clashes.intersect(model.value(a).ne_set(model.value(b))).is_empty() for a, b in other.items())
 
 
 def disjoint(first: Sequence[Expr], second: Sequence[Expr], ranges: Sequence[Range]) -> bool:
     """Whether the two lists of subscripts differ at every point of `ranges`."""
-    model = _model()
+    return bool(_meetings(_model(), first, second, ranges).is_empty())
+
+
+def _meetings(model: Model, first: Sequence[Expr], second: Sequence[Expr], ranges: Sequence[Range]) -> isl.Set:
     same = [model.value(a).eq_set(model.value(b)) for a, b in zip(first, second)]
-    meetings = model.where(ranges)
-    for part in same:
-        meetings = meetings.intersect(part)
-    return bool(meetings.is_empty())
+    return functools.reduce(lambda points, part: points.intersect(part), same, model.where(ranges))

@@ -15,6 +15,7 @@ from tc.diagnostics import Origin
 from tc.ir import build, walk
 from tc.ir.dtypes import I64
 from tc.ir.expr import Cast, Expr, Load, Op, Tensor
+from tc.ir.factors import accumulate
 from tc.ir.program import Range, Reduce, identity, origins
 
 State = tuple[Expr, ...]
@@ -68,12 +69,6 @@ def _tree(combine: Callable[[Expr, Expr], Expr], values: Sequence[Expr]) -> Expr
     return combine(_tree(combine, values[:middle]), _tree(combine, values[middle:])) if middle else values[0]
 
 
-def _add_product(total: Expr, term: Expr) -> Expr:
-    if isinstance(term, Op) and term.name == "mul" and term.dtype.is_float:
-        return build.op("fma", *term.args, total)
-    return build.add(total, term)
-
-
 @dataclass(frozen=True)
 class Plain(Monoid):
     """A sum, product, minimum or maximum."""
@@ -89,8 +84,7 @@ class Plain(Monoid):
         return (identity(self.reductions[0].op, self.targets[0].dtype),)
 
     def absorb(self, state: State, batch: Sequence[tuple[Expr, ...]]) -> State:
-        op = self.reductions[0].op
-        combine = _add_product if op == "add" else functools.partial(build.op, op)
+        combine = functools.partial(accumulate, self.reductions[0].op)
         return (functools.reduce(combine, (term for (term,) in batch), state[0]),)
 
     def merge(self, a: State, b: State) -> State:
@@ -182,7 +176,9 @@ class RunningVariance(Monoid):
         share = 1 / len(batch)
         first = batch[0][0]  # measuring from one of the terms keeps the mean of equal terms exact
         mean = build.op("fma", _tree(build.add, [build.sub(x, first) for (x,) in batch]), share, first)
-        squares = functools.reduce(_add_product, (build.mul(d, d) for d in (build.sub(x, mean) for (x,) in batch)))
+        squares = functools.reduce(
+            functools.partial(accumulate, "add"), (build.mul(d, d) for d in (build.sub(x, mean) for (x,) in batch))
+        )
         return self._extend(state, (build.const(len(batch), mean.dtype), mean, squares))
 
     @staticmethod

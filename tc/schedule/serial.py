@@ -26,11 +26,11 @@ from tc.ir.program import (
 )
 from tc.loops import Element, Instruction, Store
 from tc.poly import nests
-from tc.schedule.emitter import Emitter, Known, element
+from tc.poly.model import follows
+from tc.schedule.emitter import Emitter, Point, element
+from tc.schedule.evaluation import Known
 from tc.schedule.memory import Placement
 from tc.schedule.monoids import Monoid, State, monoid_of
-
-Point = dict[Expr, Expr]
 
 BLOCK = 256  # terms that a sum takes in before it starts a new partial sum
 _MOST_REGISTERS = 64  # elements of a value that one point keeps to itself
@@ -67,12 +67,12 @@ def for_each(
     indices = [r.index for r in ranges]
     ends = walk.rewrite_all(bounds_of(ranges), given=point)
     count = 1  # isl takes the ranges up to the first whose bounds it cannot follow
-    while count < len(ranges) and _follows(ends[2 * count : 2 * count + 2], indices):
+    while count < len(ranges) and _is_affine(ends[2 * count : 2 * count + 2], indices):
         count += 1
     ends[:2] = [emitter.let(end, "bound") for end in emitter.values(ends[:2])]
     box = [Range(index, lo, hi) for index, lo, hi in zip(indices[:count], ends[::2], ends[1::2])]
     conditions = walk.rewrite_all(_unchecked(build.conjuncts(guard)), given=point) if count == len(ranges) else []
-    tests = [c for c in conditions if _follows([c], indices)]
+    tests = [c for c in conditions if _is_affine([c], indices)]
 
     def visit(coordinates: Sequence[Expr]) -> list[Instruction]:
         with emitter.block() as code:
@@ -95,8 +95,8 @@ def _unchecked(conditions: Iterable[Expr]) -> Iterator[Expr]:
         yield condition
 
 
-def _follows(expressions: Sequence[Expr], indices: Sequence[Var]) -> bool:
-    return not walk.loads(*expressions) and all(nests.is_affine(e, indices) for e in expressions)
+def _is_affine(expressions: Sequence[Expr], indices: Sequence[Var]) -> bool:
+    return not any(map(walk.reads_or_checks, expressions)) and follows(expressions, indices)
 
 
 class Accumulator:

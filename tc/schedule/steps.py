@@ -22,7 +22,7 @@ from tc.schedule.memory import Memory
 def accepts(kernel: Kernel, target: Gpu | Cpu, options: Options) -> bool:
     """Whether the device has a mapping for a kernel that fusion would not make by itself."""
     if isinstance(target, Cpu):
-        return cpu.accepts(kernel, target, options)
+        return cpu.accepts(kernel)
     return basic.accepts(kernel) or matrix.accepts(kernel, target, options)
 
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 from tc.ir import build
 from tc.ir.dtypes import BOOL, F32, DType
+from tc.ir.words import ELEMENTS
 from tc.sema import types
 from tc.sema.context import Mismatch, ScalarType, Signature, TensorType
 from tc.sema.graph import Use
@@ -14,7 +15,6 @@ from tc.sema.operators import common_type
 from tc.sema.values import Scalar
 from tc.sema.wording import count, listed, typed
 from tc.syntax import tree
-from tc.syntax.lexer import ELEMENTS
 
 
 def declaration(definition_name: str, parameter: tree.Parameter) -> str:
@@ -33,13 +33,17 @@ def dimensions(type_: tree.Type, shape: tuple[int, ...]) -> list[tuple[tree.Node
     return paired
 
 
+def _least_rank(type_: tree.Type) -> int:
+    return sum(not isinstance(dimension, tree.Dots) for dimension in type_.dimensions)
+
+
 def fits_rank(type_: tree.Type, rank: int) -> bool:
-    fixed = sum(not isinstance(dimension, tree.Dots) for dimension in type_.dimensions)
+    fixed = _least_rank(type_)
     return rank == fixed or (rank > fixed and fixed < len(type_.dimensions))
 
 
 def rank_in_words(type_: tree.Type) -> str:
-    fixed = sum(not isinstance(dimension, tree.Dots) for dimension in type_.dimensions)
+    fixed = _least_rank(type_)
     return ("at least " if fixed < len(type_.dimensions) else "") + count(fixed, "axis")
 
 

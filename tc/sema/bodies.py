@@ -10,17 +10,17 @@ from tc.ir import build, trips
 from tc.ir.dtypes import F32, F64, DType
 from tc.ir.expr import Expr, Tensor, Var
 from tc.ir.program import Carry, Loop, Map, Program, Range, reads
+from tc.ir.words import DISCARD, ELEMENTS
 from tc.sema import binding, operators
 from tc.sema.context import Frame, Inconclusive, Instance, Mismatch, ScalarType, TensorType
-from tc.sema.expressions import Evaluator, Memory
-from tc.sema.names import DISCARD, assignments
+from tc.sema.expressions import Evaluator, Memo
+from tc.sema.names import assignments
 from tc.sema.nodes import Access, Index, Read
 from tc.sema.spaces import ALWAYS, Survey, counter_type
 from tc.sema.statements import assign
 from tc.sema.values import DATA, Array, Scalar, Uses
 from tc.sema.wording import listed, quoted
 from tc.syntax import tree
-from tc.syntax.lexer import ELEMENTS
 
 
 def check_body(frame: Frame) -> Instance:
@@ -54,7 +54,7 @@ def check_body(frame: Frame) -> Instance:
 
 def _evaluator(frame: Frame) -> Evaluator:
     """For expressions that may have no indices and emit nothing."""
-    return Evaluator(frame, Survey(), Memory())
+    return Evaluator(frame, Survey(), Memo())
 
 
 def _scalar_parameter(name: str, dtype: DType, expr: Expr) -> Scalar:

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from dataclasses import replace
 
 from tc.diagnostics import Span
 from tc.ir import build
 from tc.ir.dtypes import I32
-from tc.ir.expr import MATH
+from tc.ir.words import BUILT_INS, MATH
 from tc.sema import operators
 from tc.sema.context import Frame
 from tc.sema.matching import Complaint
@@ -17,16 +16,14 @@ from tc.sema.values import Scalar
 from tc.sema.wording import count
 from tc.syntax import tree
 
-ARITY = MATH | {"min": 2, "max": 2} | dict.fromkeys(("abs", "popcount", "isnan", "isinf", "wide", "detach"), 1)
-
 
 def check_arity(name: str, items: Sequence[tree.Node], span: Span, error: Complaint) -> None:
     for item in items:
         if isinstance(item, tree.Named):
             raise error(item.span, f"the arguments of the built-in `{name}` have no names")
-    if len(items) != ARITY[name]:
+    if len(items) != BUILT_INS[name]:
         advice = f"; to reduce write `m {name}=! X(i)`" if name in ("min", "max") and len(items) == 1 else ""
-        raise error(span, f"`{name}` takes {count(ARITY[name], 'argument')}, not {len(items)}{advice}")
+        raise error(span, f"`{name}` takes {count(BUILT_INS[name], 'argument')}, not {len(items)}{advice}")
 
 
 def apply(frame: Frame, name: str, operands: Sequence[Scalar], span: Span) -> Scalar:
@@ -42,7 +39,7 @@ def apply(frame: Frame, name: str, operands: Sequence[Scalar], span: Span) -> Sc
     if name == "popcount":
         if value.dtype.is_float:
             raise frame.error(span, f"`popcount` works on integers, not on {value.dtype}")
-        uses = replace(value.uses, curved=True) if value.uses.indices else value.uses
+        uses = value.uses.bent()
         if value.constant is not None:
             return Scalar.integer((value.constant % (1 << wide.bits)).bit_count(), I32, uses)
         return Scalar(build.cast(build.op(name, value.to(wide)), I32), I32, uses)

@@ -19,7 +19,7 @@ from tc.sema.nodes import TK_CALL, Access, Builtin, Conversion, DefParameter, In
 from tc.sema.ranges import warn_of_lengths
 from tc.sema.spaces import Domain, Guard, Survey
 from tc.sema.values import DATA, Array, Axis, Scalar, Tie, Value, shifted, union
-from tc.sema.wording import count, listed, quoted
+from tc.sema.wording import count, listed, quoted, shown
 from tc.syntax import tree
 
 if TYPE_CHECKING:
@@ -28,14 +28,14 @@ if TYPE_CHECKING:
 
 def results(ev: Evaluator, node: TK_CALL, guard: Guard) -> list[Value]:
     """They are labelled if any argument is."""
-    if (node, guard) not in ev.memory.results:
+    if (node, guard) not in ev.memo.results:
         callee = _function(ev.frame, node)
         if isinstance(callee, str):
-            ev.memory.results[node, guard] = [ev.value(_builtin(ev, node, callee), guard)]
+            ev.memo.results[node, guard] = [ev.value(_builtin(ev, node, callee), guard)]
         else:
             call = _Call(ev, node, callee, guard)
-            ev.memory.results[node, guard] = call.run(ev, call.arguments())
-    return ev.memory.results[node, guard]
+            ev.memo.results[node, guard] = call.run(ev, call.arguments())
+    return ev.memo.results[node, guard]
 
 
 def _function(frame: Frame, node: TK_CALL) -> Function:
@@ -46,7 +46,7 @@ def _function(frame: Frame, node: TK_CALL) -> Function:
 
 
 def _targets(ev: Evaluator, node: TK_CALL) -> int | None:
-    statement = ev.memory.statement
+    statement = ev.memo.statement
     return len(statement.targets) if statement and statement.value is node else None
 
 
@@ -113,7 +113,7 @@ def _pointwise(ev: Evaluator, node: TK_CALL | Builtin | Conversion, call: _Call 
 
 
 def _shared_axis(frame: Frame, node: tree.Node, arrays: Sequence[Array], number: int) -> Axis:
-    label = labels.shown((arrays[0].labels or ())[number])
+    label = shown((arrays[0].labels or ())[number])
     own = [array.axes[number] for array in arrays]
     lo, hi = max(a.start for a in own), min(a.start + a.extent for a in own)
     if hi < lo:
@@ -179,7 +179,7 @@ class _Call:
         found = f"{quoted(node.span)} has {count(len(array.axes), 'label')}"
         problem = f"{described} has {binding.rank_in_words(type_)}, but {found}"
         if len(array.axes) > rank:
-            items = [*dict.fromkeys(map(labels.shown, (array.labels or ())[:-rank])), *"*" * rank]
+            items = [*dict.fromkeys(map(shown, (array.labels or ())[:-rank])), *"*" * rank]
             problem += f"; labels do not batch a call, but a view does: `{array.name}({listed(items)})`"
         return self.frame.error(node.span, problem)
 
@@ -206,7 +206,7 @@ class _Call:
         for name in sorted(need.names):
             uses, span = values[name].uses, self.given[name].span
             if uses.indices:
-                cause = f"depends on the index `{labels.shown(min(uses.indices))}`, which maps the call"
+                cause = f"depends on the index `{shown(min(uses.indices))}`, which maps the call"
             elif uses.loops:
                 cause = f"depends on the loop variable `{min(uses.loops)}`"
             elif uses.opaque or not uses.launch:
@@ -230,7 +230,7 @@ class _Call:
         if isinstance(ev.space, Domain):
             frame.ordinals[name] += 1
             domain = ev.space.only(()) if self.written else ev.space
-            if not arrays and not all(r.constant for r in hoisting.mapping(domain, list(converted.values()))):
+            if not arrays and not all(r.constant for r in hoisting.ranges_used(domain, list(converted.values()))):
                 # No axis need bound such an index, and the range may be far shorter than the axis that does.
                 ordered = [converted[parameter.name] for parameter in instance.program.parameters]
                 if (expressions := hoisting.as_expressions(instance.program, ordered)) is not None:
@@ -245,7 +245,7 @@ class _Call:
             for number, (own, formal) in enumerate(zip(array.axes, instance.parameters[parameter].axes)):
                 ties[formal.tie.root].join(own.tie)
                 if array.labels:
-                    ev.memory.ties[array.labels[number]].join(own.tie)
+                    ev.memo.ties[array.labels[number]].join(own.tie)
         made = [
             cover.array(
                 f"{node.name}(...)",
@@ -291,5 +291,5 @@ class _Call:
         updates = [replace(view.tensor) for view in views]
         predicate = build.both(predicate, *cover.moved(valid))
         frame.body.append(Call(program, cover.axes, predicate, tuple(arguments), tuple(tensors), tuple(updates), site))
-        self.ev.memory.updates += inout.new_values(frame, views, updates, origin)
+        self.ev.memo.updates += inout.new_values(frame, views, updates, origin)
         return tensors, cover

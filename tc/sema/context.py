@@ -11,11 +11,11 @@ from tc.diagnostics import MAX_RANK, CallSite, CompileError, Origin, Span
 from tc.ir.dtypes import F32, DType
 from tc.ir.expr import Tensor
 from tc.ir.program import Node, Program, Range
+from tc.ir.words import ELEMENTS
 from tc.sema.definitions import Definition, Function
 from tc.sema.graph import Graph, Use
 from tc.sema.values import Array, Scalar
 from tc.sema.wording import quoted, suggestion, typed
-from tc.syntax.lexer import ELEMENTS
 
 if TYPE_CHECKING:
     from tc.sema.spaces import Doubt

@@ -11,17 +11,16 @@ from tc.ir import build
 from tc.ir.arguments import ArrayArgument, NumberArgument
 from tc.ir.dtypes import F32, F64
 from tc.ir.program import Program
+from tc.ir.words import BUILT_INS, ELEMENTS
 from tc.sema import binding
 from tc.sema.bodies import check_body
-from tc.sema.builtins import ARITY
 from tc.sema.context import Instance, Mismatch, NeedsConstant, ScalarType, Session, Signature, TensorType
 from tc.sema.definitions import Definition, Function
 from tc.sema.graph import Use
 from tc.sema.stack import deep_stack
-from tc.sema.values import Scalar
+from tc.sema.values import MOST_BITS, Scalar
 from tc.sema.wording import listed, suggestion
 from tc.syntax import tree
-from tc.syntax.lexer import ELEMENTS
 
 Argument = ArrayArgument | NumberArgument | Definition | str
 
@@ -68,11 +67,11 @@ def _check_names(definition: Definition, arguments: Mapping[str, Argument]) -> N
 
 
 def _function(definition: Definition, parameter: tree.Parameter, argument: Argument) -> Function:
-    if isinstance(argument, Definition) or (isinstance(argument, str) and argument in ARITY):
+    if isinstance(argument, Definition) or (isinstance(argument, str) and argument in BUILT_INS):
         return argument
     takes = f"`def {parameter.name}` of {definition.name} takes a tc.Function or the name of a built-in"
     if isinstance(argument, str):
-        raise ArgumentError(f"{takes}, and {argument!r} is not one{suggestion(argument, ARITY)}")
+        raise ArgumentError(f"{takes}, and {argument!r} is not one{suggestion(argument, BUILT_INS)}")
     raise ArgumentError(f"{takes}, not an array or a number")
 
 
@@ -91,7 +90,7 @@ def _signature(use: Use, arguments: Mapping[str, Argument]) -> Signature:
             raise ArgumentError(f"{described} takes an array or a number, not a function or a string")
         elif parameter.inout:
             raise ArgumentError(f"{described} is `inout`, so it takes a writable array, not a number")
-        elif isinstance(argument.value, int) and argument.value.bit_length() > 1000:
+        elif isinstance(argument.value, int) and argument.value.bit_length() > MOST_BITS:
             raise ArgumentError(f"the argument for {described} is too large for any type")
         else:
             given[name] = Scalar.literal(argument.value, loose)

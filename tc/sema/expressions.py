@@ -36,7 +36,7 @@ class Selection:
 
 
 @dataclass
-class Memory:
+class Memo:
     """What the evaluators of one pass over a statement share."""
 
     statement: tree.Assignment | None = None
@@ -48,24 +48,24 @@ class Memory:
 
 
 class Evaluator:
-    def __init__(self, frame: Frame, space: Space, memory: Memory) -> None:
+    def __init__(self, frame: Frame, space: Space, memo: Memo) -> None:
         self.frame = frame
         self.space = space
-        self.memory = memory
+        self.memo = memo
 
     def within(self, space: Space) -> Evaluator:
-        return Evaluator(self.frame, space, self.memory)
+        return Evaluator(self.frame, space, self.memo)
 
     def value(self, node: tree.Node, guard: Guard = ALWAYS) -> Value:
         """An `Array` here has at least one axis, and no labels."""
-        memory = self.memory
-        if (node, guard) not in memory.values:
-            if len(memory.values) - len(memory.nodes) > _MOST_REPEATS:
+        memo = self.memo
+        if (node, guard) not in memo.values:
+            if len(memo.values) - len(memo.nodes) > _MOST_REPEATS:
                 problem = "the `where` names of this statement multiply into too many cases"
                 raise self.frame.error(node.span, f"{problem}; give some of them statements of their own")
-            memory.nodes.add(node)
-            memory.values[node, guard] = self._evaluate(node, guard)
-        return memory.values[node, guard]
+            memo.nodes.add(node)
+            memo.values[node, guard] = self._evaluate(node, guard)
+        return memo.values[node, guard]
 
     def scalar(self, node: tree.Node, guard: Guard, user: str) -> Scalar:
         value = self.value(node, guard)
@@ -193,7 +193,7 @@ class Evaluator:
             return Selection(position, kept, self.space.check(reach), lo.uses | hi.uses)
         value = self.integer(item, guard, "a subscript")
         if isinstance(item, Index):
-            self.memory.ties[item.name].join(whole.tie)
+            self.memo.ties[item.name].join(whole.tie)
         reach = Reach(value, 1, array.name, number, whole, item.span, isinstance(item, Index), guard)
         return Selection(reach.position, None, self.space.check(reach), value.uses)
 

@@ -98,14 +98,14 @@ def cover(domain: Domain, ranges: Sequence[Range], guard: Guard) -> Cover:
     )
 
 
-def mapping(domain: Domain, roots: Sequence[Expr]) -> list[Range]:
+def ranges_used(domain: Domain, roots: Sequence[Expr]) -> list[Range]:
     used = set(walk.variables(*roots))
     return [r for r in domain.ranges.values() if r.index in used]
 
 
 def hoist(domain: Domain, roots: Sequence[Expr], guard: Guard, may_fail: bool, span: Span) -> tuple[Cover, Expr]:
     """The axes over which to evaluate `roots` ahead of the statement, and the points at which to do so."""
-    mapped = mapping(domain, roots)
+    mapped = ranges_used(domain, roots)
     covering = cover(domain, mapped, guard)
     others = [r for r in domain.ranges.values() if r not in mapped]
     conditions = [*covering.inside, *covering.moved(*guard.conditions)]

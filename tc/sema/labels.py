@@ -8,7 +8,7 @@ from dataclasses import replace
 from tc.sema.context import Frame, Instance
 from tc.sema.nodes import TK_CALL, Index
 from tc.sema.values import Array, Tie
-from tc.sema.wording import listed
+from tc.sema.wording import listed, shown
 from tc.syntax import tree
 
 
@@ -16,10 +16,6 @@ def bare_indices(items: Sequence[tree.Node]) -> tuple[str, ...] | None:
     """Their names, if the items are distinct bare indices."""
     names = tuple(item.name for item in items if isinstance(item, Index))
     return names if len(set(names)) == len(items) else None
-
-
-def shown(label: str) -> str:
-    return "..." if label.startswith("...") else label
 
 
 def whole_form(node: TK_CALL, arguments: Mapping[str, Array], instance: Instance) -> str:

@@ -12,7 +12,7 @@ from tc.sema.nodes import Access, Index, Read
 from tc.sema.spaces import ALWAYS
 from tc.sema.stores import Store
 from tc.sema.values import Scalar
-from tc.sema.wording import one_slip, quoted
+from tc.sema.wording import one_slip, quoted, shown
 from tc.syntax import tree
 
 
@@ -47,7 +47,7 @@ def _repeated_term(ev: Evaluator, store: Store) -> None:
     summed = sorted({index for use in uses.values() for index in use.indices - left})
     for term, use in uses.items():
         if summed and use.reads and use.indices <= left:
-            index = "..." if summed[0].startswith("...") else summed[0]
+            index = shown(summed[0])
             problem = f"{quoted(term.span)} has no reduction index, so it is added once for every value of `{index}`"
             remedy = "add it in a statement of its own, times the number of values if that is meant"
             store.frame.warn(term.span, "term", f"{problem}; {remedy}")
@@ -67,9 +67,7 @@ def _scan(ev: Evaluator, store: Store, selections: Sequence[Selection]) -> None:
         return offset and offset // factors[0]
 
     # From the accesses, not the value: the arguments of a call are no longer part of that.
-    own = [
-        v for (node, _), v in ev.memory.values.items() if isinstance(node, Access | Read) and node.name == store.name
-    ]
+    own = [v for (node, _), v in ev.memo.values.items() if isinstance(node, Access | Read) and node.name == store.name]
     elements = [value.expr if isinstance(value, Scalar) else value.element(value.variables).expr for value in own]
     reads = [load for load in walk.loads(*elements) if load.tensor is tensor]
     steps = [[step(read, s.position) for read, s in zip(load.subscripts, selections)] for load in reads]

@@ -7,11 +7,9 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from tc.diagnostics import MAX_RANK, CompileError, Span
+from tc.ir.words import DISCARD, ELEMENTS
 from tc.sema.wording import suggestion
 from tc.syntax import tree
-from tc.syntax.lexer import ELEMENTS
-
-DISCARD = "_"
 
 
 class Kind(enum.Enum):

@@ -13,7 +13,7 @@ from tc.ir.dtypes import BOOL, F32, F64, I32, I64, U32, U64, DType
 from tc.ir.expr import Expr
 from tc.sema import types
 from tc.sema.context import Frame
-from tc.sema.values import FLOAT, Scalar, Uses, union
+from tc.sema.values import FLOAT, MOST_BITS, Scalar, Uses, union
 from tc.sema.wording import quoted
 
 _ARITHMETIC = {"+": "add", "-": "sub", "*": "mul", "/": "div", "%": "mod"}
@@ -21,16 +21,12 @@ _BITWISE = {"&": "and", "|": "or", "^": "xor"}
 _SHIFTS = {"<<": "shl", ">>": "shr"}
 _COMPARISONS = {"<": "lt", "<=": "le", ">": "gt", ">=": "ge", "==": "eq", "!=": "ne"}
 _LINEAR = ("add", "sub", "neg")
-_MOST_BITS = 1000  # of a size expression; a double holds no more
 
 _UNBOUNDED: dict[str, Callable[..., int]] = {
-    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "xor", "invert", "abs")},
-    "div": lambda a, b: b and a // b,
-    "mod": lambda a, b: b and a % b,
-    "and": operator.and_,
-    "or": operator.or_,
+    **build.INTEGER_FOLDS,
     "shl": lambda a, b: a << b if 0 <= b < 64 else 0,
     "shr": lambda a, b: a >> b if b >= 0 else -(a < 0),
+    "abs": abs,
     "min": min,
     "max": max,
 }
@@ -81,7 +77,7 @@ def _uses(frame: Frame, name: str, operands: Sequence[Scalar]) -> Uses:
     if name == "mul" and not a.indices:
         a, b = b, a
     if name not in ("mul", "div", "mod") or b.indices:
-        return replace(uses, curved=True)
+        return uses.bent()
     if not a.opaque and b.is_size and not b.loops:
         frame.wanted |= b.launch
     return replace(uses, shifted=a.shifted, curved=uses.curved or name == "mod")
@@ -101,7 +97,7 @@ def integer(frame: Frame, name: str, operands: Sequence[Scalar], dtype: DType, s
         return replace(result, constant=build.known(expr))
     if len(constants) == len(operands):
         value = _UNBOUNDED[name](*constants)
-        if value.bit_length() > _MOST_BITS:
+        if value.bit_length() > MOST_BITS:
             raise frame.misfit(span, f"{quoted(span)} is too large, even for a double")
         known = Scalar.integer(value)
         if name in ("shl", "shr"):  # the only operators that `build` does not fold
@@ -131,8 +127,7 @@ def arithmetic(frame: Frame, name: str, operands: Sequence[Scalar], span: Span) 
 
 
 def _compare(frame: Frame, name: str, a: Scalar, b: Scalar) -> Scalar:
-    uses = a.uses | b.uses
-    uses = replace(uses, curved=True) if uses.indices else uses
+    uses = (a.uses | b.uses).bent()
     dtype = common_type((a, b)) or frame.loose
     if dtype.is_float:
         return Scalar(build.op(name, as_float(frame, a, dtype.wide), as_float(frame, b, dtype.wide)), BOOL, uses)
@@ -151,7 +146,7 @@ def _compare(frame: Frame, name: str, a: Scalar, b: Scalar) -> Scalar:
 
 def truth_value(expr: Expr, uses: Uses) -> Scalar:
     known = build.known(expr) if uses.is_size else None
-    return Scalar(expr, BOOL, replace(uses, curved=True) if uses.indices else uses, constant=known)
+    return Scalar(expr, BOOL, uses.bent(), constant=known)
 
 
 def binary(frame: Frame, op: str, a: Scalar, b: Scalar, span: Span) -> Scalar:
@@ -197,9 +192,7 @@ def select(frame: Frame, test: Expr, tested: Scalar, a: Scalar, b: Scalar) -> Sc
         return floating(frame, (a, b), functools.partial(build.select, test), tested.uses)
     uses = tested.uses | a.uses | b.uses
     expr = build.select(test, _operand(a, dtype), _operand(b, dtype))
-    result = Scalar(
-        expr, dtype, replace(uses, curved=True) if uses.indices else uses, quotient=a.quotient or b.quotient
-    )
+    result = Scalar(expr, dtype, uses.bent(), quotient=a.quotient or b.quotient)
     if dtype in (U32, U64):
         return replace(result, constant=build.known(expr) if uses.is_size else None)
     if tested.constant is not None and uses.is_size:
@@ -219,5 +212,5 @@ def convert(value: Scalar, dtype: DType) -> Scalar:
         and ((dtype.bits == 64 and value.uses.is_size) or _is_faithful(value))
     ):
         return Scalar(expr, dtype, value.uses, exact=value.index, constant=value.constant)
-    uses = replace(value.uses, curved=True) if value.uses.indices else value.uses
+    uses = value.uses.bent()
     return Scalar(expr, dtype, uses, constant=build.known(expr) if uses.is_size else None)

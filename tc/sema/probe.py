@@ -12,13 +12,13 @@ from dataclasses import replace
 
 from tc.diagnostics import CompileError
 from tc.ir.dtypes import BOOL, F16, F32, F64, I32, I64, U8, U32, DType
+from tc.ir.words import ELEMENTS
 from tc.sema.bodies import check_body
 from tc.sema.context import Inconclusive, Mismatch, NeedsConstant, ScalarType, Session, Signature, TensorType
 from tc.sema.definitions import Definition
 from tc.sema.graph import Use
 from tc.sema.nodes import Read
 from tc.syntax import tree
-from tc.syntax.lexer import ELEMENTS
 
 _LENGTHS = ((24, 2), (840, 3))  # of every size, and of every integer parameter
 _RANKS = (1, 0, 2, 3, 4)  # of `...`

@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from tc.diagnostics import MAX_NESTING, MAX_STATEMENTS, CompileError, Origin, Span
+from tc.ir.words import BUILT_INS, CONSTANTS, DISCARD, ELEMENTS
 from tc.sema import matching
-from tc.sema.builtins import ARITY, check_arity
+from tc.sema.builtins import check_arity
 from tc.sema.definitions import Body, Definition
-from tc.sema.names import DISCARD, WRITABLE, Kind, Names, check_rank
+from tc.sema.names import WRITABLE, Kind, Names, check_rank
 from tc.sema.nodes import TK_CALL, Access, Builtin, Callee, Conversion, DefParameter, Index, Read
 from tc.sema.wording import quoted, suggestion
 from tc.syntax import tree
-from tc.syntax.lexer import ELEMENTS, TOO_DEEP
+from tc.syntax.lexer import TOO_DEEP
 
-_CONSTANTS = {"true": True, "false": False, "inf": math.inf, "nan": math.nan}
 _error = CompileError.at
 
 
@@ -68,7 +67,7 @@ class _Resolver:
         if parameter.inout or not all(isinstance(dimension, tree.Dots) for dimension in type_.dimensions):
             raise _error(parameter.span, f"`{parameter.name}` cannot have a default: only an immutable scalar can")
         for node in tree.walk(parameter.default):
-            if isinstance(node, tree.AxisLength) or (isinstance(node, tree.Name) and node.id not in _CONSTANTS):
+            if isinstance(node, tree.AxisLength) or (isinstance(node, tree.Name) and node.id not in CONSTANTS):
                 raise _error(node.span, f"a default is a constant, so it cannot use {quoted(node.span)}")
         default = self.expression(parameter.default, 0)
         for node in tree.walk(default):
@@ -257,7 +256,7 @@ class _Resolver:
             problem = "is first written inside a loop, so it belongs to one iteration; write it before the loop"
         else:
             problem = "is read before any statement has written it"
-            if name in ARITY:
+            if name in BUILT_INS:
                 problem += f"; a tensor of that name hides the built-in throughout {self.definition.name.id}"
         raise _error(span, f"`{name}` {problem}")
 
@@ -269,7 +268,7 @@ class _Resolver:
         if kind is None or (kind in (Kind.RESULT, Kind.TEMPORARY) and name not in self.written):
             if name in self.scope:
                 return self.scope[name]
-            if kind is None and name in ARITY:
+            if kind is None and name in BUILT_INS:
                 return name
         return None
 
@@ -279,8 +278,8 @@ class _Resolver:
             return self.let(name, node.span)
         if kind is Kind.TYPE:
             raise _error(node.span, f"`{name}` is a type variable, not a value; `{name}(x)` is a cast")
-        if kind is None and name in _CONSTANTS and name not in self.ranged and name not in self.scope:
-            return tree.Literal(node.span, _CONSTANTS[name])
+        if kind is None and name in CONSTANTS and name not in self.ranged and name not in self.scope:
+            return tree.Literal(node.span, CONSTANTS[name])
         unwritten = name not in self.existing and name not in self.written
         if kind in (None, Kind.FUNCTION) or (unwritten and name in self.scope):
             return Index(node.span, name)
@@ -306,7 +305,7 @@ class _Resolver:
             return self.call(node, function, depth + 1)
         kind = self.kinds.get(name)
         if kind is None:
-            known = [*self.kinds, *self.scope, *ARITY, *ELEMENTS]
+            known = [*self.kinds, *self.scope, *BUILT_INS, *ELEMENTS]
             problem = "discards a result and cannot be read" if name == DISCARD else "is not a tensor, def or built-in"
             raise _error(node.name.span, f"`{name}` {problem}{suggestion(name, known)}")
         if kind in (Kind.SIZE, Kind.LOOP):
@@ -340,7 +339,7 @@ class _Resolver:
         function = self.function(name)
         if function is None:
             problem = f"{parameter} takes the name of a def or a built-in, and {quoted(node.span)} is neither"
-            raise _error(node.span, problem + suggestion(name, [*self.scope, *ARITY]))
+            raise _error(node.span, problem + suggestion(name, [*self.scope, *BUILT_INS]))
         if isinstance(function, Definition):
             self.uses.setdefault(function, node)
         return Index(node.span, name, function)

@@ -6,16 +6,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from tc.ir.program import Range
+from tc.ir.words import DISCARD
 from tc.sema import calls, labels, lints, operators
 from tc.sema.context import Frame
-from tc.sema.expressions import Evaluator, Memory, Selection
-from tc.sema.names import DISCARD
+from tc.sema.expressions import Evaluator, Memo, Selection
 from tc.sema.nodes import TK_CALL, Access, Index
 from tc.sema.ranges import Clause, Inference
 from tc.sema.spaces import ALWAYS, Domain, Survey
 from tc.sema.stores import Store, rebind
 from tc.sema.values import Array, Axis, Scalar, Value
-from tc.sema.wording import count, listed, quoted, subscripted, suggestion, typed, with_indices
+from tc.sema.wording import count, listed, quoted, shown, subscripted, suggestion, typed, with_indices
 from tc.syntax import tree
 
 
@@ -44,7 +44,7 @@ class _Assignment:
 
     def run(self) -> None:
         frame, statement, survey = self.frame, self.statement, self.survey
-        ev = Evaluator(frame, survey, Memory(statement))
+        ev = Evaluator(frame, survey, Memo(statement))
         values = self.values(ev)
         mapped = frozenset(survey.indices)
         kept = [
@@ -58,19 +58,17 @@ class _Assignment:
         counting = self.counting(ev, left, clauses, mapped.union(*[write.right for write in writes]))
         for label, (remedy, span) in survey.consumed.items():
             if label in survey.indices:
-                problem = (
-                    f"this call consumes the label `{labels.shown(label)}`, which is also an index of the statement"
-                )
+                problem = f"this call consumes the label `{shown(label)}`, which is also an index of the statement"
                 raise frame.error(span, f"{problem}; rename one of them, or {remedy}")
         reductions = [self.reduction_indices(write, counting, clauses) for write in writes]
         needed = left.union(mapped, *reductions)
         found = Inference(frame, survey.indices, survey.subscripts, clauses, left).run(needed)
 
         domain = self.domain(found, left, needed)
-        ev = Evaluator(frame, domain.only(needed if len(writes) == 1 else mapped | counting), Memory(statement))
+        ev = Evaluator(frame, domain.only(needed if len(writes) == 1 else mapped | counting), Memo(statement))
         values = self.values(ev)
         prepared = [self.prepare(ev, domain, w, values[w.number], names) for w, names in zip(writes, reductions)]
-        for array in ev.memory.updates:
+        for array in ev.memo.updates:
             rebind(frame, array, statement.span)
         for write, (store, selections, axes) in zip(writes, prepared):
             lints.check(ev, store, selections)
@@ -151,7 +149,7 @@ class _Assignment:
         for clause in self.statement.clauses:
             if isinstance(clause, tree.Exists):
                 before = len(self.survey.subscripts)
-                value = ev.within(self.survey).value(clause.access)
+                value = ev.value(clause.access)
                 plain = not value.uses.reads and isinstance(value, Scalar) and before == len(self.survey.subscripts)
                 if plain and not isinstance(clause.access, Access):  # `X(...)` of a rank-0 integer is a size
                     raise self.frame.error(clause.span, "`exists` takes an access, as in `exists X(i)`")
@@ -162,7 +160,7 @@ class _Assignment:
         op, target = self.statement.op, write.target
         names = [name for name in self.survey.indices if name in write.right | counting and name not in write.left]
         if names and op == "=":
-            name = labels.shown(names[0])
+            name = shown(names[0])
             near = suggestion(name, write.left if len(name) > 1 else ()) or self.frame.suggest(name)
             problem = f"the index `{name}` is not on the left, so it needs a reduction operator"
             remedy = f"write `{quoted(target.span).strip('`')} +=! ...` to sum over it"
@@ -170,10 +168,10 @@ class _Assignment:
                 problem = f"`{name}` is not a tensor, a scalar or a size here, so it is an index; it is not on the left"
                 remedy = "it would need a reduction operator and a `where` for its range"
             elif target.items is None:
-                remedy += f", or `{target.name.id}({listed(dict.fromkeys(map(labels.shown, names)))}) = ...` to keep it"
+                remedy += f", or `{target.name.id}({listed(dict.fromkeys(map(shown, names)))}) = ...` to keep it"
             raise self.frame.error(self.survey.indices[names[0]][1], f"{problem}; {remedy}{near}")
         if op.startswith("arg") and len(names) != 1:
-            found = f"{len(names)}: {listed(map(labels.shown, names))}" if names else "none"
+            found = f"{len(names)}: {listed(map(shown, names))}" if names else "none"
             raise self.frame.error(
                 self.statement.span, f"`{op}` takes exactly one reduction index, and here there are {found}"
             )
@@ -185,7 +183,7 @@ class _Assignment:
             if name in found:
                 domain.add_constant(name, *found[name], self.survey.indices[name][1])
             else:
-                ev = Evaluator(self.frame, domain.only(() if name in left else left), Memory())
+                ev = Evaluator(self.frame, domain.only(() if name in left else left), Memo())
                 domain.add_clause(name, self.clause(ev, self.ranged[name]))
         return domain
 
@@ -208,7 +206,7 @@ class _Assignment:
                 axes.append(next(pending))
                 free[number] = Range.of(axes[-1].var)
             elif write.defines and isinstance(item, Index):
-                axes.append(Axis(outer.ranges[item.name].index, outer.start(item.name), ev.memory.ties[item.name]))
+                axes.append(Axis(outer.ranges[item.name].index, outer.start(item.name), ev.memo.ties[item.name]))
             if not write.defines:
                 selections.append(self.select(ev, outer, frame.tensors[name], number, item))
         places = [selection.kept for selection in selections if selection.kept]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from tc.diagnostics import Span
 from tc.ir import build, walk
@@ -12,6 +12,7 @@ from tc.ir.expr import Expr, Tensor, Var, axes_for
 from tc.sema import types
 
 _NONE: frozenset[str] = frozenset()
+MOST_BITS = 1000  # of a size expression; a double holds no more
 _HUGE = 1 << 62  # stands for any greater constant in a subscript or a bound, where it can only be out of range
 
 
@@ -41,6 +42,10 @@ class Uses:
             self.shifted or other.shifted,
             self.curved or other.curved,
         )
+
+    def bent(self) -> Uses:
+        """After an operation that is not affine."""
+        return replace(self, curved=True) if self.indices else self
 
     @property
     def is_size(self) -> bool:

@@ -60,3 +60,8 @@ def with_indices(node: tree.Node, rank: int) -> str:
 def typed(dtype: object, shape: Sequence[int]) -> str:
     """`float(3, 4)`"""
     return f"{dtype}({listed(shape)})" if shape else str(dtype)
+
+
+def shown(label: str) -> str:
+    """An index or a label as its author wrote it: each axis of `...` has a name of its own."""
+    return "..." if label.startswith("...") else label

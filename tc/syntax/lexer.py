@@ -8,10 +8,8 @@ from collections.abc import Iterator
 from typing import NamedTuple, NoReturn
 
 from tc.diagnostics import MAX_NESTING, MAX_STATEMENTS, CompileError, Source, Span
-from tc.ir.dtypes import I32, U8, DType
+from tc.ir.words import ELEMENTS, KEYWORDS
 
-ELEMENTS: dict[str, DType] = {spelling: t for t in DType for spelling in (str(t), t.value)} | {"int": I32, "byte": U8}
-KEYWORDS = frozenset({"def", "where", "in", "exists", "for", "require", "inout"})
 TOO_DEEP = f"this is nested more than {MAX_NESTING} levels deep; name some of its parts in statements of their own"
 
 _TOKEN = re.compile(

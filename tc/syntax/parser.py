@@ -11,6 +11,7 @@ import lark
 from lark.lexer import Lexer
 
 from tc.diagnostics import CompileError, Source, Span
+from tc.ir.words import KEYWORDS
 from tc.syntax import lexer, tree
 from tc.syntax.builder import Builder, Word
 
@@ -59,7 +60,7 @@ def _advice(before: list[lexer.Token], found: lexer.Token, kinds: Collection[str
     last = before[-1] if before else found
     if last.kind == "ELEMENT" and "(" in kinds and "NAME" not in kinds:
         return f"; `{last.text}` is reserved, and cannot be a name"
-    if "NAME" in kinds and (found.kind == "ELEMENT" or found.kind in lexer.KEYWORDS):
+    if "NAME" in kinds and (found.kind == "ELEMENT" or found.kind in KEYWORDS):
         return f"; `{found.text}` is reserved, and cannot be a name"
     if "ASSIGN" in kinds and found.text in ("+", "*", "min", "max", "argmin", "argmax"):
         return f"; `{found.text}=` and `{found.text}=!` have no space inside"

@@ -5,7 +5,7 @@ import pytest
 from scipy import special
 
 import tc
-from tc.ir.expr import MATH
+from tc.ir.words import MATH
 from tests.autodiff import kit
 
 ARITIES = {**MATH, "min": 2, "max": 2, "abs": 1}

@@ -11,7 +11,7 @@ from scipy import special
 
 import tc
 from tc.ir.dtypes import BOOL, DType
-from tc.ir.expr import MATH
+from tc.ir.words import MATH
 from tests.programs.running import BACKENDS, assert_agree, run
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")

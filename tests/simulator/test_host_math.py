@@ -8,7 +8,7 @@ import pytest
 from scipy import special
 
 from tc import resources
-from tc.ir.expr import MATH
+from tc.ir.words import MATH
 from tc.runtime import toolchain
 
 TYPES = {"": ("double", np.float64, 2e-14), "f": ("float", np.float32, 4e-7)}

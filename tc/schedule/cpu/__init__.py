@@ -9,11 +9,12 @@ from tc.ir import walk
 from tc.ir.contraction import recognise
 from tc.ir.kernel import Kernel
 from tc.ir.program import Update, bounds_of
-from tc.options import Cpu, Options
+from tc.options import Cpu
 from tc.schedule.context import Context, Mapping
 from tc.schedule.cpu import blocking, chains, columns, general, maps, rows, split, tiles
 from tc.schedule.cpu.columns import Columns
 from tc.schedule.cpu.contractions import Packed
+from tc.schedule.cpu.costs import TASK_WORK, expression_work, likely_volume, point_work
 from tc.schedule.cpu.general import General
 from tc.schedule.cpu.maps import Pointwise
 from tc.schedule.cpu.rows import Rows
@@ -39,7 +40,7 @@ def choose(kernel: Kernel, context: Context[Cpu]) -> Mapping:
     return split.Split(*(_whole(half, context) for half in halves)) if halves else whole
 
 
-def accepts(kernel: Kernel, target: Cpu, options: Options) -> bool:
+def accepts(kernel: Kernel) -> bool:
     return chains.tiling_of(kernel) is not None
 
 
@@ -55,7 +56,7 @@ def _whole(
 
 
 def _is_small(kernel: Kernel) -> bool:
-    return sum(tiles.expression_work(s.value) for s in kernel.statements) <= _LARGEST_VECTOR_BODY
+    return sum(expression_work(s.value) for s in kernel.statements) <= _LARGEST_VECTOR_BODY
 
 
 def _has_vector_form(kernel: Kernel) -> bool:
@@ -77,8 +78,8 @@ def _cheapest(kernel: Kernel, context: Context[Cpu], parallel: bool) -> Columns 
         return general.choose(kernel, context) if cycles == math.inf else columns.choose(kernel, context, axes)
     reductions = kernel.substituted()[0]
     if not reductions:
-        return rows.choose(kernel, context, kernel.outer)
-    main = max(reductions, key=lambda r: tiles.likely_volume(r.ranges))
+        return rows.choose(kernel, context)
+    main = max(reductions, key=lambda r: likely_volume(r.ranges))
     term = walk.substitute(main.value, columns.placeholders(reductions))
     axes, across = columns.best_axis(emitter, kernel, [term])
     along = rows.cycles(emitter, main, term)
@@ -87,13 +88,13 @@ def _cheapest(kernel: Kernel, context: Context[Cpu], parallel: bool) -> Columns 
         packed, cycles = blocking.choose(kernel, context, contraction, parallel)
         if cycles < len(reductions) * min(across, along):
             return packed
-    return columns.choose(kernel, context, axes) if across < along else rows.choose(kernel, context, kernel.outer)
+    return columns.choose(kernel, context, axes) if across < along else rows.choose(kernel, context)
 
 
 def _parts(mapping: Columns | General | Packed | Rows) -> int:
     """How many parts to cut the reductions into."""
     kernel = mapping.kernel
-    length = tiles.likely_volume(kernel.reductions[0].ranges)
+    length = likely_volume(kernel.reductions[0].ranges)
     if mapping.context.options.split:
         return max(1, min(mapping.context.options.split, length, _MOST_PARTIALS // kernel.points))
     packed = isinstance(mapping, Packed)
@@ -102,6 +103,6 @@ def _parts(mapping: Columns | General | Packed | Rows) -> int:
     least = max(1, min(length // _LONGEST_PACKED_PART, _MOST_PARTIALS // kernel.points)) if packed else 1
     if tasks >= (_ENOUGH_TASKS // 2 if packed else _ENOUGH_TASKS):
         return least
-    affordable = kernel.points * tiles.point_work(kernel) // (tiles.TASK_WORK * tasks * (16 if packed else 1))
+    affordable = kernel.points * point_work(kernel) // (TASK_WORK * tasks * (16 if packed else 1))
     most = _ENOUGH_TASKS if packed else _MOST_PARTS
     return max(least, min(most // tasks, affordable, length // (_SHORTEST_PACKED_PART if packed else _SHORTEST_PART)))

@@ -12,11 +12,12 @@ from tc.ir.expr import Expr, Load, Var, extent
 from tc.ir.kernel import Kernel
 from tc.options import Cpu
 from tc.schedule.context import Context
-from tc.schedule.cpu import tiles
 from tc.schedule.cpu.contractions import Packed, finished, packing
+from tc.schedule.cpu.costs import expression_work
 from tc.schedule.cpu.maps import BoxMap
-from tc.schedule.cpu.tiles import Span, Tiling, ceiling, rounded_up
+from tc.schedule.cpu.tiles import Span, Tiling
 from tc.schedule.cpu.vectors import VectorEmitter
+from tc.schedule.rounding import ceiling, rounded_up
 
 # Sizes in bytes, for caches of 32 KiB and 512 KiB, which few processors fall short of.
 _PANEL = 96 << 10  # of the right operands
@@ -85,7 +86,7 @@ class _Orientation:
         general = [a for a in c.accumulations if a.value is not None]
         stand_ins = {operand: Var("operand", operand.dtype) for operand in (*c.left, *c.right)}
         work: float = sum(len(a.products) for a in c.accumulations)
-        work += sum(0.6 * (1 + tiles.expression_work(walk.substitute(a.value, stand_ins))) for a in general if a.value)
+        work += sum(0.6 * (1 + expression_work(walk.substitute(a.value, stand_ins))) for a in general if a.value)
         spare = self.context.target.vector_registers - len(c.left) - 2 * bool(general)
         for height in range(1, 9):
             for registers in range(1, 5):

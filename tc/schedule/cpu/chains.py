@@ -17,10 +17,11 @@ from tc.ir.program import Map, Range, Reduce, Statement, Update, dense_strides, 
 from tc.loops import Comment, For, Nest
 from tc.options import Cpu
 from tc.schedule.context import Context, Mapping
-from tc.schedule.cpu import tiles
+from tc.schedule.cpu.costs import likely_volume
 from tc.schedule.cpu.stops import stopped
-from tc.schedule.cpu.tiles import Point, Tiling
+from tc.schedule.cpu.tiles import Tiling
 from tc.schedule.cpu.vectors import LINE_BYTES, VectorEmitter
+from tc.schedule.emitter import Point
 from tc.schedule.memory import Placement
 
 _CACHED_BYTES = 768 << 10  # of all that a task makes, about half of which is alive at once
@@ -143,7 +144,7 @@ def tiling_of(kernel: Kernel) -> Tiling | None:
     point_bytes = sum(s.target.nbytes for s in statements if s.target not in kernel.stored) // kernel.points
     if not point_bytes or not any(_is_wide(kernel, s) for s in statements):
         return None
-    terms = sum(r.target.size * tiles.likely_volume(r.ranges) for r in kernel.reductions)
+    terms = sum(r.target.size * likely_volume(r.ranges) for r in kernel.reductions)
     inputs = set(kernel.inputs)
     loads = [load for load in walk.loads(*expressions(statements)) if load.tensor in inputs]
 

@@ -15,11 +15,13 @@ from tc.options import Cpu
 from tc.schedule import serial
 from tc.schedule.context import Context
 from tc.schedule.cpu import maps, tiles
-from tc.schedule.cpu.tiles import Point, Span, Tiling
+from tc.schedule.cpu.costs import expression_work, likely_volume, point_work
+from tc.schedule.cpu.tiles import Span, Tiling
 from tc.schedule.cpu.totals import in_blocks, monoid_for
 from tc.schedule.cpu.vectors import VectorEmitter, may_repeat
-from tc.schedule.emitter import element
+from tc.schedule.emitter import Point, element
 from tc.schedule.monoids import Monoid, State
+from tc.schedule.rounding import ceiling
 from tc.schedule.serial import Accumulator
 
 _STRIP = 1024  # points
@@ -60,7 +62,7 @@ class Columns:
                 at = {**point, spans[-1].index: index}
                 serial.emit_point(emitter, self.kernel, {a: at[a] for a in self.kernel.outer})
 
-            emitter.sweep(spans[-1], lane, run, tiles.point_work(self.kernel))
+            emitter.sweep(spans[-1], lane, run, point_work(self.kernel))
 
 
 def accesses_of(kernel: Kernel) -> list[Expr]:
@@ -98,7 +100,7 @@ class _Reductions:
                 self._in_strips(point)
                 return
             with emitter.side_by_side(self.mapping.registers) as lane:
-                work, repeatable = tiles.point_work(self.mapping.kernel), may_repeat(emitter, self.mapping.kernel)
+                work, repeatable = point_work(self.mapping.kernel), may_repeat(emitter, self.mapping.kernel)
                 emitter.sweep(self.along, lane, lambda i: self._point({**point, self.along.index: i}), work, repeatable)
 
     def _spans(self, reduction: Reduce, point: Point) -> list[Span]:
@@ -127,7 +129,7 @@ class _Reductions:
         emitter = self.emitter
 
         def take(total: Accumulator, block: Sequence[Span]) -> None:
-            unrolled = _UNROLLED_WORK // (tiles.expression_work(*monoid.terms) * self.mapping.registers)
+            unrolled = _UNROLLED_WORK // (expression_work(*monoid.terms) * self.mapping.registers)
             with tiles.each_point(emitter, block, min(unrolled, 9)) as at:
                 total.set(monoid.absorb(total.cells, [tuple(walk.rewrite_all(monoid.terms, given={**point, **at}))]))
 
@@ -154,7 +156,7 @@ class _Reductions:
             body({**at, **{result: walk.substitute(value, at) for result, value in results.items()}})
 
         with self.emitter.side_by_side(self.mapping.registers) as lane:
-            self.emitter.sweep(self.along, lane, run, tiles.point_work(self.mapping.kernel))
+            self.emitter.sweep(self.along, lane, run, point_work(self.mapping.kernel))
 
     def _strip(self, monoid: Monoid, spans: Sequence[Span], point: Point, results: Point) -> Expr:
         """Returns the result, in terms of the lanes' axis."""
@@ -204,11 +206,11 @@ def best_axis(emitter: VectorEmitter, kernel: Kernel, terms: Sequence[Expr]) -> 
 def choose(kernel: Kernel, context: Context[Cpu], axes: Sequence[Var]) -> Columns:
     emitter = VectorEmitter(kernel, context)
     width = emitter.joined(list(map(Span.whole, axes)), accesses_of(kernel))[0][-1].most
-    length = max((tiles.likely_volume(r.ranges) for r in kernel.reductions), default=1)
-    size = tiles.expression_work(*(s.value for s in kernel.statements))
+    length = max((likely_volume(r.ranges) for r in kernel.reductions), default=1)
+    size = expression_work(*(s.value for s in kernel.statements))
     # More registers hide latency, where there is a long chain of steps and room for them.
     most = next((n for n, largest in _REGISTERS.items() if size <= largest and (length > 9 or kernel.has_loop)), 1)
-    vectors = tiles.ceiling(width, emitter.lanes)
+    vectors = ceiling(width, emitter.lanes)
     registers = tiles.even_share(vectors, context.options.unroll or most)
     large = max((t.nbytes for t in kernel.inputs), default=0) > 1 << 18
     streamed = any(emitter.stride(x, axes[-1]) == 1 for r in kernel.reductions for x in walk.loads(r.value))

@@ -25,9 +25,10 @@ from tc.options import Cpu
 from tc.schedule.context import Context
 from tc.schedule.cpu import tiles
 from tc.schedule.cpu.maps import BoxMap
-from tc.schedule.cpu.tiles import Point, Span, Tiling
+from tc.schedule.cpu.tiles import Span, Tiling
 from tc.schedule.cpu.vectors import VectorEmitter, may_repeat
-from tc.schedule.emitter import element
+from tc.schedule.emitter import Point, element
+from tc.schedule.rounding import rounded_up
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,7 @@ class _Task:
         for side in (self.rows, self.columns):  # only a side's first axis may be ragged
             side[0] = tiles.clipped(emitter, side[0])
         self.width = mapping.registers * emitter.lanes
-        self.pitch = tiles.rounded_up(mapping.columns.size, self.width)
+        self.pitch = rounded_up(mapping.columns.size, self.width)
         rows, columns, depth = (list(t.sizes.values()) for t in (mapping.rows, mapping.columns, mapping.depth))
         self.totals = [
             emitter.buffer(a.statement.target.name, a.statement.target.dtype, rows, columns, self.pitch)
@@ -119,12 +120,12 @@ class _Task:
     def _multiply(self, point: Point, depth: Sequence[Span], continues: Expr) -> None:
         emitter, height = self.emitter, self.mapping.height
         count = _points(self.rows)
-        with emitter.loop("rows", 0, build.div(build.add(count, height - 1), height)) as group:
+        with emitter.loop("rows", 0, build.div_up(count, height)) as group:
             # Past the last row, the micro-kernel repeats it.
             wanted = (build.add(build.mul(group, height), n) for n in range(height))
             rows = [emitter.coordinate(build.op("min", row, build.sub(count, 1)), "row") for row in wanted]
             points = [{**point, **self._row_point(row)} for row in rows]
-            vectors = build.div(build.add(_points(self.columns), self.width - 1), self.width)
+            vectors = build.div_up(_points(self.columns), self.width)
             with emitter.loop("columns", 0, vectors) as n, emitter.side_by_side(self.mapping.registers) as lane:
                 column = build.add(build.mul(n, self.width), lane)
                 self._keep(self._micro_kernel(point, points, column, depth), rows, column, continues)

@@ -13,8 +13,11 @@ from tc.loops import Address, Invoke, Nest, Primitive
 from tc.options import Cpu
 from tc.schedule.context import Context
 from tc.schedule.cpu import tiles
-from tc.schedule.cpu.tiles import Point, Span, Tiling
+from tc.schedule.cpu.costs import expression_work, point_work, task_points
+from tc.schedule.cpu.tiles import Span, Tiling
 from tc.schedule.cpu.vectors import VectorEmitter, may_repeat
+from tc.schedule.emitter import Point
+from tc.schedule.rounding import ceiling
 
 _TRANSPOSE = Primitive("tc_transpose", "cpu/transpose.h")
 _TRANSPOSE_CYCLES = 3.0  # for a vector
@@ -116,9 +119,9 @@ def _sweep(emitter: VectorEmitter, span: Span, outputs: Sequence[Output], repeat
     def store(index: Expr) -> None:
         emitter.store([output.at({span.index: index}) for output in outputs])
 
-    registers = min(emitter.options.unroll or 1, tiles.ceiling(span.most, emitter.lanes))
+    registers = min(emitter.options.unroll or 1, ceiling(span.most, emitter.lanes))
     with emitter.side_by_side(registers) as lane:
-        emitter.sweep(span, lane, store, tiles.expression_work(*roots_of(outputs)), repeatable)
+        emitter.sweep(span, lane, store, expression_work(*roots_of(outputs)), repeatable)
 
 
 @dataclass(frozen=True)
@@ -145,7 +148,7 @@ def choose(kernel: Kernel, context: Context[Cpu]) -> Pointwise:
     axes = [
         s.index for s in emitter.in_memory_order(map(Span.whole, kernel.outer), accesses) if s.index not in fixed.sizes
     ]
-    capacity = tiles.task_points(kernel.points, tiles.point_work(kernel))
+    capacity = task_points(kernel.points, point_work(kernel))
     crossing = [a for a in axes[:-1] for x in accesses if emitter.stride(x, a) == 1 and emitter.stride(x, axes[-1])]
     if crossing:  # what is read down its columns is read a few lines at a time
         fixed |= Tiling.of(crossing[:1], _SIDE, 16)

@@ -16,12 +16,14 @@ from tc.options import Cpu
 from tc.poly.passes import Nested, passes
 from tc.schedule.context import Context
 from tc.schedule.cpu import maps, tiles
-from tc.schedule.cpu.tiles import Point, Span, Tiling
+from tc.schedule.cpu.costs import expression_work, likely_volume
+from tc.schedule.cpu.tiles import Span, Tiling
 from tc.schedule.cpu.totals import in_blocks, monoid_for
 from tc.schedule.cpu.vectors import LINE_BYTES, VectorEmitter, may_repeat
-from tc.schedule.emitter import element
+from tc.schedule.emitter import Point, element
 from tc.schedule.memory import Placement
 from tc.schedule.monoids import Monoid, State
+from tc.schedule.rounding import ceiling
 from tc.schedule.serial import Accumulator
 
 _LARGEST_KEPT = 1 << 20  # bytes of a row that is kept for later passes; a longer one is computed again
@@ -108,9 +110,9 @@ class _Pass:
         self.terms = [tuple(walk.rewrite_all(monoid.terms, given=values)) for monoid in self.monoids]
         self._substitute(point)
         self._substitute(_hoisted(emitter, self.roots, spans))
-        self.spans, joined = along_a_row(emitter, spans, self.roots)
+        self.spans, joined = _along_a_row(emitter, spans, self.roots)
         self._substitute(joined)
-        self.work = tiles.expression_work(*self.roots)
+        self.work = expression_work(*self.roots)
 
     @property
     def roots(self) -> list[Expr]:
@@ -136,11 +138,9 @@ class _Pass:
 
     def _states(self) -> list[State]:
         emitter = self.emitter
-        vectors = tiles.ceiling(self.spans[-1].most, emitter.lanes)
+        vectors = ceiling(self.spans[-1].most, emitter.lanes)
         # Several totals hide the latency of an addition, unless the terms are enough work to do that.
-        work = self.work + tiles.expression_work(
-            *(e for m in self.monoids for e in m.merge(_some_state(m), _some_state(m)))
-        )
+        work = self.work + expression_work(*(e for m in self.monoids for e in m.merge(_some_state(m), _some_state(m))))
         work *= 1 if build.known(self.spans[-1].count) else 2  # each register then has its own copy for the end
         wanted = next((n for n, most in _REGISTERS.items() if work <= most and vectors >= 8), 1)
         registers = min(emitter.options.unroll or wanted, vectors)
@@ -205,7 +205,7 @@ def _some_state(monoid: Monoid) -> State:
     return tuple(Var("state", e.dtype) for e in monoid.identity)
 
 
-def along_a_row(emitter: VectorEmitter, spans: Sequence[Span], roots: Sequence[Expr]) -> tuple[list[Span], Point]:
+def _along_a_row(emitter: VectorEmitter, spans: Sequence[Span], roots: Sequence[Expr]) -> tuple[list[Span], Point]:
     """As `joined`, in the order of memory but with the best span for the lanes last."""
     joined, values = emitter.joined(emitter.in_memory_order(spans, tiles.largest_first(walk.loads(*roots))), roots)
     best = min(reversed(joined), key=lambda span: emitter.cycles(span, roots), default=None)
@@ -214,11 +214,11 @@ def along_a_row(emitter: VectorEmitter, spans: Sequence[Span], roots: Sequence[E
 
 def cycles(emitter: VectorEmitter, reduction: Reduce, value: Expr) -> float:
     """What one term of the reduction costs."""
-    spans = [Span(r.index, build.const(0), build.const(tiles.likely_volume([r]))) for r in reduction.ranges]
-    joined = along_a_row(emitter, spans, [value])[0]
+    spans = [Span(r.index, build.const(0), build.const(likely_volume([r]))) for r in reduction.ranges]
+    joined = _along_a_row(emitter, spans, [value])[0]
     if not joined:
         return math.inf
-    return emitter.cycles(joined[-1], [value]) + _MERGE_CYCLES / max(1, tiles.likely_volume(reduction.ranges))
+    return emitter.cycles(joined[-1], [value]) + _MERGE_CYCLES / max(1, likely_volume(reduction.ranges))
 
 
 def _statements(kernel: Kernel) -> list[Statement]:
@@ -243,7 +243,7 @@ def _statements(kernel: Kernel) -> list[Statement]:
     return statements
 
 
-def choose(kernel: Kernel, context: Context[Cpu], axes: Sequence[Var]) -> Rows:
+def choose(kernel: Kernel, context: Context[Cpu]) -> Rows:
     statements = _statements(kernel)
     nested = [Nested(s, tuple(_ranges(kernel, s))) for s in statements]
-    return Rows(kernel, context, tiles.task_tiling(kernel, axes), tuple(map(tuple, passes(nested))))
+    return Rows(kernel, context, tiles.task_tiling(kernel, kernel.outer), tuple(map(tuple, passes(nested))))

@@ -11,8 +11,9 @@ from tc.ir.kernel import Kernel
 from tc.ir.program import Range, Reduce, identity
 from tc.loops import Nest
 from tc.schedule.context import Mapping
-from tc.schedule.cpu.tiles import ceiling, largest_first
+from tc.schedule.cpu.tiles import largest_first
 from tc.schedule.memory import Memory
+from tc.schedule.rounding import ceiling
 
 
 @dataclass(frozen=True)
@@ -61,9 +62,8 @@ def _cut_range(reduction: Reduce, memory: Memory, parts: int) -> Range:
 
     def merit(r: Range) -> tuple[int, list[int]]:
         length = r.index.extent
-        return min(length, 4 * parts) if length % parts else 4 * parts, [
-            abs(memory.stride(x, r.index) or 0) for x in loads
-        ]
+        strides = [abs(memory.stride(x, r.index) or 0) for x in loads]
+        return min(length, 4 * parts) if length % parts else 4 * parts, strides
 
     return max(reduction.ranges, key=merit)
 

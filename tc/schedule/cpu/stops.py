@@ -10,7 +10,7 @@ from tc.ir.kernel import Kernel
 from tc.ir.program import Map, Range, Statement, Update, domain, expressions
 from tc.schedule.cpu.tiles import Stopped
 from tc.schedule.emitter import Emitter
-from tc.schedule.matrix.masks import trimmed
+from tc.schedule.masking import trimmed
 
 
 def stopped(emitter: Emitter, kernel: Kernel) -> Kernel:

@@ -1,4 +1,4 @@
-"""Cuts axes into boxes, and estimates how much work a box is. Nothing here depends on the number of threads."""
+"""Cuts axes into boxes, and loops over them. Nothing here depends on the number of threads."""
 
 from __future__ import annotations
 
@@ -8,18 +8,12 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 
 from tc.ir import build, walk
-from tc.ir.expr import MATH, Const, Expr, Load, Op, Var, axis
+from tc.ir.expr import Expr, Load, Var, axis
 from tc.ir.kernel import Kernel
-from tc.ir.program import Loop, Node, Range, Update, domain, steps, volume
-from tc.schedule.emitter import Emitter
-
-Point = dict[Expr, Expr]
-
-TASK_WORK = 1 << 17  # operations on single elements, some microseconds' worth: less does not pay for a second thread
-_MOST_TASKS = 4096
-_MATH_WORK = 12
-_COSTLY = MATH.keys() - {"fabs", "fma", "fmax", "fmin", "copysign"}
-_UNKNOWN_LENGTH = 64  # assumed of a range that is read from data, or that a scalar leaves unbounded
+from tc.ir.program import Range, Update, domain
+from tc.schedule.cpu.costs import point_work, task_points
+from tc.schedule.emitter import Emitter, Point
+from tc.schedule.rounding import ceiling, rounded_up
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,14 +90,6 @@ class Tiling:
         return spans
 
 
-def ceiling(n: int, unit: int) -> int:
-    return -(-n // unit)
-
-
-def rounded_up(n: int, unit: int) -> int:
-    return ceiling(n, unit) * unit
-
-
 def even_share(extent: int, most: int, multiple: int = 1) -> int:
     """The size that cuts `extent` into the fewest parts of about `most`, as equal as they can be."""
     return min(extent, rounded_up(ceiling(extent, ceiling(extent, rounded_up(most, multiple))), multiple))
@@ -149,7 +135,7 @@ def each_block(emitter: Emitter, spans: Sequence[Span], capacity: int) -> Iterat
             if size >= span.most:
                 block.append(span)
                 continue
-            parts = build.div(build.add(span.count, size - 1), size)
+            parts = build.div_up(span.count, size)
             first = build.mul(loops.enter_context(emitter.loop(f"{span.index.name}_block", 0, parts)), size)
             count = build.const(1) if size == 1 else build.op("min", build.sub(span.count, first), size)
             block.append(Span(span.index, build.add(span.start, first), emitter.let(count, f"{span.index.name}_count")))
@@ -160,43 +146,8 @@ def largest_first(accesses: Iterable[Load]) -> list[Load]:
     return sorted(accesses, key=lambda access: -access.tensor.size)
 
 
-def data_nodes(*roots: Expr) -> Iterator[Expr]:
-    """Leaves out subscripts, whose arithmetic loops mostly do once."""
-    return walk.nodes(*roots, children=walk.outside_subscripts)
-
-
-def expression_work(*roots: Expr) -> int:
-    operations = (node for node in data_nodes(*roots) if not isinstance(node, Const | Var))
-    return max(1, sum(_MATH_WORK if isinstance(n, Op) and n.name in _COSTLY else 1 for n in operations))
-
-
 def inner_ranges(kernel: Kernel) -> list[Range]:
     return [r for s in kernel.statements for r in domain(s) if r.index not in kernel.outer]
-
-
-def likely_volume(ranges: Iterable[Range]) -> int:
-    def length(r: Range) -> int:
-        most = volume([r])
-        return most if r.constant or (most < 1 << 24 and not walk.loads(r.lo, r.hi)) else min(most, _UNKNOWN_LENGTH)
-
-    return math.prod(map(length, ranges))
-
-
-def point_work(kernel: Kernel) -> int:
-    def work(body: Iterable[Node]) -> Iterator[int]:
-        for node in steps(body):
-            if isinstance(node, Loop):
-                yield likely_volume([node.range]) * sum(work(node.body))
-            else:
-                inner = (r for r in domain(node) if r.index not in kernel.outer)
-                yield likely_volume(inner) * (1 + expression_work(*node.expressions))
-
-    return max(1, sum(work(kernel.phases)))
-
-
-def task_points(points: int, work: int) -> int:
-    """How many of the points, each `work` operations, make one task."""
-    return max(ceiling(TASK_WORK, work), ceiling(points, _MOST_TASKS))
 
 
 def colliding_axes(kernel: Kernel) -> list[Var]:

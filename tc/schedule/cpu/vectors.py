@@ -14,9 +14,11 @@ from tc.ir.program import Update, dense_strides, expressions
 from tc.loops import For, Nest
 from tc.options import Cpu
 from tc.schedule.context import Context
-from tc.schedule.cpu.tiles import Point, Span, ceiling, data_nodes, expression_work, rounded_up
-from tc.schedule.emitter import Emitter
+from tc.schedule.cpu.costs import data_nodes, expression_work
+from tc.schedule.cpu.tiles import Span
+from tc.schedule.emitter import Emitter, Point
 from tc.schedule.memory import Placement
+from tc.schedule.rounding import ceiling, rounded_up
 
 LINE_BYTES = 64
 _LONG_BODY = 48  # operations; such a body is not written out a second time for the end of an axis
@@ -60,7 +62,7 @@ class VectorEmitter(Emitter):
             return build.add(span.start, first, lane)
 
         if overlaps and work > _LONG_BODY and build.known(rest) != 0:
-            with self.loop(name, 0, build.div(build.add(span.count, step - 1), step)) as n:
+            with self.loop(name, 0, build.div_up(span.count, step)) as n:
                 body(at(self.let(build.op("min", build.mul(n, step), build.sub(span.count, step)), f"{name}_first")))
             return
         whole = build.div(span.count, step)
@@ -145,8 +147,5 @@ def may_repeat(emitter: Emitter, kernel: Kernel) -> bool:
     read = walk.tensors(*expressions(kernel.statements))
     own = {s.target for s in kernel.statements}
     combines = any(isinstance(s, Update) and s.op for s in kernel.statements)
-    return (
-        not kernel.has_loop
-        and not combines
-        and written.isdisjoint(emitter.memory.root(t) for t in read if t not in own)
-    )
+    rereads = not written.isdisjoint(emitter.memory.root(t) for t in read if t not in own)
+    return not (kernel.has_loop or combines or rereads)

@@ -9,9 +9,11 @@ from tc.ir.expr import Expr, axis
 from tc.loops import Nest
 from tc.options import Gpu
 from tc.schedule.context import Context
-from tc.schedule.emitter import Emitter
-from tc.schedule.gpu.tiling import Tiling, narrowed
-from tc.schedule.gpu.work import Point, Work, heavy, in_memory_order, widest_vector
+from tc.schedule.emitter import Emitter, Point
+from tc.schedule.gpu.accesses import heavy, in_memory_order, widest_vector
+from tc.schedule.gpu.tiling import Tiling
+from tc.schedule.gpu.work import Work
+from tc.schedule.rounding import ceiling
 
 RESIDENT_THREADS = 1024  # for each multiprocessor; with fewer, a thread is given no more work than it must have
 _BYTES_IN_FLIGHT = 32  # for each thread, to cover the latency of memory
@@ -29,14 +31,14 @@ class Pointwise:
     def lower(self) -> list[Nest]:
         emitter = Emitter(self.context.memory, self.context.options.vector)
         count, span = self.tiling.count, self.threads * self.unroll
-        block, thread = axis("block", -(-count // span)), axis("thread", self.threads)
+        block, thread = axis("block", ceiling(count, span)), axis("thread", self.threads)
         first = build.add(build.mul(block, span), thread)
         emitter.comment(self.work.origins)
         if self.unroll == 1:
             self._guarded(emitter, first)
         else:
             with emitter.when(build.lt(block, count // span)):
-                tile = narrowed(emitter, "tile", first, count - span + self.threads)
+                tile = emitter.narrowed("tile", first, count - span + self.threads)
                 tiles = [build.add(tile, n * self.threads) for n in range(self.unroll)]
                 self._store(emitter, [point for t in tiles for point in self.tiling.points(t)])
             if count % span:
@@ -50,7 +52,7 @@ class Pointwise:
 
     def _guarded(self, emitter: Emitter, tile: Expr) -> None:
         with emitter.when(build.lt(tile, self.tiling.count)):
-            self._store(emitter, self.tiling.points(narrowed(emitter, "tile", tile, self.tiling.count)))
+            self._store(emitter, self.tiling.points(emitter.narrowed("tile", tile, self.tiling.count)))
 
     def _store(self, emitter: Emitter, points: list[Point]) -> None:
         emitter.store([output.at(point) for output in self.work.outputs for point in points])

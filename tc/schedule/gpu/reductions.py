@@ -12,11 +12,13 @@ from tc.ir.program import volume
 from tc.loops import Nest
 from tc.options import Gpu
 from tc.schedule.context import Context
+from tc.schedule.gpu.accesses import distance, heavy, in_memory_order, widest_vector
 from tc.schedule.gpu.pointwise import RESIDENT_THREADS
-from tc.schedule.gpu.sweeps import WARP
 from tc.schedule.gpu.teams import Teams
 from tc.schedule.gpu.tiling import Tiling
-from tc.schedule.gpu.work import Work, constant_lengths, distance, heavy, in_memory_order, widest_vector
+from tc.schedule.gpu.warps import WARP
+from tc.schedule.gpu.work import Work, constant_lengths
+from tc.schedule.rounding import ceiling, power_of_two
 
 _KEPT_WORDS = 64  # registers that a thread can give to its share of a row
 _USUAL_WORDS = 32
@@ -42,10 +44,6 @@ def supports(work: Work) -> bool:
     indices = {r.index for monoid in work.monoids for r in monoid.ranges}
     ends = [end for monoid in work.monoids for r in monoid.ranges for end in (r.lo, r.hi)]
     return indices.isdisjoint(walk.variables(*ends)) and all(r.constant for o in work.outputs for r in o.ranges)
-
-
-def _power_of_two(n: float) -> int:
-    return 1 << max(0, math.ceil(math.log2(max(1, n))))
 
 
 def choose(work: Work, context: Context[Gpu], may_split: bool = True) -> Reduction:
@@ -93,7 +91,7 @@ class _Shape:
         return nearest[1] > max(nearest[0], _NEAR)
 
     def can_keep(self, teams: Teams) -> bool:
-        share = -(-self.length // teams.team) * teams.tiling.size
+        share = ceiling(self.length, teams.team) * teams.tiling.size
         limit = self.most_words if teams.threads <= 512 else _KEPT_WORDS // 3
         return self.constant and share * self.words <= limit and share <= max(teams.run, self.affordable)
 
@@ -103,12 +101,12 @@ class _Shape:
 
     def rows(self) -> Teams:
         run, peeled = self._row_run()
-        runs, tiling = -(-self.length // run), Tiling.of(self.axes)
+        runs, tiling = ceiling(self.length, run), Tiling.of(self.axes)
         if self.constant and not self.revisits and not peeled and self.work.points * WARP >= self.device_threads:
             most = min(_LARGEST_TILE, max(8, self.work.points * 128 // self.device_threads), self.affordable // run)
             tiling = tiling.grown(self.memory, self.streamed, {}, most, fixed=0)
         share = _USUAL_WORDS * max(1, tiling.size // 8)  # many totals take long to combine
-        team = max(_power_of_two(self.length * self.words / share), min(16 if peeled else 8, _power_of_two(runs / 2)))
+        team = max(power_of_two(self.length * self.words / share), min(16 if peeled else 8, power_of_two(runs / 2)))
         team = min(team, 512 if self.revisits and self.length * self.words <= 512 * self.most_words else 256)
         while tiling.count * team < self.device_threads and 2 * team <= runs and team < (256 if runs < 4096 else 1024):
             team *= 2
@@ -148,7 +146,7 @@ class _Shape:
             tiling = tiling.grown(self.memory, self.streamed, window, 0 if self.revisits else spare, fixed=1)
         run, threads, team = math.prod(window.values()), self.options.threads or 256, 1
         # A team may narrow the block to a sector or so of each row, but only when there are too few columns anyway.
-        lanes = min(_power_of_two(tiling.count), WARP if tiling.count >= 8 * WARP else 8)
+        lanes = min(power_of_two(tiling.count), WARP if tiling.count >= 8 * WARP else 8)
         while (
             team * lanes < threads
             and 2 * team * run <= self.length / 2
@@ -171,7 +169,10 @@ class _Shape:
     def split(self, teams: Teams) -> Teams:
         """Spreads each reduction over several blocks, if there are too few to fill the device."""
         rounds = self.length // (teams.team * teams.run * (teams.unroll or 1))
-        blocks, multiprocessors = -(-teams.tiling.count // teams.tiles_per_block), self.context.target.multiprocessors
+        blocks, multiprocessors = (
+            ceiling(teams.tiling.count, teams.tiles_per_block),
+            self.context.target.multiprocessors,
+        )
         if self.options.split:
             return replace(teams, parts=max(1, min(self.options.split, rounds)))
         if blocks >= 2 * multiprocessors or rounds < 8:

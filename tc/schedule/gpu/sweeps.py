@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from tc.ir import build
 from tc.ir.expr import Expr
 from tc.schedule.emitter import Emitter
-
-WARP = 32
+from tc.schedule.gpu.warps import WARP
+from tc.schedule.rounding import ceiling
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ class Sweep:
 
     def _deal(self, emitter: Emitter, start: int, end: int) -> Sequence[tuple[Expr, Expr]]:
         dealt = []
-        for n in range(math.ceil((end - start) / self.team)):
+        for n in range(ceiling(end - start, self.team)):
             wanted = build.add(self.member, start + n * self.team)
             active = build.lt(wanted, end)
             taken = wanted if active is build.TRUE else emitter.let(build.op("min", wanted, end - 1), "last")

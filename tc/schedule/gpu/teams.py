@@ -13,21 +13,23 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from tc.ir import build, walk
-from tc.ir.dtypes import BOOL, I32
+from tc.ir.dtypes import I32
 from tc.ir.expr import Const, Expr, Load, Op, Tensor, Var, axis, extents
 from tc.ir.kernel import Output
 from tc.ir.program import Range, volume
-from tc.loops import Barrier, Intrinsic, Nest, Primitive
+from tc.loops import Barrier, Nest
 from tc.options import Gpu
 from tc.schedule.context import Context
-from tc.schedule.emitter import Emitter, Known, element
-from tc.schedule.gpu.sweeps import WARP, Slot, Sweep
+from tc.schedule.emitter import Emitter, Point, element
+from tc.schedule.evaluation import Known
+from tc.schedule.gpu.accesses import coordinates, heavy, in_memory_order
+from tc.schedule.gpu.sweeps import Slot, Sweep
 from tc.schedule.gpu.tiling import Tiling
-from tc.schedule.gpu.work import Point, Work, coordinates, heavy, in_memory_order
+from tc.schedule.gpu.warps import WARP, shuffled
+from tc.schedule.gpu.work import Work
 from tc.schedule.monoids import Merging, Monoid, State
+from tc.schedule.rounding import ceiling
 from tc.schedule.serial import BLOCK, Accumulator
-
-SHUFFLE_XOR = Primitive("tc_shuffle_xor", "cuda/base.cuh")
 
 Totals = list[list[Accumulator]]  # for each monoid of a pass, and each point of the tile
 
@@ -71,7 +73,7 @@ class _Lowering:
         self.teams, self.work = teams, teams.work
         self.emitter = emitter = Emitter(teams.context.memory, teams.context.options.vector)
         tiles, per_block = teams.tiling.count, teams.tiles_per_block
-        groups = -(-tiles // per_block)
+        groups = ceiling(tiles, per_block)
         self.block, self.thread = axis("block", groups * teams.parts), axis("thread", teams.threads)
         self.part, group = build.unflatten(self.block, [teams.parts, groups])
         slow, fast = build.unflatten(self.thread, [per_block, teams.team][:: 1 if teams.along_rows else -1])
@@ -129,7 +131,7 @@ class _Lowering:
         origin: Point = {r.index: build.const(0) for monoid in self.work.monoids for r in monoid.ranges}
         start = placement.offset(walk.rewrite_all(access.subscripts, given=origin | self.points[0])).expr()
         start = build.add(start, placement.array.misalignment // access.dtype.bytes)
-        first_run = self.emitter.let(build.div(build.add(start, run - 1), run), "aligned")
+        first_run = self.emitter.let(build.div_up(start, run), "aligned")
         return build.sub(build.mul(first_run, run), start)
 
     def _at(self, indices: Sequence[Var], slot: Slot, point: Point) -> Iterator[Point]:
@@ -186,7 +188,7 @@ class _Lowering:
             lo = emitter.let(ends[0], "start")
             self.spans[r.index] = lo, emitter.let(build.op("max", build.sub(ends[1], lo), 0), "length")
         length = functools.reduce(build.mul, (self.spans[r.index][1] for r in ranges))
-        rounds = emitter.let(build.div(build.add(build.sub(length, self.member), team - 1), team), "rounds")
+        rounds = emitter.let(build.div_up(build.sub(length, self.member), team), "rounds")
 
         def take(into: Totals, n: Expr) -> None:
             self._absorb(into, [Slot((build.add(self.member, build.mul(n, team)),))])
@@ -331,10 +333,3 @@ def _kept(now: Sequence[Expr], later: Sequence[Expr]) -> list[Expr]:
         if isinstance(node, Load) or not data.isdisjoint(node.children):
             data.add(node)
     return [node for node in walk.nodes(*later, children=lambda e: () if e in data else e.children) if node in data]
-
-
-def shuffled(value: Expr, mask: Expr | int) -> Expr:
-    """`value` in the lane whose number differs from this one's in `mask`."""
-    carried = build.cast(value, I32) if value.dtype is BOOL else value
-    lanes = build.const(mask, I32) if isinstance(mask, int) else mask
-    return build.cast(Intrinsic(SHUFFLE_XOR, (carried, lanes), carried.dtype), value.dtype)

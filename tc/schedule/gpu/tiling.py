@@ -8,11 +8,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from tc.ir import build
-from tc.ir.dtypes import I64
 from tc.ir.expr import Expr, Load, Var, extent
-from tc.loops import Let
-from tc.schedule.emitter import Emitter
-from tc.schedule.gpu.work import Point, coordinates, distinct_elements
+from tc.schedule.emitter import Point
+from tc.schedule.gpu.accesses import coordinates, distinct_elements
 from tc.schedule.memory import Memory
 
 _LONGEST_SIDE = 8
@@ -85,12 +83,3 @@ class Tiling:
     def __str__(self) -> str:
         sides = [f"{side} along {a.name}" for a, side in zip(self.axes, self.box) if side > 1]
         return " by ".join(sides) or (f"{self.run} neighbours" if self.run > 1 else "1 point")
-
-
-def narrowed(emitter: Emitter, name: str, value: Expr, end: int) -> Expr:
-    """Names a value that the enclosing guard has shown to lie in `0:end`, so that later folding knows it."""
-    index = Var(name, I64, (max(0, value.bounds[0]), min(end, value.bounds[1] + 1)))
-    if index.bounds[0] == index.bounds[1]:
-        return build.const(index.bounds[0])
-    emitter.emit(Let(index, value))
-    return index

@@ -17,9 +17,10 @@ from tc.ir.expr import Expr, Load, Var, axis, extent
 from tc.loops import Array, Barrier, Nest
 from tc.options import Gpu
 from tc.schedule.context import Context
-from tc.schedule.emitter import Emitter
-from tc.schedule.gpu.tiling import narrowed
-from tc.schedule.gpu.work import Point, Work, coordinates, distance, heavy, in_memory_order, widest_vector
+from tc.schedule.emitter import Emitter, Point
+from tc.schedule.gpu.accesses import coordinates, distance, heavy, in_memory_order, widest_vector
+from tc.schedule.gpu.work import Work
+from tc.schedule.rounding import ceiling
 
 _SHORTEST_SIDE = 16
 _LONG_SIDE = 64
@@ -41,7 +42,7 @@ class Transpose:
 
     def lower(self) -> list[Nest]:
         emitter, side = Emitter(self.context.memory, self.context.options.vector), self.squares * self.vector
-        grid = [extent(self.batch), *(-(-extent(axes) // side) for axes in (self.source, self.target))]
+        grid = [extent(self.batch), *(ceiling(extent(axes), side) for axes in (self.source, self.target))]
         block, thread = axis("block", math.prod(grid)), axis("thread", self.threads)
         batch, *corner = (emitter.let(at, "tile") for at in build.unflatten(block, grid))
         tiles = [emitter.shared(f"{load.tensor.name}_tile", load.dtype, side * side) for load in self.staged]
@@ -64,7 +65,7 @@ class Transpose:
         starts = [build.add(build.mul(tile, self.squares), n) for tile, n in zip(corner, square)]
         ends = [extent(axes) // self.vector for axes in (self.source, self.target)]
         with emitter.when(build.both(*map(build.lt, starts, ends))):
-            s, t = (build.mul(narrowed(emitter, "at", start, end), self.vector) for start, end in zip(starts, ends))
+            s, t = (build.mul(emitter.narrowed("at", start, end), self.vector) for start, end in zip(starts, ends))
             lanes = range(self.vector)
             yield [
                 {**coordinates(build.add(s, i), self.source), **coordinates(build.add(t, j), self.target)}

@@ -8,9 +8,9 @@ from tc.ir.contraction import recognise
 from tc.ir.kernel import Kernel
 from tc.options import Gpu, Options
 from tc.schedule.context import Context, Mapping
+from tc.schedule.masking import trimmed
 from tc.schedule.matrix import chain_sizes, hopper, owned_sizes, sizes
 from tc.schedule.matrix.chain import chain_of
-from tc.schedule.matrix.masks import trimmed
 from tc.schedule.matrix.owned import Owned
 from tc.schedule.matrix.problem import Problem
 from tc.schedule.matrix.streamed import Streamed

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from tc.ir import build, walk
 from tc.ir.expr import Expr, Load, Var, axis
 from tc.loops import Address, Descriptor
-from tc.schedule.emitter import Emitter
-from tc.schedule.matrix.problem import Flat, Point
+from tc.schedule.emitter import Emitter, Point
+from tc.schedule.matrix.problem import Flat
 from tc.schedule.matrix.staging import Staging
 from tc.schedule.matrix.tiles import CHUNK_BYTES, SharedTile
 from tc.schedule.matrix.warpgroup_tiles import PANEL, SWIZZLE_BYTES, PanelLayout, invoke

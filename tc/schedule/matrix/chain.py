@@ -11,22 +11,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from tc.ir import build, walk
-from tc.ir.contraction import (
-    Accumulation,
-    Contraction,
-    Factor,
-    contraction_of,
-    factors_of,
-    product_of,
-    scaled,
-    unwidened,
-)
+from tc.ir.contraction import Accumulation, Contraction, contraction_of, unwidened
 from tc.ir.dtypes import BF16, F16, DType
 from tc.ir.expr import Cast, Check, Expr, Load, Op, Select, Tensor, Var, extent, extents
+from tc.ir.factors import Factor, factors_of, product_of, scaled
 from tc.ir.kernel import Kernel, Output
 from tc.ir.program import Range, Reduce, Update, volume
+from tc.schedule.masking import is_positive
 from tc.schedule.matrix.epilogue import reading
-from tc.schedule.matrix.softmaxes import exponential_of, is_positive, with_mask_inside
+from tc.schedule.matrix.softmaxes import exponential_of, with_mask_inside
 from tc.schedule.monoids import Monoid, monoid_of
 
 _MOST_REDUCTIONS = 8

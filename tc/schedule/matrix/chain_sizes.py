@@ -11,13 +11,15 @@ from tc.ir.dtypes import F32, DType
 from tc.ir.expr import Expr, extent
 from tc.ir.kernel import Kernel
 from tc.options import Gpu, Options
+from tc.schedule.gpu.warps import WARP
 from tc.schedule.matrix import sizes
 from tc.schedule.matrix.chain import Chain
 from tc.schedule.matrix.multiplier import Multiplier
+from tc.schedule.matrix.problem import operations, words
 from tc.schedule.matrix.register_tiles import RegisterTiles
-from tc.schedule.matrix.tiles import WARP
 from tc.schedule.matrix.warp_tiles import SIDE, WarpTiles, instruction_depth
 from tc.schedule.matrix.warpgroup_tiles import COLUMNS, PANEL, ROWS, WarpgroupTiles, is_wanted
+from tc.schedule.rounding import ceiling, rounded_up
 
 _LENGTHS = (128, 64, 32, 16)
 _DEEPEST_RESIDENT = 256
@@ -77,7 +79,7 @@ def _takes_both(chain: Chain, kernel: Kernel, matrix: DType) -> bool:
 def _candidates(chain: Chain, matrix: DType | None, options: Options) -> Iterator[ChainSizes]:
     """A warp spans a tile's columns, so that rows are reduced by shuffles alone."""
     unit = instruction_depth(matrix) if matrix else 4
-    whole = -(-extent(chain.first.depth) // unit) * unit
+    whole = rounded_up(extent(chain.first.depth), unit)
     depths = [whole] if whole <= _DEEPEST_RESIDENT else []
     if chain.second is None and whole > 4 * unit:
         depths.append(4 * unit)
@@ -86,7 +88,7 @@ def _candidates(chain: Chain, matrix: DType | None, options: Options) -> Iterato
     for (rows, columns), threads in itertools.product(shapes, counts):
         for first in sizes.multipliers(chain.first, matrix, rows, columns, threads):
             second = _second(chain, first)
-            totals = rows * (columns * sizes.words(chain.first) + (second.columns if second else 0)) // threads
+            totals = rows * (columns * words(chain.first) + (second.columns if second else 0)) // threads
             most = (160 if matrix else 96) if second else 128 if matrix else 64
             if first.warps_across == 1 and totals <= most * min(1, 256 / threads):
                 for depth, stages in itertools.product(depths, [options.stages] if options.stages else [2, 1]):
@@ -95,7 +97,7 @@ def _candidates(chain: Chain, matrix: DType | None, options: Options) -> Iterato
 
 def _on_warpgroups(chain: Chain, matrix: DType, options: Options) -> Iterator[ChainSizes]:
     """For two products whose depth and width come near the sizes that `wgmma` takes."""
-    if chain.second is None or sizes.words(chain.first) > 1 or extent(chain.first.rows) < PANEL:
+    if chain.second is None or words(chain.first) > 1 or extent(chain.first.rows) < PANEL:
         return
     lengths = extent(chain.first.depth), extent(chain.second.axes)
     depth, width = (next((n for n in COLUMNS[:2] if n // 2 < length <= n), 0) for length in lengths)
@@ -110,8 +112,8 @@ def _second(chain: Chain, first: RegisterTiles | WarpTiles) -> Multiplier | None
         return None
     width = extent(chain.second.axes)
     if isinstance(first, WarpTiles):
-        return WarpTiles(first.rows, -(-width // SIDE) * SIDE, first.threads, 1, first.dtype)
-    across = -(-width // first.lanes_across)
+        return WarpTiles(first.rows, rounded_up(width, SIDE), first.threads, 1, first.dtype)
+    across = ceiling(width, first.lanes_across)
     across += -across % 4 if across > 2 else 0  # whole vectors
     return RegisterTiles(first.rows, across * first.lanes_across, first.threads, first.lanes_across, 1, first.dtype)
 
@@ -133,22 +135,22 @@ def _shared_bytes(chain: Chain, chosen: ChainSizes) -> int:
 
 
 def _blocks(chain: Chain, chosen: ChainSizes) -> int:
-    return extent(chain.first.batch) * -(-extent(chain.first.rows) // chosen.first.rows)
+    return extent(chain.first.batch) * ceiling(extent(chain.first.rows), chosen.first.rows)
 
 
 def _cycles(chain: Chain, chosen: ChainSizes, target: Gpu) -> float:
     first, second = chosen.first, chosen.second
-    depth = -(-extent(chain.first.depth) // chosen.depth) * chosen.depth
+    depth = rounded_up(extent(chain.first.depth), chosen.depth)
     loaded = depth * (first.columns + first.rows * (not chosen.is_resident))
-    tile = depth * first.cycles(sizes.operations(chain.first))
+    tile = depth * first.cycles(operations(chain.first.accumulations))
     if second:
         tile += first.columns * second.cycles(1) + first.rows * (second.columns + 64) / 128  # and the rescaling
         loaded += first.columns * second.columns
     tile += loaded * (2 if chosen.is_narrow else 4) / sizes.LOADED_BYTES_A_CYCLE + 30
-    blocks = -(-_blocks(chain, chosen) // target.multiprocessors)
+    blocks = ceiling(_blocks(chain, chosen), target.multiprocessors)
     together = min(
         blocks, max(1, target.shared_bytes // (_shared_bytes(chain, chosen) + 1024)), 256 // first.threads or 1
     )
     waiting = sizes.LATENCY * (depth // chosen.depth) / together * (1 if chosen.stages == 1 else 0.1)
-    tiles = -(-extent(chain.first.columns) // first.columns)
+    tiles = ceiling(extent(chain.first.columns), first.columns)
     return blocks * tiles * (tile * (1 + 2 / (together * first.threads // WARP)) + waiting)

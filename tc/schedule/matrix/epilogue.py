@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from tc.ir import build, walk
 from tc.ir.expr import Expr, Load, Tensor
 from tc.ir.kernel import Output
-from tc.schedule.emitter import Emitter, Known
-from tc.schedule.gpu.tiling import narrowed
-from tc.schedule.matrix.problem import Flat, Point
+from tc.schedule.emitter import Emitter, Point
+from tc.schedule.evaluation import Known
+from tc.schedule.matrix.problem import Flat
 from tc.schedule.matrix.tiles import CHUNK_BYTES, Fragment
 
 Held = Callable[[Expr, Expr], Point]  # the registers that stand for nodes, at a thread's row and column
@@ -47,14 +47,14 @@ def store_tile(emitter: Emitter, outputs: Sequence[Output], totals: Fragment, wi
         j = build.mul(group, run)
         start = build.div(build.add(window.column, totals.columns.at(j)), run)
         with emitter.when(build.lt(start, columns.extent // run)):
-            start = build.mul(narrowed(emitter, "column", start, columns.extent // run), run)
+            start = build.mul(emitter.narrowed("column", start, columns.extent // run), run)
             points = [window.batch | columns.point(build.add(start, n)) for n in range(run)]
             lanes = [[output.at(point) for output in outputs] for point in points]
             known = _read_once(emitter, [output for lane in lanes for output in lane], window.rows)
             with emitter.loop("i", 0, totals.rows.count, unroll=0) as i:
                 row = build.add(window.row, totals.rows.at(i))
                 with emitter.when(build.lt(row, window.rows.extent)):
-                    point = window.rows.point(narrowed(emitter, "row", row, window.rows.extent))
+                    point = window.rows.point(emitter.narrowed("row", row, window.rows.extent))
                     cells = [point | held(i, build.add(j, n)) for n in range(run)]
                     emitter.store([output.at(at) for lane, at in zip(lanes, cells) for output in lane], known)
 

@@ -12,6 +12,7 @@ import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import ClassVar
 
 from tc.ir import build
 from tc.ir.dtypes import U64, DType
@@ -20,15 +21,23 @@ from tc.loops import Address, Barrier, If, Invoke, Primitive
 from tc.options import Gpu, Options
 from tc.schedule.context import Context
 from tc.schedule.emitter import Emitter
-from tc.schedule.gpu.tiling import narrowed
+from tc.schedule.gpu.warps import WARP
 from tc.schedule.matrix import sizes
 from tc.schedule.matrix.boxes import Boxes
 from tc.schedule.matrix.multiplier import Step
 from tc.schedule.matrix.pipeline import load_now
-from tc.schedule.matrix.problem import Problem
-from tc.schedule.matrix.product import Share, register_limit, stagings, starting_totals, tiles_of
+from tc.schedule.matrix.problem import Problem, words
+from tc.schedule.matrix.product import (
+    Product,
+    Share,
+    both_sides,
+    register_limit,
+    stagers,
+    starting_totals,
+    tiles_of,
+)
 from tc.schedule.matrix.staging import ASYNC_HEADER, Stager, Staging
-from tc.schedule.matrix.tiles import CHUNK_BYTES, WARP, Fragment
+from tc.schedule.matrix.tiles import CHUNK_BYTES, Fragment
 from tc.schedule.matrix.warpgroup_tiles import (
     COLUMNS,
     PANEL,
@@ -40,6 +49,7 @@ from tc.schedule.matrix.warpgroup_tiles import (
     is_wanted,
     own_warpgroup,
 )
+from tc.schedule.rounding import ceiling
 
 _DEPTHS = (64, 128)
 _MOST_TOTALS = 128  # registers in a consumer's thread
@@ -81,26 +91,15 @@ class _Ring:
 
 
 @dataclass(frozen=True)
-class SpecialisedProduct:
-    """A `Product`. The consumers are the first threads of the block, and the producer is its last warpgroup."""
+class SpecialisedProduct(Product[WarpgroupTiles]):
+    """The consumers are the first threads of the block, and the producer is its last warpgroup."""
 
-    problem: Problem
-    multiplier: WarpgroupTiles
-    depth: int
-    stages: int
-    left: Mapping[Expr, Staging]
-    right: Mapping[Expr, Staging]
     boxes: Mapping[Staging, Boxes]  # the other operands come by cp.async
-    resident_blocks: int = 1
-    needs_arch_features: bool = True
+    needs_arch_features: ClassVar[bool] = True
 
     def __str__(self) -> str:
         ways = " and ".join(["TMA"] * bool(self.boxes) + ["cp.async"] * self._copies)
         return f"{self.multiplier}, {self.stages} stage{'s' * (self.stages > 1)}, by {ways} in a warpgroup of its own"
-
-    @property
-    def tile(self) -> tuple[int, int, int]:
-        return self.multiplier.rows, self.multiplier.columns, self.depth
 
     @property
     def threads(self) -> int:
@@ -108,15 +107,12 @@ class SpecialisedProduct:
 
     @property
     def _copies(self) -> bool:
-        return any(staging not in self.boxes for staging in (*self.left.values(), *self.right.values()))
+        return any(staging not in self.boxes for staging in self.stagings)
 
     @contextmanager
     def compute(self, emitter: Emitter, thread: Expr, share: Share) -> Iterator[Fragment]:
         consumers, lane = self.multiplier.threads, build.mod(thread, WARPGROUP)
-        left, right = (
-            {e: Stager(emitter, staging, lane, WARPGROUP, self.stages) for e, staging in side.items()}
-            for side in (self.left, self.right)
-        )
+        left, right = (stagers(emitter, side, lane, WARPGROUP, self.stages) for side in (self.left, self.right))
         fillers = bool(self.boxes) + self._copies * WARPGROUP
         ring = _Ring(emitter, thread, self.stages, fillers, consumers // WARP)
         warpgroup = own_warpgroup(emitter, self.threads)
@@ -129,16 +125,16 @@ class SpecialisedProduct:
         with emitter.block() as consumer:
             if claimed:
                 invoke(emitter, f"grow_registers<{claimed}>")
-            own = narrowed(emitter, "consumer", thread, consumers)
+            own = emitter.narrowed("consumer", thread, consumers)
             totals = starting_totals(emitter, self.problem, self.multiplier.fragment(emitter, own))
-            group = narrowed(emitter, "own_warpgroup", warpgroup, consumers // WARPGROUP)
+            group = emitter.narrowed("own_warpgroup", warpgroup, consumers // WARPGROUP)
             self._consume(emitter, ring, (own, group), share, (left, right), totals)
             yield totals
         emitter.emit(If(build.eq(warpgroup, consumers // WARPGROUP), tuple(producer), tuple(consumer)))
 
     def _register_shares(self) -> tuple[int, int]:
         """For a producer's thread and a consumer's; zeros where an even share is enough."""
-        totals = sizes.words(self.problem.contraction) * self.multiplier.columns // 2
+        totals = words(self.problem.contraction) * self.multiplier.columns // 2
         even = register_limit(self.threads) // 8 * 8
         if even >= totals + 64:
             return 0, 0
@@ -146,15 +142,15 @@ class SpecialisedProduct:
         return kept, (even * self.threads - kept * WARPGROUP) // self.multiplier.threads // 8 * 8
 
     def _produce(
-        self, emitter: Emitter, ring: _Ring, lane: Expr, share: Share, stagers: list[tuple[Stager, Expr]]
+        self, emitter: Emitter, ring: _Ring, lane: Expr, share: Share, operands: list[tuple[Stager, Expr]]
     ) -> None:
-        boxed = [(stager, first) for stager, first in stagers if stager.staging in self.boxes]
-        copied = [(stager, first) for stager, first in stagers if stager.staging not in self.boxes]
+        boxed = [(stager, first) for stager, first in operands if stager.staging in self.boxes]
+        copied = [(stager, first) for stager, first in operands if stager.staging not in self.boxes]
         leader = build.eq(lane, 0)
 
         def fill(step: Expr, starts_boxes: Expr) -> None:
             ring.wait_until_empty(step)
-            number = narrowed(emitter, "next", build.add(share.first_step, step), self.problem.depth.tiles(self.depth))
+            number = emitter.narrowed("next", build.add(share.first_step, step), self.problem.depth.tiles(self.depth))
             k, stage = build.mul(number, self.depth), ring.stage(step)
             with emitter.when(starts_boxes):
                 invoke(emitter, "mbarrier_arrive_expect", ring.full(step), sum(s.staging.nbytes for s, _ in boxed))
@@ -183,7 +179,7 @@ class SpecialisedProduct:
         ring: _Ring,
         who: tuple[Expr, Expr],
         share: Share,
-        stagers: tuple[dict[Expr, Stager], dict[Expr, Stager]],
+        sides: tuple[dict[Expr, Stager], dict[Expr, Stager]],
         totals: Fragment,
     ) -> None:
         """Starts a step before it waits for the one before, so that the matrix units never idle."""
@@ -191,7 +187,7 @@ class SpecialisedProduct:
         pending = min(1, self.stages - 1)
         with emitter.loop("step", 0, share.steps, unroll=1) as step:
             ring.wait_until_full(step)
-            left, right = (tiles_of(side, ring.stage(step)) for side in stagers)
+            left, right = (tiles_of(side, ring.stage(step)) for side in sides)
             tiles = Step(left, right, share.batch, self.depth)
             self.multiplier.start(emitter, warpgroup, self.problem.contraction.accumulations, totals, tiles)
             self.multiplier.wait(emitter, totals, pending)
@@ -216,16 +212,16 @@ def choose_product(
         return None
     for multiplier, split in sizes.ranked(problem, _candidates(problem, matrix, options), matrix, context):
         steps = problem.depth.tiles(depth)
-        each = -(-steps // split)
+        each = ceiling(steps, split)
         if product := _fitted(problem, multiplier, depth, each, context):
-            return product, -(-steps // each)
+            return product, ceiling(steps, each)
     return None
 
 
 def _candidates(problem: Problem, matrix: DType, options: Options) -> Iterator[WarpgroupTiles]:
     for rows in ROWS:
         for columns in COLUMNS:
-            fits = sizes.words(problem.contraction) * columns // 2 <= _MOST_TOTALS
+            fits = words(problem.contraction) * columns // 2 <= _MOST_TOTALS
             if fits and (not options.tile or options.tile[:2] == (rows, columns)):
                 yield WarpgroupTiles.of(rows, columns, matrix)
 
@@ -234,8 +230,7 @@ def _fitted(
     problem: Problem, by: WarpgroupTiles, depth: int, steps: int, context: Context[Gpu]
 ) -> SpecialisedProduct | None:
     """`None` if an operand has to be computed or moves in small pieces, which one warpgroup would do too slowly."""
-    left = stagings(problem.contraction.left, problem.rows, problem.depth, (by.rows, depth), by, context)
-    right = stagings(problem.contraction.right, problem.columns, problem.depth, (by.columns, depth), by, context)
+    left, right = both_sides(problem, by, depth, context)
     operands = [*left.values(), *right.values()]
     boxes = {staging: found for staging in operands if (found := Boxes.of(staging, context.memory))}
     if not all(s in boxes or (s.asynchronous and s.width * by.dtype.bytes == CHUNK_BYTES) for s in operands):

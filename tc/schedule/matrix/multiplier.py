@@ -10,8 +10,7 @@ from tc.ir.contraction import Accumulation
 from tc.ir.dtypes import DType
 from tc.ir.expr import Expr
 from tc.loops import Array
-from tc.schedule.emitter import Emitter
-from tc.schedule.matrix.problem import Point
+from tc.schedule.emitter import Emitter, Point
 from tc.schedule.matrix.tiles import Fragment, SharedTile, TileLayout
 
 Source = SharedTile | Array  # an array of registers is a left operand that `Multiplier.as_left` made

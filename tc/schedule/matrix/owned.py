@@ -17,14 +17,16 @@ from tc.ir.program import Reduce, Statement, Update, dense_strides, origins, rea
 from tc.loops import Barrier, Nest
 from tc.options import Gpu
 from tc.schedule.context import Context
-from tc.schedule.emitter import Emitter, Known
-from tc.schedule.gpu.tiling import narrowed
-from tc.schedule.gpu.work import distance, heavy, in_memory_order, widest_vector
+from tc.schedule.emitter import Emitter, Point
+from tc.schedule.evaluation import Known
+from tc.schedule.gpu.accesses import distance, heavy, in_memory_order, widest_vector
+from tc.schedule.gpu.warps import WARP
 from tc.schedule.matrix.owned_sizes import WIDEST_RUN, OwnedSizes
-from tc.schedule.matrix.problem import Flat, Point
-from tc.schedule.matrix.tiles import WARP, assign_all, merge_lanes
+from tc.schedule.matrix.problem import Flat
+from tc.schedule.matrix.tiles import assign_all, merge_lanes
 from tc.schedule.memory import Placement
 from tc.schedule.monoids import monoid_of
+from tc.schedule.rounding import power_of_two
 
 _LINE_BYTES = 128  # that neighbouring threads should read together
 _IN_FLIGHT = 4
@@ -50,11 +52,6 @@ class _Teams:
     size: int
     result_run: int
     term_run: int
-
-
-def _power_of_two(n: int) -> int:
-    """The least that is `n` or more."""
-    return 1 << max(0, n - 1).bit_length()
 
 
 def _needed(kernel: Kernel) -> dict[Tensor, Expr]:
@@ -166,16 +163,16 @@ class _Lowering:
             run = widest_vector(memory, accesses[:1], along.axes, min(WIDEST_RUN, self.context.options.vector or 16))
             run = run if along.extent % run == 0 else 1
         if not along_terms:
-            return _Teams(results, indices, False, max(1, threads // _power_of_two(results.extent // run)), run, 1)
+            return _Teams(results, indices, False, max(1, threads // power_of_two(results.extent // run)), run, 1)
         line = min(WARP, _LINE_BYTES // (run * accesses[0].dtype.bytes)) if accesses else 1
-        size = max(line, threads // _power_of_two(results.extent))
+        size = max(line, threads // power_of_two(results.extent))
         if not is_fixed:
             return _Teams(results, indices, True, size, 1, 1)
-        size = min(size, _power_of_two(along.extent // run))
+        size = min(size, power_of_two(along.extent // run))
         # Few terms for each thread: it takes several results at once, to have enough loads in flight.
         wanted = 2 * _IN_FLIGHT * size * run // max(1, self.sizes.points * along.extent)
         most = min(wanted, _IN_FLIGHT, results.extent * size // threads)
-        return _Teams(results, indices, True, size, math.gcd(results.extent, _power_of_two(most)), run)
+        return _Teams(results, indices, True, size, math.gcd(results.extent, power_of_two(most)), run)
 
     def _reduce(self, statement: Reduce) -> Expr:
         """Leaves the state of each warp of a team in shared memory, and returns the value that they merge to."""
@@ -190,8 +187,8 @@ class _Lowering:
             self._shared(Tensor(f"{statement.target.name}_parts", e.dtype, ()), (warp, *results.axes))
             for e in monoid.identity
         ]
-        runs = emitter.let(build.div(build.add(self._end(statement, results), teams.result_run - 1), teams.result_run))
-        rounds = build.div(build.add(runs, count - 1), count)
+        runs = emitter.let(build.div_up(self._end(statement, results), teams.result_run))
+        rounds = build.div_up(runs, count)
         with emitter.loop("round", 0, rounds, unroll=_IN_FLIGHT // 2) as round_:
             run = build.add(build.mul(round_, count), team)
             first = results.clamped(build.mul(run, teams.result_run), teams.result_run)
@@ -239,4 +236,4 @@ class _Lowering:
         last = build.add(whole * teams.size, member)
         if runs % teams.size:
             with emitter.when(build.lt(last, runs)):
-                take(narrowed(emitter, "last", last, runs))
+                take(emitter.narrowed("last", last, runs))

@@ -11,9 +11,10 @@ from tc.ir.expr import Cast, Op, Tensor, Var, extent
 from tc.ir.kernel import Kernel
 from tc.ir.program import Range, Reduce, Statement, Update, domain, expressions, reads, volume
 from tc.options import Gpu, Options
+from tc.schedule.gpu.warps import WARP
 from tc.schedule.matrix.sizes import DEVICE_BYTES_A_CYCLE, LATENCY, LAUNCH, has_reuse
-from tc.schedule.matrix.tiles import WARP
 from tc.schedule.monoids import monoid_of
+from tc.schedule.rounding import ceiling
 
 WIDEST_RUN = 8
 _BYTES_A_CYCLE = 48  # that one multiprocessor loads
@@ -57,7 +58,7 @@ def choose_sizes(kernel: Kernel, target: Gpu, options: Options) -> OwnedSizes | 
 
     def cycles(points: int) -> float:
         block = max((points * private + common) / _BYTES_A_CYCLE, points * operations / _OPERATIONS_A_CYCLE)
-        return -(-kernel.points // (points * target.multiprocessors)) * block + LATENCY * len(kernel.reductions)
+        return ceiling(kernel.points, points * target.multiprocessors) * block + LATENCY * len(kernel.reductions)
 
     counts = [n for n in ((1,) if varying else (1, 2, 4, 8)) if n <= kernel.points]
     threads = options.threads or (512 if private + common > _MANY_BYTES else 256)
@@ -91,7 +92,7 @@ def _lengths(kernel: Kernel, statement: Statement) -> dict[Var, int]:
     for r in (r for r in domain(statement) if r.index not in kernel.outer):
         loads = walk.loads(*statement.expressions)
         covered = [n for load in loads for s, n in zip(load.subscripts, load.tensor.shape) if s is r.index]
-        lengths[r.index] = volume([r]) if r.constant else -(-min(volume([r]), *covered or [_UNKNOWN_LENGTH]) // 2)
+        lengths[r.index] = volume([r]) if r.constant else ceiling(min(volume([r]), *covered or [_UNKNOWN_LENGTH]), 2)
     return lengths
 
 

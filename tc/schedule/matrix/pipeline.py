@@ -9,7 +9,6 @@ from tc.ir import build
 from tc.ir.expr import Expr
 from tc.loops import Barrier, Invoke, Primitive
 from tc.schedule.emitter import Emitter
-from tc.schedule.gpu.tiling import narrowed
 from tc.schedule.matrix.staging import ASYNC_HEADER, Transfer
 
 Transfers = Callable[[Expr, Expr], Sequence[Transfer]]  # of a step, into a stage
@@ -46,7 +45,7 @@ def pipelined(
             emitter.emit(Invoke(Primitive(f"tc_copy_async_{name}", ASYNC_HEADER)))
 
     def step(n: Expr, name: str) -> Expr:
-        return narrowed(emitter, name, build.add(first, n), limit)
+        return emitter.narrowed(name, build.add(first, n), limit)
 
     with emitter.loop("early", 0, ahead, unroll=0) as n:
         with emitter.when(build.lt(n, count)):

@@ -7,13 +7,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from tc.ir import build, walk
-from tc.ir.contraction import Contraction
+from tc.ir.contraction import Accumulation, Contraction
 from tc.ir.expr import Expr, Load, Var, extent, extents
 from tc.ir.kernel import Output
-from tc.schedule.emitter import Emitter
+from tc.schedule.emitter import Emitter, Point
 from tc.schedule.memory import Memory
-
-Point = dict[Expr, Expr]  # what stands for each axis
+from tc.schedule.rounding import ceiling
 
 _DEEP = 64  # from this depth on, reading an operand costs more than writing the result
 
@@ -29,7 +28,7 @@ class Flat:
         return extent(self.axes)
 
     def tiles(self, length: int) -> int:
-        return -(-self.extent // length)
+        return ceiling(self.extent, length)
 
     def point(self, position: Expr) -> Point:
         return dict(zip(self.axes, build.unflatten(position, extents(self.axes))))
@@ -71,6 +70,16 @@ class Problem:
     @property
     def points(self) -> int:
         return self.batch.extent * self.rows.extent * self.columns.extent
+
+
+def operations(accumulations: Sequence[Accumulation]) -> int:
+    """For each term of each result."""
+    return sum(len(a.products) or 2 for a in accumulations)
+
+
+def words(contraction: Contraction) -> int:
+    """Registers for each point of the result."""
+    return sum(max(1, a.statement.target.dtype.bytes // 4) for a in contraction.accumulations)
 
 
 def main_access(*operands: Expr) -> Load | None:

@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import functools
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from typing import Protocol
+from typing import ClassVar, Generic, TypeVar
 
 from tc.ir import build
 from tc.ir.expr import Expr
 from tc.ir.program import identity
 from tc.options import Gpu
 from tc.schedule.context import Context
-from tc.schedule.emitter import Emitter
+from tc.schedule.emitter import Emitter, Point
 from tc.schedule.matrix.multiplier import Multiplier, Source, Step
 from tc.schedule.matrix.pipeline import pipelined
-from tc.schedule.matrix.problem import Flat, Point, Problem
+from tc.schedule.matrix.problem import Flat, Problem, words
 from tc.schedule.matrix.staging import Stager, Staging, Transfer
 from tc.schedule.matrix.tiles import Fragment
 
@@ -24,6 +25,8 @@ _REGISTER_FILE = 65536
 _MOST_REGISTERS = 255
 _TEMPORARIES = 16  # registers for terms that take more than one instruction
 _BOOKKEEPING = 31  # registers for addresses and counters
+
+By = TypeVar("By", bound=Multiplier, covariant=True)
 
 
 @dataclass(frozen=True)
@@ -37,22 +40,36 @@ class Share:
     steps: Expr  # at least 1
 
 
-class Product(Protocol):
-    """What differs between generations of hardware. `str` describes it to a person."""
+@dataclass(frozen=True)
+class Product(ABC, Generic[By]):
+    """A subclass is one generation of hardware's way. `str` describes it to a person."""
+
+    problem: Problem
+    multiplier: By
+    depth: int
+    stages: int
+    left: Mapping[Expr, Staging]
+    right: Mapping[Expr, Staging]
+    needs_arch_features: ClassVar[bool] = False
 
     @property
     def tile(self) -> tuple[int, int, int]:
         """Rows, columns and depth. What lies beyond the rows or columns may come out as anything."""
+        return self.multiplier.rows, self.multiplier.columns, self.depth
 
     @property
-    def threads(self) -> int: ...
+    def stagings(self) -> list[Staging]:
+        return [*self.left.values(), *self.right.values()]
 
     @property
-    def resident_blocks(self) -> int: ...
+    def threads(self) -> int:
+        return self.multiplier.threads
 
     @property
-    def needs_arch_features(self) -> bool: ...
+    def resident_blocks(self) -> int:
+        return 1
 
+    @abstractmethod
     def compute(self, emitter: Emitter, thread: Expr, share: Share) -> AbstractContextManager[Fragment]:
         """Yields the totals, an array for each accumulation. What is emitted inside runs where they are held."""
 
@@ -64,6 +81,19 @@ def stagings(
     return {e: Staging.of(by.stored(e), side, depth, lay_out, context) for e in operands}
 
 
+def both_sides(
+    problem: Problem, by: Multiplier, depth: int, context: Context[Gpu]
+) -> tuple[dict[Expr, Staging], dict[Expr, Staging]]:
+    left = stagings(problem.contraction.left, problem.rows, problem.depth, (by.rows, depth), by, context)
+    return left, stagings(problem.contraction.right, problem.columns, problem.depth, (by.columns, depth), by, context)
+
+
+def stagers(
+    emitter: Emitter, side: Mapping[Expr, Staging], thread: Expr, threads: int, stages: int
+) -> dict[Expr, Stager]:
+    return {operand: Stager(emitter, staging, thread, threads, stages) for operand, staging in side.items()}
+
+
 def register_limit(threads: int, blocks: int = 1) -> int:
     return min(_MOST_REGISTERS, _REGISTER_FILE // (threads * blocks))
 
@@ -73,8 +103,8 @@ def starting_totals(emitter: Emitter, problem: Problem, fragment: Fragment) -> F
     return fragment.holding(emitter, [(f"{s.target.name}_total", identity(s.op, s.target.dtype)) for s in statements])
 
 
-def tiles_of(stagers: Mapping[Expr, Stager], stage: Expr) -> dict[Expr, Source]:
-    return {operand: stager.tile(stage) for operand, stager in stagers.items()}
+def tiles_of(side: Mapping[Expr, Stager], stage: Expr) -> dict[Expr, Source]:
+    return {operand: stager.tile(stage) for operand, stager in side.items()}
 
 
 def step_of(
@@ -85,38 +115,16 @@ def step_of(
 
 
 @dataclass(frozen=True)
-class StagedProduct:
+class StagedProduct(Product[Multiplier]):
     """All the threads stage the operands in shared memory, and all multiply."""
-
-    problem: Problem
-    multiplier: Multiplier
-    depth: int
-    stages: int
-    left: Mapping[Expr, Staging]
-    right: Mapping[Expr, Staging]
-    needs_arch_features: bool = False
 
     @classmethod
     def of(cls, problem: Problem, by: Multiplier, depth: int, stages: int, context: Context[Gpu]) -> StagedProduct:
-        left = stagings(problem.contraction.left, problem.rows, problem.depth, (by.rows, depth), by, context)
-        right = stagings(problem.contraction.right, problem.columns, problem.depth, (by.columns, depth), by, context)
-        return cls(problem, by, depth, stages, left, right)
+        return cls(problem, by, depth, stages, *both_sides(problem, by, depth, context))
 
     def __str__(self) -> str:
         copied = ", by cp.async" if any(s.asynchronous for s in self.stagings) else ""
         return f"{self.multiplier}, {self.stages} stage{'s' * (self.stages > 1)}{copied}"
-
-    @property
-    def tile(self) -> tuple[int, int, int]:
-        return self.multiplier.rows, self.multiplier.columns, self.depth
-
-    @property
-    def threads(self) -> int:
-        return self.multiplier.threads
-
-    @property
-    def stagings(self) -> list[Staging]:
-        return [*self.left.values(), *self.right.values()]
 
     @property
     def shared_bytes(self) -> int:
@@ -124,8 +132,7 @@ class StagedProduct:
 
     @property
     def total_registers(self) -> int:
-        words = sum(max(1, a.statement.target.dtype.bytes // 4) for a in self.problem.contraction.accumulations)
-        return words * self.multiplier.rows * self.multiplier.columns // self.threads
+        return words(self.problem.contraction) * self.multiplier.rows * self.multiplier.columns // self.threads
 
     @property
     def registers(self) -> int:
@@ -141,10 +148,7 @@ class StagedProduct:
 
     @contextmanager
     def compute(self, emitter: Emitter, thread: Expr, share: Share) -> Iterator[Fragment]:
-        left, right = (
-            {e: Stager(emitter, staging, thread, self.threads, self.stages) for e, staging in side.items()}
-            for side in (self.left, self.right)
-        )
+        left, right = (stagers(emitter, side, thread, self.threads, self.stages) for side in (self.left, self.right))
         totals = starting_totals(emitter, self.problem, self.multiplier.fragment(emitter, thread))
 
         def transfers(step: Expr, stage: Expr) -> list[Transfer]:

@@ -12,8 +12,10 @@ from tc.ir.dtypes import DType
 from tc.ir.expr import Expr
 from tc.loops import Address, Array, Barrier, Invoke, Primitive
 from tc.schedule.emitter import Emitter, element
+from tc.schedule.gpu.warps import WARP
 from tc.schedule.matrix.multiplier import Source, Step
-from tc.schedule.matrix.tiles import CHUNK_BYTES, WARP, Fragment, SharedTile, Strip, TileLayout, pointer
+from tc.schedule.matrix.problem import operations
+from tc.schedule.matrix.tiles import CHUNK_BYTES, Fragment, SharedTile, Strip, TileLayout, pointer
 
 _PADDING = 4  # keeps lines aligned for vectors, and starts 8 successive ones in different banks
 MOST_UNROLLED = 1200  # operations in the body of the loop over the depth
@@ -97,7 +99,7 @@ class RegisterTiles:
         lengthwise = any(isinstance(t, SharedTile) and t.layout.along_depth for t in step.left.values())
         together = math.gcd(lo, hi, self._run(4)) if lengthwise else 1
         groups = (hi - lo) // together
-        work = totals.size * together * sum(len(a.products) or 2 for a in accumulations)
+        work = totals.size * together * operations(accumulations)
         read = together * (self.down * len(step.left) + self.across * len(step.right))
         most = max(1, min(MOST_UNROLLED // work, _MOST_READ // (read * len(accumulations))))
         unroll = max(n for n in range(1, most + 1) if groups % n == 0)

@@ -11,12 +11,11 @@ from tc.ir import build, walk
 from tc.ir.dtypes import F32
 from tc.ir.expr import Expr, Op, Select
 from tc.loops import Array, If, Intrinsic, Primitive
-from tc.schedule.emitter import Emitter, element
-from tc.schedule.gpu.teams import shuffled
+from tc.schedule.emitter import Emitter, Point, element
+from tc.schedule.gpu.warps import shuffled
+from tc.schedule.masking import is_positive
 from tc.schedule.matrix.chain import Chain, Softmax
 from tc.schedule.matrix.epilogue import Window
-from tc.schedule.matrix.problem import Point
-from tc.schedule.matrix.softmaxes import is_positive
 from tc.schedule.matrix.tiles import Fragment, assign_all, filled, merge_lanes
 from tc.schedule.matrix.warp_tiles import MMA_HEADER
 

@@ -18,12 +18,13 @@ from tc.ir.expr import Expr, extent
 from tc.ir.kernel import Kernel
 from tc.options import Gpu, Options
 from tc.schedule.context import Context
+from tc.schedule.gpu.warps import WARP
 from tc.schedule.matrix.multiplier import Multiplier
-from tc.schedule.matrix.problem import Flat, Problem
+from tc.schedule.matrix.problem import Flat, Problem, operations, words
 from tc.schedule.matrix.product import StagedProduct, register_limit
 from tc.schedule.matrix.register_tiles import MOST_UNROLLED, RegisterTiles
-from tc.schedule.matrix.tiles import WARP
 from tc.schedule.matrix.warp_tiles import WarpTiles, instruction_depth
+from tc.schedule.rounding import ceiling
 
 _LEAST_REUSE = 8  # with fewer rows or columns, a trip through shared memory costs more than it saves
 _LARGE_SIDE = 512
@@ -78,16 +79,6 @@ def multipliers(
     return RegisterTiles.arrangements(rows, columns, threads, widest)
 
 
-def operations(contraction: Contraction) -> int:
-    """For each term of each result."""
-    return sum(len(a.products) or 2 for a in contraction.accumulations)
-
-
-def words(contraction: Contraction) -> int:
-    """Registers for each point of the result."""
-    return sum(max(1, a.statement.target.dtype.bytes // 4) for a in contraction.accumulations)
-
-
 def choose_product(problem: Problem, matrix: DType | None, context: Context[Gpu]) -> tuple[StagedProduct, int] | None:
     """With the number of parts. `None` if nothing fits, unless the options are to blame."""
     options = context.options
@@ -99,7 +90,7 @@ def choose_product(problem: Problem, matrix: DType | None, context: Context[Gpu]
             reasons.append(product)
             continue
         steps = problem.depth.tiles(product.depth)
-        fitting.append((product, -(-steps // -(-steps // split))))
+        fitting.append((product, ceiling(steps, ceiling(steps, split))))
         is_alone = _blocks(problem, multiplier) * fitting[-1][1] <= context.target.multiprocessors
         if is_alone or _leaves_room(product, context.target):
             return fitting[-1]
@@ -155,7 +146,7 @@ def _splits(problem: Problem, multiplier: Multiplier, matrix: DType | None, cont
         return [context.options.split]
     depth, blocks = problem.depth.extent, _blocks(problem, multiplier)
     least, most = (
-        -(-depth // (_LONGEST_SUM * (instruction_depth(matrix) if matrix else 1))),
+        ceiling(depth, _LONGEST_SUM * (instruction_depth(matrix) if matrix else 1)),
         max(1, depth // (128 if matrix else 32)),
     )
     filling = [waves * context.target.multiprocessors // blocks for waves in (1, 2, 3)]
@@ -164,12 +155,12 @@ def _splits(problem: Problem, multiplier: Multiplier, matrix: DType | None, cont
 
 def _cycles(problem: Problem, multiplier: Multiplier, matrix: DType | None, split: int, target: Gpu) -> float:
     contraction = problem.contraction
-    depth = -(-problem.depth.extent // split)
-    blocks = -(-_blocks(problem, multiplier) * split // target.multiprocessors)  # on the busiest multiprocessor
+    depth = ceiling(problem.depth.extent, split)
+    blocks = ceiling(_blocks(problem, multiplier) * split, target.multiprocessors)  # on the busiest multiprocessor
     loaded = multiplier.rows * len(contraction.left) + multiplier.columns * len(contraction.right)
     loading = loaded * (matrix.bytes if matrix else 4) / LOADED_BYTES_A_CYCLE
     storing = multiplier.rows * multiplier.columns * words(contraction) / 16 + LATENCY / 4
-    busy = blocks * (depth * (multiplier.cycles(operations(contraction)) + loading) + storing)
+    busy = blocks * (depth * (multiplier.cycles(operations(contraction.accumulations)) + loading) + storing)
     stalls = 1 + 2 / min(16, blocks * multiplier.threads // WARP)  # few warps hide little
     waiting = depth / (128 if matrix else 32) * LATENCY
     partials = 8 * split * problem.points * words(contraction) / DEVICE_BYTES_A_CYCLE
@@ -182,7 +173,7 @@ def _cycles(problem: Problem, multiplier: Multiplier, matrix: DType | None, spli
 
 def _depths(depth: Flat, matrix: DType | None, split: int) -> Sequence[int]:
     """Tile depths, the best first."""
-    length, inner = -(-depth.extent // split), depth.axes[-1].extent
+    length, inner = ceiling(depth.extent, split), depth.axes[-1].extent
     unit = instruction_depth(matrix) if matrix else 8
     plain = [unit * n for n in ((4, 2, 1) if matrix else (4, 3, 2, 1))]
     if matrix is None and depth.extent < unit:
@@ -193,7 +184,7 @@ def _depths(depth: Flat, matrix: DType | None, split: int) -> Sequence[int]:
         window = max((w for w in windows if w <= 40), default=0)
         fitting = [n for n in range(40, 5, -1) if window and n % window == 0 and n <= depth.extent]
         return sorted(fitting, key=lambda n: depth.extent % n > 0) or plain
-    return sorted(plain, key=lambda n: -(-length // n) * (n + unit))  # a step costs about one unit more
+    return sorted(plain, key=lambda n: ceiling(length, n) * (n + unit))  # a step costs about one unit more
 
 
 def _leaves_room(product: StagedProduct, target: Gpu) -> bool:
@@ -209,12 +200,14 @@ def _fitted(
     if matrix and depths[0] % instruction_depth(matrix):
         return f"the matrix units need a tile whose depth is a multiple of {instruction_depth(matrix)}"
     if not matrix and not options.tile:  # a deeper tile would be a loop, which costs registers
-        work = multiplier.rows * multiplier.columns // multiplier.threads * operations(problem.contraction)
+        work = (
+            multiplier.rows * multiplier.columns // multiplier.threads * operations(problem.contraction.accumulations)
+        )
         depths = [n for n in depths if n * work <= MOST_UNROLLED] or [min(depths)]
     products = []
     for depth in depths:
         product = StagedProduct.of(problem, multiplier, depth, 1, context)
-        steps = -(-problem.depth.tiles(depth) // split)
+        steps = ceiling(problem.depth.tiles(depth), split)
         copied = matrix is not None and all(staging.asynchronous for staging in product.stagings)
         wanted = [options.stages] if options.stages else [4, 3] if copied else [2]
         for stages in wanted:

@@ -7,25 +7,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from tc.ir import build, walk
-from tc.ir.contraction import Contraction, factors_of, product_of, unwidened
+from tc.ir.contraction import Contraction, unwidened
 from tc.ir.expr import Const, Expr, Load, Op, Select
+from tc.ir.factors import factors_of, product_of
 from tc.ir.program import Reduce
+from tc.schedule.masking import is_positive
 
 
 @dataclass(frozen=True)
 class Exponential:
     node: Expr  # equals `exp((x - top) * sharpness)`
     sharpness: Expr
-
-
-def is_positive(e: Expr) -> bool:
-    """Whether it is a constant above 0, of a moderate size."""
-    match e:
-        case Const(value):
-            return 1e-9 < value < 1e9
-        case Op("sqrt" | "rsqrt" | "mul" | "div", args):
-            return all(map(is_positive, args))
-    return False
 
 
 def _below(x: Expr, top: Reduce) -> Expr:

@@ -13,10 +13,12 @@ from tc.ir.expr import Check, Expr, Load, Select, axis
 from tc.loops import Array, Invoke, Primitive
 from tc.options import Gpu
 from tc.schedule.context import Context
-from tc.schedule.emitter import Emitter, Known, element
-from tc.schedule.matrix.problem import Flat, Point, main_access, spacing
+from tc.schedule.emitter import Emitter, Point, element
+from tc.schedule.evaluation import Known
+from tc.schedule.matrix.problem import Flat, main_access, spacing
 from tc.schedule.matrix.tiles import CHUNK_BYTES, SharedTile, TileLayout, pointer
 from tc.schedule.memory import Memory, aligned
+from tc.schedule.rounding import ceiling
 
 ASYNC_HEADER = "cuda/async_copy.cuh"
 _TURNED_DEPTH = 8  # that a warp reads from each line of a tile that it transposes: one sector, and no bank twice
@@ -73,8 +75,8 @@ class Staging:
 
     def registers(self, threads: int) -> int:
         """A guess at what a thread needs for one tile in flight: the values, and addresses that are not in step."""
-        rounds = -(-self.runs // threads)
-        words = 0 if self.asynchronous else sum(-(-self.width * read.dtype.bytes // 4) for read in self.reads)
+        rounds = ceiling(self.runs, threads)
+        words = 0 if self.asynchronous else sum(ceiling(self.width * read.dtype.bytes, 4) for read in self.reads)
         is_regular = isinstance(self.value, Load) and self.side.extent % self.layout.length == 0
         return rounds * words + (rounds // 3 if is_regular else rounds + 2)
 
@@ -148,7 +150,7 @@ class Transfer:
     def __init__(self, stager: Stager, batch: Point, first: Expr, first_k: Expr, tile: SharedTile) -> None:
         self.stager, self.batch, self.first, self.first_k, self.tile = stager, batch, first, first_k, tile
         self.emitter, self.staging = stager.emitter, stager.staging
-        self.rounds = -(-self.staging.runs // stager.threads)
+        self.rounds = ceiling(self.staging.runs, stager.threads)
         self.held: dict[Expr, Array] = {
             read: self.emitter.registers(f"{stager.name}_next", read.dtype, self.rounds * self.staging.width)
             for read in (() if self.staging.asynchronous else self.staging.reads)

@@ -13,16 +13,15 @@ from tc.ir.program import origins
 from tc.loops import Barrier, Nest
 from tc.options import Gpu
 from tc.schedule.context import Context
-from tc.schedule.emitter import Emitter
-from tc.schedule.gpu.tiling import narrowed
+from tc.schedule.emitter import Emitter, Point
 from tc.schedule.matrix.chain import Chain
 from tc.schedule.matrix.chain_sizes import ChainSizes
 from tc.schedule.matrix.epilogue import Window, store_tile
 from tc.schedule.matrix.masks import masks_of
 from tc.schedule.matrix.multiplier import Source, Step
 from tc.schedule.matrix.pipeline import load_now, pipelined
-from tc.schedule.matrix.problem import Flat, Point, Problem
-from tc.schedule.matrix.product import Share, StagedProduct, stagings, starting_totals, step_of, tiles_of
+from tc.schedule.matrix.problem import Flat, Problem
+from tc.schedule.matrix.product import Share, StagedProduct, stagers, stagings, starting_totals, step_of, tiles_of
 from tc.schedule.matrix.rows import Rows
 from tc.schedule.matrix.staging import Stager, Staging, Transfer
 from tc.schedule.matrix.tiles import Fragment
@@ -42,12 +41,8 @@ class Streamed:
 
 class _Lowering:
     def __init__(self, mapping: Streamed) -> None:
-        self.kernel, self.context, self.chain, self.sizes = (
-            mapping.kernel,
-            mapping.context,
-            mapping.chain,
-            mapping.sizes,
-        )
+        self.kernel, self.context = mapping.kernel, mapping.context
+        self.chain, self.sizes = mapping.chain, mapping.sizes
         first, by = self.chain.first, self.sizes.first
         self.problem = problem = Problem(first, *map(Flat, (first.batch, first.rows, first.columns, first.depth)))
         self.product = StagedProduct.of(problem, by, self.sizes.depth, self.sizes.stages, self.context)
@@ -93,7 +88,7 @@ class _Lowering:
         return build.mul(tile, self.sizes.first.columns)
 
     def _stagers(self, side: Mapping[Expr, Staging], stages: int) -> dict[Expr, Stager]:
-        return {e: Stager(self.emitter, s, self.thread, self.thread.extent, stages) for e, s in side.items()}
+        return stagers(self.emitter, side, self.thread, self.thread.extent, stages)
 
     @contextmanager
     def _with_rows_resident(
@@ -128,7 +123,7 @@ class _Lowering:
     ) -> Iterator[tuple[Expr, Fragment, Mapping[Expr, Source]]]:
         emitter, steps = self.emitter, build.const(self.problem.depth.tiles(self.sizes.depth))
         with emitter.loop("tile", 0, count, unroll=1) as n:
-            tile = narrowed(emitter, "tile_column", build.add(first, n), self.masks.tile_column.extent)
+            tile = emitter.narrowed("tile_column", build.add(first, n), self.masks.tile_column.extent)
             share = Share(self.batch, self.row, self._column(tile), build.const(0), steps)
             with self.product.compute(emitter, self.thread, share) as scores:
                 yield tile, scores, {}
@@ -141,7 +136,7 @@ class _Lowering:
             with emitter.when(leads), emitter.loop("i", 0, layout.rows.count, unroll=0) as i:
                 row = build.add(self.row, layout.rows.at(i))
                 with emitter.when(build.lt(row, problem.rows.extent)):
-                    point = problem.rows.point(narrowed(emitter, "row", row, problem.rows.extent))
+                    point = problem.rows.point(emitter.narrowed("row", row, problem.rows.extent))
                     emitter.store([output.at(self.batch | point | rows.results(i)) for output in single])
         wide = [output for output in self.chain.outputs if output.ranges]
         if second and totals and wide:

@@ -16,8 +16,10 @@ from tc.schedule.context import Context
 from tc.schedule.emitter import Emitter
 from tc.schedule.gpu import basic
 from tc.schedule.matrix.epilogue import Window, reading, store_tile
+from tc.schedule.matrix.multiplier import Multiplier
 from tc.schedule.matrix.problem import Problem
 from tc.schedule.matrix.product import Product, Share
+from tc.schedule.rounding import ceiling
 
 _BAND = 8  # rows of tiles that neighbouring blocks sweep together, so that the L2 cache holds both their operands
 
@@ -27,7 +29,7 @@ class Tiled:
     kernel: Kernel
     context: Context[Gpu]
     problem: Problem
-    product: Product
+    product: Product[Multiplier]
     split: int = 1  # every part has at least one step
 
     def lower(self) -> Sequence[Nest]:
@@ -78,7 +80,7 @@ class Tiled:
         row = build.mul(emitter.let(tile_row, "tile_row"), rows)
         column = build.mul(emitter.let(tile_column, "tile_column"), columns)
         every = problem.depth.tiles(depth)
-        each = -(-every // self.split)
+        each = ceiling(every, self.split)
         first = build.mul(own_part, each)
         steps = emitter.let(build.op("min", each, build.sub(every, first)), "steps")
         emitter.comment(origins(self.kernel.reductions))
@@ -94,7 +96,7 @@ class Tiled:
         parts = f", the depth in {self.split} parts" * (self.split > 1)
         description = f"contraction in tiles of {rows}x{columns}x{depth}{parts}: {product}"
         # Room for a block that never comes would only cost registers.
-        resident = min(product.resident_blocks, -(-block.extent // self.context.target.multiprocessors))
+        resident = min(product.resident_blocks, ceiling(block.extent, self.context.target.multiprocessors))
         return Nest("contraction", block, thread, emitter.finish(), description, resident, product.needs_arch_features)
 
 

@@ -11,10 +11,9 @@ from tc.ir.dtypes import I64, DType
 from tc.ir.expr import Expr
 from tc.loops import Address, Array, Element, Intrinsic, Primitive
 from tc.schedule.emitter import Emitter, element
-from tc.schedule.gpu.teams import shuffled
+from tc.schedule.gpu.warps import shuffled
 from tc.schedule.monoids import Monoid
 
-WARP = 32
 CHUNK_BYTES = 16  # the widest access, and the unit of a swizzle
 _CHUNKS_ACROSS_BANKS = 8
 _BEYOND = Primitive("tc_beyond", "cuda/pointers.cuh")

@@ -11,8 +11,9 @@ from tc.ir.dtypes import BF16, F16, F32, U32, DType
 from tc.ir.expr import Expr
 from tc.loops import Address, Array, Intrinsic, Invoke, Primitive
 from tc.schedule.emitter import Emitter, element
+from tc.schedule.gpu.warps import WARP
 from tc.schedule.matrix.multiplier import Source, Step
-from tc.schedule.matrix.tiles import CHUNK_BYTES, WARP, Fragment, SharedTile, Strip, TileLayout, pointer
+from tc.schedule.matrix.tiles import CHUNK_BYTES, Fragment, SharedTile, Strip, TileLayout, pointer
 
 MMA_HEADER = "cuda/mma.cuh"
 SIDE = 16  # rows of one instruction, and columns of two

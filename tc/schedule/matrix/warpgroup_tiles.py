@@ -13,7 +13,6 @@ from tc.ir.expr import Expr
 from tc.loops import Address, Array, Intrinsic, Invoke, Primitive
 from tc.options import Gpu, Options
 from tc.schedule.emitter import Emitter
-from tc.schedule.gpu.tiling import narrowed
 from tc.schedule.matrix.multiplier import Source, Step
 from tc.schedule.matrix.tiles import CHUNK_BYTES, Fragment, TileLayout
 from tc.schedule.matrix.warp_tiles import WarpTiles, instruction_depth
@@ -43,7 +42,7 @@ def invoke(emitter: Emitter, name: str, *args: Operand) -> None:
 def own_warpgroup(emitter: Emitter, threads: int) -> Expr:
     """In a block of that many. All its threads ask together."""
     index = build.cast(Intrinsic(primitive("warpgroup"), (), I32), I64)
-    return narrowed(emitter, "warpgroup", index, threads // WARPGROUP)
+    return emitter.narrowed("warpgroup", index, threads // WARPGROUP)
 
 
 PUBLISH = Invoke(primitive("fence_async_proxy"))  # after a thread's stores to a tile, and before the barrier

@@ -11,7 +11,7 @@ DRIVER := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: *\([0-9]*\)
 CUDA := $(if $(filter Linux,$(shell uname -s)),$(if $(filter 12,$(DRIVER)),cuda12,cuda13))
 comma := ,
 
-.PHONY: demo models test lint test-slow fuzz bench hardware clean
+.PHONY: demo models test lint test-slow fuzz fingerprint bench hardware clean
 
 demo: $(VENV)/base.stamp
 	$(BIN)/python examples/demo.py
@@ -34,6 +34,9 @@ test-slow: $(VENV)/dev.stamp
 fuzz: $(VENV)/dev.stamp
 	TC_FUZZ_PROGRAMS=$(PROGRAMS) TC_FUZZ_MUTATIONS=$(MUTATIONS) TC_FUZZ_SEED=$(SEED) \
 		$(BIN)/python -m pytest -q -n auto -k "generated or mutat"
+
+fingerprint: $(VENV)/dev.stamp
+	@$(BIN)/python -m tests.fingerprint
 
 bench: $(VENV)/dev.stamp
 	$(BIN)/python -m bench $(ARGS)

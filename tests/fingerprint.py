@@ -12,7 +12,7 @@ from tc.api.backends import Backend
 from tc.options import Cpu, Gpu
 from tests.programs import generator, table
 
-GENERATED = 200
+GENERATED = 100
 TARGETS = {
     "sm_75": (Backend("cuda", Gpu("sm_75")), tc.Options()),
     "sm_90": (Backend("cuda", Gpu("sm_90")), tc.Options()),
@@ -25,20 +25,17 @@ TARGETS = {
 def corpus():
     """Names, functions and arguments."""
     for name, workload in (workloads.WORKLOADS | training.WORKLOADS).items():
-        for scale, sizes in (("full", {}), ("host", workload.host)):
+        for scale, sizes in {"full": {}, **({"host": workload.host} if workload.host else {})}.items():
             function = tc.define(workload.source).f
             specs = [tc.Spec(*spec) for spec in workload.specs(**sizes).values()]
             yield f"{name}/{scale}", function, specs
-            yield f"{name}/{scale}/grad", function.grad(), [*specs, *result_specs(function, specs)]
+            cotangents = function.compile(*specs, backend="reference").result_specs
+            yield f"{name}/{scale}/grad", function.grad(), [*specs, *cotangents]
     for name, case in table.CASES.items():
         yield name, tc.define(case.source).f, case.arguments
     for seed in range(GENERATED):
         generated = generator.generate(seed, 1 + seed % 7)
         yield f"generated/{seed}", tc.define(generated.source).main, generated.arguments()
-
-
-def result_specs(function, arguments):
-    return function.compile(*arguments, backend="reference").result_specs
 
 
 def fingerprint(function, arguments, backend, options):

@@ -1,12 +1,15 @@
-"""The manual's code works: each page's Python runs in order in one namespace, and its TC defines."""
+"""The manual's code works: each page's Python runs in order in one namespace, its TC defines, and its commands run."""
 
 import re
+import shlex
+import subprocess
 import textwrap
 from pathlib import Path
 
 import pytest
 
 import tc
+from tc import cli
 
 ROOT = Path(__file__).parent.parent
 PAGES = [*ROOT.glob("README.md"), *sorted(ROOT.glob("docs/**/*.md"))]
@@ -19,6 +22,15 @@ def blocks(text):
         yield match[2], "\n" * text.count("\n", 0, match.start(3)) + textwrap.dedent(match[3])
 
 
+def run_command(line):
+    program, *words = shlex.split(line, comments=True)
+    if program == "make":  # `make test` is what runs this test, so make is only asked what it would do
+        subprocess.run(["make", "--dry-run", *words], cwd=ROOT, check=True, capture_output=True)
+    else:
+        assert program == "tc", f"nothing runs `{line}`"
+        assert cli.main(words) == 0, line
+
+
 def run_page(page):
     """A TC block can call the defs of the blocks above it."""
     namespace, programs = {"__name__": "__main__"}, []
@@ -27,6 +39,11 @@ def run_page(page):
             exec(compile(code, str(page), "exec"), namespace)
         elif language == "tc":
             programs.insert(0, tc.define(code, imports=programs))
+        elif language == "sh":
+            for line in filter(None, code.splitlines()):
+                run_command(line)
+        else:
+            assert language == "text", f"{page.name} has a block that is marked neither as code nor as text"
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
@@ -36,10 +53,17 @@ def test_page(page, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("block", "error"), [("```python\n1 / 0\n```", ZeroDivisionError), ("  ```tc\n  def f(\n  ```", tc.CompileError)]
+    ("block", "error"),
+    [
+        ("```python\n1 / 0\n```", ZeroDivisionError),
+        ("  ```tc\n  def f(\n  ```", tc.CompileError),
+        ("```sh\ntc check absent.tc\n```", AssertionError),
+        ("```sh\nmake absent\n```", subprocess.CalledProcessError),
+        ("```\nunmarked\n```", AssertionError),
+    ],
 )
 def test_a_broken_block_is_caught(block, error, tmp_path):
     page = tmp_path / "page.md"
-    page.write_text(f"```\nplain\n```\n\n{block}\n")
+    page.write_text(f"```text\nplain\n```\n\n{block}\n")
     with pytest.raises(error):
         run_page(page)

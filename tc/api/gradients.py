@@ -9,13 +9,14 @@ from dataclasses import dataclass, replace
 from tc import sema
 from tc.diagnostics import ArgumentError, CompileError
 from tc.ir.arguments import ArrayArgument, NumberArgument
-from tc.ir.dtypes import DType
 from tc.ir.expr import Tensor, Var
 from tc.ir.program import Program
+from tc.ir.words import ELEMENTS
 from tc.pipeline import front
+from tc.pipeline.guards import running, verify
 from tc.syntax import tree
 
-_NOT_FLOAT = frozenset({"int", "byte", *(dtype.value for dtype in DType if not dtype.is_float)})
+_NOT_FLOAT = frozenset(name for name, dtype in ELEMENTS.items() if not dtype.is_float)
 
 
 @dataclass(frozen=True)
@@ -85,11 +86,11 @@ class Gradient:
         wrt = self._wrt(checked.program)
         cotangents = self._seeds(checked.program, {slot: arguments[slot] for slot in slots if slot in arguments})
         flat = front.flatten(checked.program)
-        with front.running("differentiation", self.primal.name):
+        with running("differentiation", self.primal.name):
             from tc import autodiff  # not needed by a warm start
 
             program = replace(autodiff.gradient(flat, wrt, cotangents), name=self.name)
-            front.verify(program)
+            verify(program)
         return replace(checked, program=program)
 
     def _wrt(self, program: Program) -> dict[str, Tensor | Var]:
@@ -146,7 +147,5 @@ def _integer_results(unit: front.Unit) -> set[str]:
         return set()
     syntax = unit.definition.syntax
     writes = [(t.name.id, s.op) for s in tree.walk(*syntax.body) if isinstance(s, tree.Assignment) for t in s.targets]
-    searched = {name for name, op in writes if op.startswith("arg")} - {
-        n for n, op in writes if not op.startswith("arg")
-    }
+    searched = {name for name, _ in writes} - {name for name, op in writes if not op.startswith("arg")}
     return {r.name for r in syntax.results if (r.type.element.id in _NOT_FLOAT if r.type else r.name in searched)}

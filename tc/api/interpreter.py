@@ -11,7 +11,7 @@ from tc.api.values import number
 from tc.diagnostics import BackendError
 from tc.ir.expr import Tensor, Var
 from tc.ir.program import Call, Loop, Program, writes
-from tc.pipeline.front import guarded
+from tc.pipeline.guards import guarded
 from tc.runtime.launch import Runner, converter
 from tc.runtime.places import HOST
 from tc.runtime.sizes import format_bytes, require_room
@@ -42,7 +42,7 @@ def _evaluating(program: Program) -> Iterator[None]:
 
 def _tensors(program: Program) -> Iterator[Tensor]:
     """Those of its loops and callees too."""
-    yield from (tensor for _, tensor in (*program.results, *program.updates))
+    yield from program.outputs
     pending, seen = list(program.body), {program}
     while pending:
         node = pending.pop()

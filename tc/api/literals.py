@@ -17,7 +17,8 @@ from tc.api.function import Function
 from tc.api.program import Program, standard_library
 from tc.api.values import OMITTED, Spec
 from tc.diagnostics import ArgumentError
-from tc.ir.dtypes import BF16, DType
+from tc.ir.dtypes import BF16, F32, DType
+from tc.ir.words import ELEMENTS
 from tc.options import Options
 from tc.runtime.places import HOST
 from tc.runtime.sizes import require_room
@@ -62,8 +63,7 @@ def number(text: str) -> bool | int | float | None:
 
 
 def _declared_type(element: str) -> np.dtype[Any]:
-    spellings = {"int", "byte", *(name for dtype in DType for name in (str(dtype), dtype.value))}
-    return Spec((), element if element in spellings else "float").dtype  # a type variable is float
+    return ELEMENTS.get(element, F32).numpy  # a type variable is float
 
 
 def _load(path: str) -> np.ndarray[Any, Any]:

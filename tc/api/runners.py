@@ -53,7 +53,7 @@ def build(found: Checked | Planned, binding: Binding, backend: Backend) -> Runne
         run = writes.copied_out(run, binding)
         if in_place and isinstance(found, Planned):
             direct = launcher(found.plan, execute, stage, binding.positions, first_output=count)
-            run = writes.written_directly(direct, run, binding, [b.zeroed for b in result_buffers(found.plan)])
+            run = writes.written_directly(direct, run, binding)
     if stage.device is not None:
         run = devices.on_device(run, stage, {array.place for array in binding.arrays.values()})
     return writes.protected(_reading(run, read) if read else run, binding)

@@ -10,6 +10,7 @@ from tc.api import notices
 from tc.ir.expr import Tensor, Var
 from tc.ir.program import Program
 from tc.pipeline import front, plans
+from tc.pipeline.guards import running, verify
 from tc.runtime import cache
 
 
@@ -52,7 +53,7 @@ class Training:
         flat = front.flatten(checked.program)
         names = [parameter.name for parameter in unit.parameters]
         wrt = [p for p in flat.parameters if isinstance(p, Tensor) and p.name in tracked]
-        with front.running("differentiation", unit.name):
+        with running("differentiation", unit.name):
             self._split = autodiff.Split(flat, wrt)
         self.constants = checked.constants
         self.arguments = [names.index(parameter.name) for parameter in flat.parameters]  # which the program takes
@@ -75,11 +76,11 @@ class Training:
         `afresh`, it takes nothing that the forward program made, so that differentiating it again misses no path.
         """
         if (seeded, afresh) not in self._halves:
-            with front.running("differentiation", self.forward.name):
+            with running("differentiation", self.forward.name):
                 program, inputs = self._split.backward(seeded, afresh)
             self._halves[seeded, afresh] = self._derived(f"backward{seeded}{afresh}", program), inputs
         return self._halves[seeded, afresh]
 
     def _derived(self, role: str, program: Program) -> Derived:
-        front.verify(program)
+        verify(program)
         return Derived(f"{self._key}.{role}", self._script, program)

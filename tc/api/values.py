@@ -14,11 +14,10 @@ import numpy as np
 
 from tc.diagnostics import MAX_RANK, ArgumentError
 from tc.ir.dtypes import BF16, DType
+from tc.ir.words import ELEMENTS
 from tc.pipeline.front import Unit
 from tc.pipeline.plans import Number, number_class
 from tc.runtime import libraries
-
-_TC_SPELLINGS = {"float": "float32", "int": "int32", "byte": "uint8"}  # NumPy reads these otherwise
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -43,9 +42,11 @@ class Spec:
 
 
 def _element_type(dtype: Any) -> DType:
-    name = _TC_SPELLINGS.get(str(dtype), str(dtype))
-    if dtype is not None and name == str(dtype):
-        with contextlib.suppress(TypeError, ValueError, SyntaxError):  # PyTorch's types, and "bfloat16", go by name
+    name = str(dtype)
+    if name in ELEMENTS:  # NumPy reads "float", "int" and "byte" otherwise
+        return ELEMENTS[name]
+    if dtype is not None:
+        with contextlib.suppress(TypeError, ValueError, SyntaxError):  # PyTorch's types go by name
             name = np.dtype(dtype).name
     return libraries.element_type(name, "Spec")
 

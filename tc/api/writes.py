@@ -63,22 +63,18 @@ def copied_out(fresh: Runner, binding: Binding) -> Runner:
     return run
 
 
-def written_directly(direct: Runner, copying: Runner, binding: Binding, zeroed: Sequence[bool]) -> Runner:
+def written_directly(direct: Runner, copying: Runner, binding: Binding) -> Runner:
     """Lets the kernels write to the outputs where they are dense, and no input is in the way."""
     count, arrays = len(binding.unit.parameters), binding.arrays
     outputs = [n for n in arrays if n >= count]
     if any(arrays[n].layout or not arrays[n].addressable or arrays[n].place != binding.home for n in outputs):
         return copying
     tests = [(a, b, overlap_test(arrays[a], arrays[b])) for a in outputs for b in arrays if b < count]
-    cleared = [n for n, flag in zip(outputs, zeroed) if flag]
-    assign = binding.home.assign
 
     def run(values: Sequence[Any], words: list[Any], unchecked: bool) -> list[Any]:
         for a, b, overlap in tests:
             if overlap(words[a], words[b]):
                 return copying(values, words, unchecked)
-        for n in cleared:
-            assign(values[n], 0)
         direct(values, words, unchecked)
         return list(values[count:])
 

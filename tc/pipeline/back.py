@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Mapping
 
 from tc import fuse
@@ -10,9 +9,9 @@ from tc.codegen import Dialect, assemble, c, cuda
 from tc.codegen.expressions import ExpressionPrinter
 from tc.codegen.names import Names
 from tc.ir.program import Layout, Program
-from tc.ir.verify import verify
 from tc.loops import HostLoop, Nest
 from tc.options import Cpu, Gpu, Options
+from tc.pipeline.guards import verify
 from tc.plan import Plan
 from tc.schedule import steps
 from tc.schedule.outline import outline
@@ -26,8 +25,7 @@ def _schedule(
     for transform in PASSES:
         if options.fuse or transform is not fuse.substitute:
             program = transform(program)
-        if os.environ.get("TC_VERIFY"):
-            verify(program)
+        verify(program)
     fused = fuse.group(program, lambda kernel: steps.accepts(kernel, target, options), options.fuse)
     return program, steps.schedule(fused, layouts, target, options)
 

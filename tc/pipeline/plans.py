@@ -13,6 +13,7 @@ from tc.ir.arguments import NumberArgument
 from tc.ir.program import Layout, Program
 from tc.options import Cpu, Gpu, Options
 from tc.pipeline import front
+from tc.pipeline.guards import running
 from tc.plan import Plan
 from tc.runtime import cache
 
@@ -78,7 +79,7 @@ def plan(unit: front.Unit, signature: Signature, target: Gpu | Cpu, options: Opt
         if not found.constants <= asked:
             return pickle.dumps(found.constants)
         flat = front.flatten(found.program)
-        with front.running("code generation", unit.name):
+        with running("code generation", unit.name):
             from tc.pipeline import back  # the larger half of the compiler, which a warm start does not import
 
             made = back.compile_plan(flat, signature.layouts, target, options)
@@ -94,7 +95,7 @@ def plan(unit: front.Unit, signature: Signature, target: Gpu | Cpu, options: Opt
 
 def describe_schedule(unit: front.Unit, signature: Signature, target: Gpu | Cpu, options: Options) -> str:
     flat = front.flatten(check(unit, signature).program)
-    with front.running("scheduling", unit.name):
+    with running("scheduling", unit.name):
         from tc.pipeline import back
 
         return back.describe_schedule(flat, signature.layouts, target, options)

@@ -58,8 +58,7 @@ def tune(
     display = Progress(unit.name, float(seconds), progress)
     copied = runners.unusable(binding, backend)
     signature = binding.signature(values, copied)
-    checked = plans.check(unit, signature)
-    notices.warn_once(checked.warnings, unit.script.warned)
+    checked = notices.check(unit, signature)
     default = Options(tf32=start.tf32, fast_math=start.fast_math)
     if start != default:
         plans.plan(unit, signature, backend.target, start)  # says why, if it is impossible

@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import Any
 
 from tc.diagnostics import BackendError, Error
-from tc.pipeline import front
+from tc.pipeline.guards import guarded
 from tc.tune.rig import Job, Rig
 
 START = "import sys; sys.path[:] = sys.argv[2:]; from tc.tune.worker import serve; serve(sys.argv[1])"
@@ -102,7 +102,7 @@ def serve(job_path: str) -> None:
     while True:
         method, args = requests.get()
         try:
-            with front.guarded("tuning", job.unit.name):
+            with guarded("tuning", job.unit.name):
                 answer = getattr(rig, method)(*args)
         except Error as error:
             answer = error

@@ -1,0 +1,42 @@
+"""What every pass runs under: one lock, a net for our own bugs, and the check of its work."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+from collections.abc import Iterator
+
+from tc import sema
+from tc.diagnostics import Error, InternalError
+from tc.ir.program import Program
+
+_lock = threading.RLock()  # isl is not thread-safe
+if hasattr(os, "register_at_fork"):  # a child must not inherit a compiler that stopped half way
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock._at_fork_reinit)  # type: ignore[attr-defined]
+
+
+@contextlib.contextmanager
+def guarded(stage: str, subject: str) -> Iterator[None]:
+    """Turns any exception that is not meant for the user into an `InternalError`."""
+    try:
+        yield
+    except (Error, sema.NeedsValue, MemoryError, Warning):
+        raise
+    except Exception as error:
+        cause = "\n".join([f"{type(error).__name__}: {error}", *getattr(error, "__notes__", ())])
+        raise InternalError(f"a bug in tc: {stage} failed on {subject}. Please report it.\n{cause}") from error
+
+
+@contextlib.contextmanager
+def running(stage: str, subject: str) -> Iterator[None]:
+    with _lock, guarded(stage, subject):
+        yield
+
+
+def verify(program: Program) -> None:
+    """Checks a pass's work, if `TC_VERIFY` is set."""
+    if os.environ.get("TC_VERIFY"):
+        from tc.ir import verify
+
+        verify.verify(program)

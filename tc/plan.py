@@ -9,6 +9,7 @@ from typing import Any, Literal
 FORMAT = 1
 STATUS = "__status"
 SCRATCH = "__scratch"
+OWN_BUFFERS = (STATUS, SCRATCH)  # no parameter or result may have their names
 
 Role = Literal["input", "inout", "output", "scratch"]
 
@@ -80,7 +81,7 @@ class Repeat:
 
 @dataclass(frozen=True)
 class BoundsCheck:
-    message: str  # its first `{value}` stands for the offending coordinate
+    message: tuple[str, str]  # the text on either side of the offending coordinate
     start: int  # what to add to the reported value to get that coordinate
 
 
@@ -123,7 +124,7 @@ class Plan:
         check = self.checks[(status >> 32) - 1]
         value = (status + (1 << 31)) % (1 << 32) - (1 << 31)
         clamped = " or beyond" if value in (-(1 << 31), (1 << 31) - 1) else ""
-        return check.message.replace("{value}", f"{value + check.start}{clamped}", 1)
+        return f"{value + check.start}{clamped}".join(check.message)
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -134,7 +135,7 @@ class Plan:
             "buffers": [_buffer_json(buffer) for buffer in self.buffers],
             "scalars": [_json(scalar) for scalar in self.scalars],
             "launches": [_launch_json(entry) for entry in self.launches],
-            "checks": [_json(check) for check in self.checks],
+            "checks": [{"message": "{value}".join(check.message), "start": check.start} for check in self.checks],
         }
 
 

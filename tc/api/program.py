@@ -55,6 +55,8 @@ def define(source: str, imports: Iterable[Program] = (), *, filename: str = "<st
     """Checks all that needs no shapes. The defs of `imports` can be called, the first program's first."""
     if not isinstance(source, str):
         raise ArgumentError(f"define takes TC source as a str, not {type(source).__name__}; tc.load reads a file")
+    if not isinstance(filename, str):
+        raise ArgumentError(f"filename is a str, not {type(filename).__name__}")
     programs = [imports] if isinstance(imports, Program) or not isinstance(imports, Iterable) else list(imports)
     if not all(isinstance(program, Program) for program in programs):
         raise ArgumentError("imports is a list of programs, as tc.define and tc.load return")
@@ -65,6 +67,8 @@ def define(source: str, imports: Iterable[Program] = (), *, filename: str = "<st
 
 def load(path: str | os.PathLike[str], imports: Iterable[Program] = ()) -> Program:
     """`define`, for the text of a file."""
+    if not isinstance(path, str | os.PathLike):
+        raise ArgumentError(f"load takes the path of a file, not {type(path).__name__}; tc.define takes source")
     return define(read_source(path), imports, filename=os.fspath(path))
 
 

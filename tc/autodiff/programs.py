@@ -12,6 +12,7 @@ from tc.autodiff.sweep import sweep
 from tc.ir import build, walk
 from tc.ir.expr import Check, Expr, Site, Tensor, Var
 from tc.ir.program import Loop, Map, Node, Program, Reduce, Statement, Update, reads, statements, writes
+from tc.plan import OWN_BUFFERS
 
 Parameter = Tensor | Var
 
@@ -150,7 +151,7 @@ def _is_costly(node: Node) -> bool:
 
 def _with_distinct_names(program: Program) -> Program:
     """Values that were inside a program may share a name, and parameters and results may not."""
-    taken = {parameter.name for parameter in program.parameters if isinstance(parameter, Var)}
+    taken = {*OWN_BUFFERS, *(parameter.name for parameter in program.parameters if isinstance(parameter, Var))}
 
     def claim(name: str) -> str:
         while name in taken:

@@ -234,10 +234,11 @@ class Site:
     axis: int
     start: int = 0  # the author's coordinate of element 0
 
-    def message(self, extent: int) -> str:
-        """Has `{value}` where the offending coordinate goes."""
-        covered = f"{self.start}:{self.start + extent}"
-        return self.origin.describe(f"subscript is {{value}}, but axis {self.axis} of {self.tensor} covers {covered}")
+    def message(self, extent: int) -> tuple[str, str]:
+        """The text before the offending coordinate, and the text after it."""
+        before = f"{self.origin.span}: subscript is "
+        covers = f", but axis {self.axis} of {self.tensor} covers {self.start}:{self.start + extent}"
+        return before, self.origin.describe(f"subscript is {covers}").removeprefix(before)
 
 
 @dataclass(frozen=True, eq=False)

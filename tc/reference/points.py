@@ -154,4 +154,4 @@ def _error(node: Expr, known: dict[Expr, Array], failed: Array, frame: Frame) ->
     assert isinstance(node, Check)
     value = int(np.broadcast_to(known[node.value], failed.shape)[failed][0])
     site = replace(node.site, origin=node.site.origin.called_from(*frame.calls))
-    return BoundsError(site.message(node.extent).replace("{value}", str(value + site.start), 1))
+    return BoundsError(str(value + site.start).join(site.message(node.extent)))

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 
 from tc.diagnostics import MAX_RANK, CompileError, Span
 from tc.ir.words import DISCARD, ELEMENTS
+from tc.plan import OWN_BUFFERS
 from tc.sema.wording import suggestion
 from tc.syntax import tree
 
@@ -72,6 +73,8 @@ class Names:
 
     def declare(self, name: str, kind: Kind, span: Span) -> None:
         self.check_free(name, kind, span)
+        if name in OWN_BUFFERS and kind in (Kind.PARAMETER, Kind.INOUT, Kind.RESULT):
+            raise CompileError.at(span, f"`{name}` is a buffer that tc adds, so it cannot be {kind.value}; rename it")
         self.kinds[name] = kind
 
     def check_free(self, name: str, kind: Kind, span: Span) -> None:

@@ -56,6 +56,37 @@ def test_any_name_can_be_a_def_or_a_parameter():
     assert (program["_script"](self=3.0, backend="reference"), program._x(2.0, backend="reference")) == (3, 2)
 
 
+@pytest.mark.parametrize("name", ["__status", "__scratch"])
+@pytest.mark.parametrize("header", ["(float NAME) -> (y)", "(inout float(N) NAME) -> (y)", "(float x) -> (y, NAME)"])
+def test_the_names_of_a_plans_own_buffers_are_refused(name, header):
+    with pytest.raises(tc.CompileError, match=f"`{name}` is a buffer that tc adds"):
+        tc.define(f"def f{header} {{ y = 1  NAME = 2 }}".replace("NAME", name))
+
+
+@pytest.mark.parametrize("name", ["__status", "__scratch"])
+def test_a_saved_temporary_can_have_the_name_of_a_plans_own_buffer(name):
+    import torch
+
+    source = "def f(float(N, N) A) -> (Y) { T(i, j) +=! A(i, k) * A(k, j)  Y(i, j) +=! sin(T(i, k)) * A(k, j) }"
+    ours, theirs = ((torch.arange(64.0).reshape(8, 8) / 64).requires_grad_() for _ in range(2))
+    tc.define(source.replace("T(", f"{name}(")).f(ours).sum().backward()
+    ((theirs @ theirs).sin() @ theirs).sum().backward()
+    torch.testing.assert_close(ours.grad, theirs.grad, atol=1e-4, rtol=1e-4)
+
+
+def test_a_file_name_stays_text_in_a_bounds_error(backend):
+    name = "subscript is {value}.tc"
+    with pytest.raises(tc.BoundsError, match=re.escape(name) + r":\d+:\d+: subscript is 9, but axis 0 of X covers 0:6"):
+        tc.define(SOURCE, filename=name).gather(X, np.int32([9]), backend=backend)
+
+
+def test_a_path_or_a_file_name_of_the_wrong_type_is_refused():
+    with pytest.raises(tc.ArgumentError, match="path of a file, not NoneType"):
+        tc.load(None)
+    with pytest.raises(tc.ArgumentError, match="filename is a str, not int"):
+        tc.define(SOURCE, filename=3)
+
+
 def test_results_come_bare_as_a_tuple_or_as_none(program, backend):
     assert_array_equal(program.axpy(X, X, backend=backend), 3 * X)
     low, high = program.extremes(X, backend=backend)

@@ -7,6 +7,7 @@ import threading
 import time
 import timeit
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -100,6 +101,24 @@ def test_the_code_of_a_dropped_signature_is_unloaded_and_comes_back(monkeypatch)
             return len({line.split()[-1] for line in maps if "/compiled/" in line})
 
     assert libraries_after([1, 2]) == libraries_after([3, 4, 1, 5])
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.filterwarnings("ignore:.*has been compiled")
+def test_memory_is_flat_over_1000_compiled_shapes():
+    rows = tc.define(ROWS).rows
+
+    def held_after(lengths):
+        for length in lengths:
+            assert rows(np.ones((1, length), np.float32), 1.0, backend="cpu") == length
+        return np.array([blocks(), len(Path("/proc/self/maps").read_text().splitlines())])
+
+    assert dispatch.MOST_RUNNERS < 500
+    full = held_after(range(1, 501))
+    more_blocks, more_mappings = held_after(range(501, 1001)) - full  # resident size wanders by megabytes either way
+    assert more_blocks < 500
+    assert more_mappings < 50
 
 
 def test_the_warning_names_a_constant_that_keeps_changing():

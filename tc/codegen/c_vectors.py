@@ -181,7 +181,7 @@ class VectorPrinter:
             return None
         stored = self.in_memory(e.array, e.offset)  # to gcc an unaligned vector is a type of its own
         loaded = self.convert(Code(f"({self.type_name(stored.dtype)}){stored.text}", UNARY, stored.dtype), dtype)
-        loaded = Code(f"({loaded.at(UNARY)} != 0)", ATOM, dtype) if e.dtype is BOOL else loaded
+        loaded = self._compare("ne", loaded, Code("0", ATOM, dtype)) if e.dtype is BOOL else loaded
         if masks:
             return Code(f"tc_all({masks[0]}) ? {loaded.text} : {self._by_lane(e, dtype).text}", TERNARY, dtype)
         return loaded
@@ -208,6 +208,7 @@ class VectorPrinter:
         return Code(f"({{ {' '.join(declarations)} {blended.text}; }})", ATOM, dtype)
 
     def _compare(self, name: str, a: Code, b: Code) -> Code:
+        """To gcc the result is a type of its own, which `?:` refuses to mix with ours, so it is always cast."""
         text, level, _ = infix(name, a, b)
         bits = I64 if a.dtype.bits == 64 else I32
         return self.convert(self._bits(Code(text, level, BOOL), bits), self.mask_type)

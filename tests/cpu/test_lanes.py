@@ -6,6 +6,7 @@ import pytest
 import scipy.special
 
 import tc
+from tc.ir.dtypes import DType
 
 EXACT = {"exp": np.exp, "log": np.log, "tanh": np.tanh, "erf": scipy.special.erf}
 EXACT |= {"expm1": np.expm1, "log1p": np.log1p, "sin": np.sin, "cos": np.cos}
@@ -86,3 +87,14 @@ def test_integers(name):
     assert_lanes_match_scalars(
         name, operators + others + casts, np.repeat(values, len(values))[1:], np.tile(values, len(values))[1:]
     )
+
+
+@pytest.mark.parametrize("working", ["float32", "float64"])
+def test_a_guarded_read_of_every_type(agrees, working):
+    types = [dtype.value for dtype in DType]
+    parameters = ", ".join(f"{name}(N) A{n}" for n, name in enumerate(types))
+    by_lane = " + ".join(f"(i > 0 ? T(A{n}(i - 1)) : 2)" for n in range(len(types)))
+    at_once = "(at > 0 ? A0(i) : X(i) > 0) ? 1 : 3"
+    source = f"def f<T>(T(N) X, int at, {parameters}) -> (Y) {{ Y(i) = {by_lane} + ({at_once}) where i in 0:N }}"
+    assert types[0] == "bool"
+    agrees(source, (67, working), 1, *((67, name) for name in types))

@@ -176,7 +176,9 @@ class _Phases:
         """Gives registers to tensors that share memory, and returns the store that must end the kernel."""
         emitter, kernel, first = self.emitter, self.kernel, tensors[0]
         subscripts = writer.subscripts if isinstance(writer, Update) else writer.axes
-        own = [1 if s in kernel.outer else n for s, n in zip(subscripts, first.shape)]
+        # An outer variable may also subscript an axis of another length, as in `T(i, i)`, all of which the point has.
+        dealt = [isinstance(s, Var) and s in kernel.outer and s.extent == n for s, n in zip(subscripts, first.shape)]
+        own = [1 if is_dealt else n for is_dealt, n in zip(dealt, first.shape)]
         size = math.prod(own)
         given = first in kernel.inputs
         stored = not kernel.stored.isdisjoint(tensors)
@@ -187,7 +189,7 @@ class _Phases:
         array = emitter.registers(first.name, first.dtype, size)
         if given or stored:
             home = emitter.memory.place(first)
-            offset = home.offset([self.point[s] if s in kernel.outer else build.const(0) for s in subscripts]).expr()
+            offset = home.offset([self.point[s] if d else build.const(0) for s, d in zip(subscripts, dealt)]).expr()
             if given:
                 emitter.assign(element(array), element(home.array, offset))
             spills = [Store(home.array, offset, element(array))] if stored else []

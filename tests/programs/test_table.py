@@ -36,3 +36,21 @@ def test_a_long_sum_does_not_drift(backend):
     x = np.full(1 << 20, 0.1, np.float32)
     (total,) = run(tc.define("def f(float(N) X) -> (s) { s +=! X(i) }").f, [x], backend)
     assert total == pytest.approx(x.sum(dtype=np.float64), rel=2e-5)  # one running total is 1% out
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("columns", [3, 5, 100])
+def test_a_loop_writes_the_diagonal_of_rows_that_it_carries(backend, columns):
+    source = """def f(double(2, N) X) -> (T) {
+        T = X
+        for t in 0:3 {
+            a(i) = T(i, t)
+            T(i, i) = T(i, i) + a(i) where i in 0:2
+        }
+    }"""
+    x = np.arange(1.0, 2 * columns + 1).reshape(2, columns)
+    wanted = x.copy()
+    for t in range(3):
+        wanted[[0, 1], [0, 1]] += wanted[:, t]
+    (rows,) = run(tc.define(source).f, [x], backend)
+    assert rows.tolist() == wanted.tolist()

@@ -50,7 +50,9 @@ class Share:
         return build.select(build.both(*self.guards), self.value, 0)
 
     def covers(self, shape: Sequence[int]) -> bool:
-        """Whether the subscripts are distinct axes that run over the whole of a tensor."""
+        """Whether the subscripts are distinct axes that run over the whole of a tensor, and no range can be empty."""
+        if any(build.sub(r.hi, r.lo).bounds[0] < 1 for r in self.ranges):
+            return False
         axes = {r.index for r in self.ranges if r.constant}
         long = [(s, n) for s, n in zip(self.subscripts, shape) if n != 1 or s.children]
         whole = all(isinstance(s, Var) and s in axes and s.extent == n for s, n in long)

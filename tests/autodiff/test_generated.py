@@ -23,7 +23,7 @@ def check(generated, backend):
         kit.assert_same(gradient(*arguments, backend=backend), values, 1e-9)
 
 
-@pytest.mark.parametrize(("backend", "count"), [("reference", 15), ("cpu", 3)])
+@pytest.mark.parametrize(("backend", "count"), [("reference", 15), ("cpu", 3), ("simulator", 3)])
 def test_generated_gradients(backend, count):
     @seed(SEED)
     @settings(

@@ -129,3 +129,20 @@ def test_half_gradients_are_half_and_sum_in_float():
 def test_the_gradient_of_a_call_that_leaves_a_tensor_fails_too(source, bad, backend):
     with pytest.raises(tc.BoundsError):
         kit.function(source).grad()(*kit.randoms(source), bad, np.ones(2), backend=backend)
+
+
+@pytest.mark.parametrize("backend", ["reference", "cpu", "simulator"])
+@pytest.mark.parametrize(("end", "n"), [("0", 0), ("n", 0), ("n", 1), ("min(n, 1)", 0), ("min(n, 1)", 1)])
+def test_a_write_that_may_be_empty_erases_only_what_it_reaches(backend, end, n):
+    source = f"def f(double(2, 1) X, int n) -> (O) {{ O = X  O(j, i) = 5 where j in 0:2, i in 0:{end} }}"
+    assert gradient(source, [[1], [2]], n, backend=backend).tolist() == [[1 - n]] * 2
+
+
+@pytest.mark.parametrize("backend", ["cpu", "simulator"])
+def test_a_loop_that_reads_the_diagonal_of_its_rows(backend):
+    source = """def f(double(2, 5) X, int n) -> (T) {
+        T = X
+        for t in 0:6 { T(i, n) = sin(T(i, i)) + tanh(T(i, min(t, 4))) where i in 0:2 }
+    }"""
+    gradient, arguments, values = kit.check(kit.function(source), [*kit.randoms(source), 3])
+    kit.assert_same(gradient(*arguments, backend=backend), values)

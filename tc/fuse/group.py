@@ -93,14 +93,19 @@ class _Grouping:
             inputs = reads(step)
             after = [made.get(t, -1) for t in inputs] + [last_read.get(t, -1) for t in graph.consumed(step)]
             earliest = max(after, default=-1)
-            position = None if isinstance(step, Loop) else self._join(groups, earliest, step)
+            if isinstance(step, Loop):
+                groups.append(self._loop_group(groups, step))
+                # The groups that the loop took in are gone, and what they made and read is now at its position.
+                for member in groups[-1].steps:
+                    made.update(dict.fromkeys(writes(member), len(groups) - 1))
+                    last_read.update(dict.fromkeys(reads(member), len(groups) - 1))
+                continue
+            position = self._join(groups, earliest, step)
             if position is None:
-                own = self._loop_group(groups, step) if isinstance(step, Loop) else _Group([step])
-                groups.append(own)
-                position = len(groups) - 1
-            for member in groups[position].steps if isinstance(step, Loop) else [step]:
-                made.update(dict.fromkeys(writes(member), position))
-                last_read.update({t: max(position, last_read.get(t, -1)) for t in reads(member)})
+                position = len(groups)
+                groups.append(_Group([step]))
+            made[step.target] = position
+            last_read.update({t: max(position, last_read.get(t, -1)) for t in inputs})
         return groups
 
     def _join(self, groups: list[_Group], earliest: int, statement: Statement) -> int | None:

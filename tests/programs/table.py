@@ -64,6 +64,12 @@ def prefixes(x, lengths):
     return sums, np.array([row[:n].sum() for row, n in zip(x, lengths)]), np.tril(x)
 
 
+def halved_and_added(x, t):
+    results = 2 * x + 5.25 * t, 0.375 * t
+    t[0] = 1
+    return results
+
+
 def exchanged(a, b):
     a[...], b[...] = b.T + 1, a.T.copy()
     return ()
@@ -256,6 +262,16 @@ CASES = {
         }""",
         [floats(3, 3), floats(3, 3)],
         exchanged,
+    ),
+    "update_after_a_loop_that_took_in_its_readers": Case(
+        """def f(float(N) X, inout float(N) T) -> (A, B) {
+            A(i) = 2 * X(i)
+            B(i) = 3 * T(i)
+            for t in 0:3 { A(i) = A(i) + B(i)  B(i) = B(i) / 2 }
+            T(0) = 1
+        }""",
+        [floats(5), floats(5)],
+        halved_and_added,
     ),
     "names_that_hide_built_ins": Case(
         """def clip(float x) -> (y) { y = max(min(x, 1), -1) + y1(2.0) * 0 }

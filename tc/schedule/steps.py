@@ -15,7 +15,7 @@ from tc.loops import HostLoop, Nest
 from tc.options import Cpu, Gpu, Options
 from tc.schedule import cpu, matrix
 from tc.schedule.context import Context
-from tc.schedule.gpu import basic, merging
+from tc.schedule.gpu import basic, grids, merging
 from tc.schedule.memory import Memory
 
 
@@ -48,7 +48,7 @@ def _region(
             if nests[0].thread.extent == previous.thread.extent:
                 steps[-1] = merging.merge(previous, nests.pop(0))
         steps += nests
-    return steps
+    return [grids.launchable(step) for step in steps] if isinstance(target, Gpu) else steps
 
 
 def _lowered(kernel: Kernel, target: Gpu | Cpu, options: Options, memory: Memory) -> Iterator[Nest]:

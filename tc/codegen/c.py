@@ -7,7 +7,7 @@ import platform
 from tc.codegen.c_lanes import Lanes
 from tc.codegen.c_scalars import ScalarPrinter
 from tc.codegen.c_vectors import Mask, VectorPrinter
-from tc.codegen.expressions import ATOM, C_TYPES, STATUS_NAME, UNARY, Code, machine_type
+from tc.codegen.expressions import ATOM, C_TYPES, STATUS_NAME, UNARY, Code, element_type, machine_type
 from tc.codegen.function import FunctionPrinter
 from tc.ir import build
 from tc.ir.dtypes import BOOL
@@ -53,7 +53,7 @@ class CPrinter(FunctionPrinter):
         signature, printer = self.signature, self.expressions
         parameters: dict[str, str] = {}
         for array, written in signature.arrays.items():
-            declaration = f"{'' if written else 'const '}{C_TYPES[array.dtype]}* restrict {printer.array(array)}"
+            declaration = f"{'' if written else 'const '}{element_type(array)}* restrict {printer.array(array)}"
             parameters[declaration] = f"tc_arguments[{len(parameters)}].pointer"
         for scalar in signature.scalars:
             value = f"tc_arguments[{len(parameters)}].{'real' if scalar.dtype.is_float else 'integer'}"
@@ -79,7 +79,7 @@ class CPrinter(FunctionPrinter):
             case _ if self._vectors and self._varies(self._vectors, instruction):
                 self._vector_instruction(self._vectors, instruction)
             case Declare(array) if array.space == "shared":
-                pointer, start = f"{C_TYPES[array.dtype]}*", self.allocate_shared(array)
+                pointer, start = f"{element_type(array)}*", self.allocate_shared(array)
                 self.line(f"{pointer} const {printer.array(array)} = ({pointer})(tc_memory + {start});")
             case Store(array, offset, value) if printer.lanes and array in printer.lanes.varying:
                 place = f"{printer.element(array, offset)}[{printer.text(printer.lanes.lane)}]"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from tc.codegen.c_lanes import Lanes
-from tc.codegen.expressions import ATOM, Code, ExpressionPrinter
+from tc.codegen.expressions import ATOM, Code, ExpressionPrinter, machine_type
 from tc.ir.dtypes import BOOL, F32, F64, DType
 from tc.ir.expr import Const, Expr, Op
 from tc.loops import Element
@@ -41,8 +41,10 @@ class ScalarPrinter(ExpressionPrinter):
     def code(self, e: Expr) -> Code:
         if product := as_product(e):
             return self.code(product)
-        code, lanes = super().code(e), self.lanes
+        lanes = self.lanes
         if lanes is None or e is lanes.lane or (e.array if isinstance(e, Element) else e) not in lanes.varying:
-            return code
+            return super().code(e)
+        dtype = machine_type(e.dtype, e.bounds)
+        code = Code(self.element(e.array, e.offset), ATOM, dtype) if isinstance(e, Element) else super().code(e)
         text = f"{code.text}[{self.text(lanes.lane)}]"
         return Code(f"({text} != 0)" if e.dtype is BOOL else text, ATOM, code.dtype)

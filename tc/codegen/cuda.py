@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tc.codegen.expressions import ATOM, C_TYPES, STATUS_NAME, Code, ExpressionPrinter
+from tc.codegen.expressions import ATOM, C_TYPES, STATUS_NAME, Code, ExpressionPrinter, element_type
 from tc.codegen.function import FunctionPrinter
 from tc.ir.dtypes import I32
 from tc.ir.expr import Expr, Op, Var
@@ -50,7 +50,7 @@ class CudaPrinter(FunctionPrinter):
     def _parameters(self) -> list[str]:
         signature, printer = self.signature, self.expressions
         parameters = [
-            f"{'' if written else 'const '}{C_TYPES[array.dtype]}* __restrict__ {printer.array(array)}"
+            f"{'' if written else 'const '}{element_type(array)}* __restrict__ {printer.array(array)}"
             for array, written in signature.arrays.items()
         ]
         parameters += [f"const __grid_constant__ tc_tensor_map {printer.text(d)[1:]}" for d in signature.descriptors]
@@ -66,7 +66,7 @@ class CudaPrinter(FunctionPrinter):
             case Barrier():
                 self.line("__syncthreads();")
             case Declare(array) if array.space == "shared":
-                pointer, offset = f"{C_TYPES[array.dtype]}*", self.allocate_shared(array)
+                pointer, offset = f"{element_type(array)}*", self.allocate_shared(array)
                 self.line(f"{pointer} const {printer.array(array)} = ({pointer})(tc_shared_memory() + {offset});")
             case Copy(target, target_offset, source, source_offset, count):
                 to, of = Address(target, target_offset, True), Address(source, source_offset, False)

@@ -69,6 +69,19 @@ def machine_type(dtype: DType, *bounds: tuple[int, int]) -> DType:
     return I32 if small else dtype
 
 
+def _is_variable(array: Array) -> bool:
+    return array.space == "register" and array.size == 1
+
+
+def _holds_bytes(array: Array) -> bool:
+    """Any byte but 0 in an array is true, whereas a compiler may assume that a `bool` is 0 or 1."""
+    return array.dtype is BOOL and not _is_variable(array)
+
+
+def element_type(array: Array) -> str:
+    return C_TYPES[U8 if _holds_bytes(array) else array.dtype]
+
+
 def _call(name: str, dtype: DType, *args: Code) -> Code:
     return Code(f"{name}({', '.join(arg.text for arg in args)})", ATOM, dtype)
 
@@ -117,8 +130,7 @@ class ExpressionPrinter:
         return self.names.of(array, array.name)
 
     def element(self, array: Array, offset: Expr) -> str:
-        scalar = array.space == "register" and array.size == 1
-        return self.array(array) if scalar else f"{self.array(array)}[{self.text(offset)}]"
+        return self.array(array) if _is_variable(array) else f"{self.array(array)}[{self.text(offset)}]"
 
     def math_function(self, name: str, dtype: DType) -> str:
         return f"{name}f" if dtype is F32 else name
@@ -131,7 +143,8 @@ class ExpressionPrinter:
             case Var(name):
                 return Code(self.names.of(e, name), ATOM, self.held.get(e, dtype))
             case Element(array, offset):
-                return Code(self.element(array, offset), ATOM, dtype)
+                stored = Code(self.element(array, offset), ATOM, dtype)
+                return infix("ne", stored, constant(0, I32)) if _holds_bytes(array) else stored
             case Address(array, offset):
                 return Code(f"&{self.element(array, offset)}", UNARY, dtype)
             case Descriptor(array):

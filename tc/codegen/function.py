@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 
-from tc.codegen.expressions import C_TYPES, SUM, ExpressionPrinter, machine_type
+from tc.codegen.expressions import C_TYPES, SUM, ExpressionPrinter, element_type, machine_type
 from tc.codegen.names import Names
 from tc.ir.expr import Check
 from tc.loops import (
@@ -76,10 +76,10 @@ class FunctionPrinter(ABC):
                 dtype = machine_type(var.dtype, var.bounds)
                 self.line(f"const {C_TYPES[dtype]} {printer.text(var)} = {printer.typed(value, dtype).text};")
             case Declare(array) if array.size == 1:
-                self.line(f"{C_TYPES[array.dtype]} {printer.array(array)};")
+                self.line(f"{element_type(array)} {printer.array(array)};")
             case Declare(array):
                 aligned = f"__attribute__((aligned({array.alignment})))"
-                self.line(f"{C_TYPES[array.dtype]} {printer.array(array)}[{array.size}] {aligned};")
+                self.line(f"{element_type(array)} {printer.array(array)}[{array.size}] {aligned};")
             case Store(array, offset, value, None):
                 self.line(f"{printer.element(array, offset)} = {printer.text(value)};")
             case Invoke(primitive, args):

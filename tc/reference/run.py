@@ -33,7 +33,7 @@ def evaluate(program: Program, values: Values) -> tuple[Array, ...]:
     for (parameter, _), final in zip(program.updates, finals):
         given = values[parameter.name]
         assert isinstance(given, np.ndarray)
-        given[...] = final
+        np.copyto(given, final, where=given != final if final.dtype == bool else True)  # true may stay 255
     return results
 
 
@@ -52,7 +52,8 @@ def _entry(program: Program, given: Values) -> Frame:
         value = given[parameter.name]
         if isinstance(value, int | float):
             value = build.const(value, parameter.dtype).value
-        frame.values[parameter] = np.asarray(value, parameter.dtype.numpy)[np.newaxis]
+        batch = np.asarray(value, parameter.dtype.numpy)[np.newaxis]
+        frame.values[parameter] = batch.view(np.uint8) != 0 if batch.dtype == bool else batch
     return frame
 
 

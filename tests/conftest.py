@@ -17,6 +17,12 @@ def pytest_configure(config):
         config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
 
 
+@pytest.fixture(params=["simulator", pytest.param("cuda", marks=pytest.mark.gpu)])
+def gpu_backend(request):
+    """Each back end that runs the emitted CUDA."""
+    return request.param
+
+
 def has_gpu():
     # Asked in another process, because CUDA, once initialised, does not survive the tests that fork.
     probe = "import ctypes; assert ctypes.CDLL('libcuda.so.1').cuInit(0) == 0; import cupy; cupy.zeros(1)"

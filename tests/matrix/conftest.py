@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 
 import tc
+from tc.runtime import cuda
 
 TYPES = {"float": np.float32, "double": np.float64, "half": np.float16, "bfloat16": ml_dtypes.bfloat16}
 TOLERANCES = {"float32": 3e-5, "float64": 1e-12, "float16": 4e-3, "bfloat16": 3e-2}
@@ -22,12 +23,14 @@ def draw():
 
 
 @pytest.fixture
-def agree():
-    """Checks the def `f` in the simulator against the reference, and returns the executable."""
+def agree(gpu_backend):
+    """Checks the def `f` against the reference, and returns the executable."""
 
-    def check(source, *args, arch="sm_90", tolerance=None, **options):
+    def check(source, *args, arch=None, tolerance=None, **options):
+        if arch and gpu_backend == "cuda" and arch != cuda.target(None).arch:
+            pytest.skip(f"needs {arch}")
         f = tc.define(source).f
-        executable = f.compile(*args, backend="simulator", arch=arch, options=tc.Options(**options))
+        executable = f.compile(*args, backend=gpu_backend, arch=arch, options=tc.Options(**options))
         results, expected = executable(*args), f(*args, backend="reference")
         for got, want in zip(*(r if isinstance(r, tuple) else (r,) for r in (results, expected)), strict=True):
             assert got.dtype == want.dtype

@@ -1,4 +1,4 @@
-"""Attention, contractions with a reducing epilogue, and chains of small reductions, in the simulator."""
+"""Attention, contractions with a reducing epilogue, and chains of small reductions: simulated, and on a GPU."""
 
 import random
 
@@ -75,12 +75,12 @@ def test_random_chains_agree_with_the_reference(seed, draw, agree):
     agree(source, *(draw(*argument) for argument in arguments), **options)
 
 
-def test_masked_tiles_are_never_read(draw):
+def test_masked_tiles_are_never_read(draw, gpu_backend):
     q, k, v = operands(draw, "half", 32, 200, 16, 16)
     f = tc.define(attention(f"u < length ? {SCALED} : -inf", ", int length")).f
     want = f(q, k, v, 50, backend="reference")
     v[:, 64:] = np.nan
-    got = f(q, k, v, 50, backend="simulator", options=tc.Options(tile=(32, 32, 16)))
+    got = f(q, k, v, 50, backend=gpu_backend, options=tc.Options(tile=(32, 32, 16)))
     np.testing.assert_allclose(got, want, atol=4e-3, equal_nan=False)
 
 
@@ -139,7 +139,7 @@ def test_a_block_owns_its_rows_of_a_small_perceptron(rows, draw, agree):
     assert is_one_kernel(agree(source, *args), "a block owns")
 
 
-def test_a_decoding_step_reads_its_cache_only_up_to_the_position(draw):
+def test_a_decoding_step_reads_its_cache_only_up_to_the_position(draw, gpu_backend):
     f = tc.define("""def f(float(H,D) q, float(H,L,D) K, float(H,L,D) V, int position) -> (O) {
         S(h,u) +=! q(h,d) * K(h,u,d)
         top(h) max=! S(h,u) where u in 0:position + 1
@@ -147,7 +147,7 @@ def test_a_decoding_step_reads_its_cache_only_up_to_the_position(draw):
         O(h,d) +=! exp(S(h,u) - top(h)) / total(h) * V(h,u,d) where u in 0:position + 1
     }""").f
     q, k, v = draw("float", 3, 16), draw("float", 3, 300, 16), draw("float", 3, 300, 16)
-    executable = f.compile(q, k, v, 0, backend="simulator")
+    executable = f.compile(q, k, v, 0, backend=gpu_backend)
     assert len(executable.plan["launches"]) == 1
     for position in (299, 70, 0, -1):
         k[:, position + 1 :] = v[:, position + 1 :] = np.nan
@@ -158,10 +158,10 @@ def test_a_decoding_step_reads_its_cache_only_up_to_the_position(draw):
 
 
 @pytest.mark.parametrize("element", ["float", "half"])
-def test_a_masked_decoding_step_stops_at_the_position_too(element, draw):
+def test_a_masked_decoding_step_stops_at_the_position_too(element, draw, gpu_backend):
     f = tc.define(attention(f"u <= position + t ? {SCALED} : -inf", ", int position")).f
     q, k, v = operands(draw, element, 2, 256, 64, 24, 4, 2)
-    executable = f.compile(q, k, v, 0, backend="simulator")
+    executable = f.compile(q, k, v, 0, backend=gpu_backend)
     assert is_one_kernel(executable, "a block owns")
     wanted = {position: f(q, k, v, position, backend="reference") for position in (999, 130, 0, -1)}
     for position, want in wanted.items():
@@ -170,12 +170,12 @@ def test_a_masked_decoding_step_stops_at_the_position_too(element, draw):
 
 
 @pytest.mark.parametrize("size", [1, 30000])
-def test_sixteen_bit_attention_takes_very_large_scores(size, draw):
+def test_sixteen_bit_attention_takes_very_large_scores(size, draw, gpu_backend):
     q, k, v = operands(draw, "bfloat16", 16, 80, 16, 16)
     q, k = (x * np.asarray(size, x.dtype) for x in (q, k))
     bias = np.where(np.arange(80) < 48, np.finfo(np.float32).min, 0).astype(np.float32)
     f = tc.define(attention("S(h,t,u) / sqrt(D) + bias(u)", ", float(U) bias")).f
-    got = f(q, k, v, bias, backend="simulator", options=tc.Options(tile=(16, 16, 16)))
+    got = f(q, k, v, bias, backend=gpu_backend, options=tc.Options(tile=(16, 16, 16)))
     want = f(*(x.astype(np.float32) for x in (q, k, v)), bias, backend="reference")
     np.testing.assert_allclose(got.astype(np.float32), want, atol=3e-2, equal_nan=False)
 

@@ -1,4 +1,4 @@
-"""Contractions through the tiled mapping, in the simulator."""
+"""Contractions through the tiled mapping, in the simulator and on a GPU."""
 
 import random
 
@@ -124,13 +124,13 @@ def test_siblings_share_a_kernel(draw, agree):
     assert len(executable.plan["launches"]) == 1
 
 
-def test_a_sum_of_several_products_updates_in_place(draw):
+def test_a_sum_of_several_products_updates_in_place(draw, gpu_backend):
     f = tc.define("""def f(inout float(F,L) O, float(C,L) X, float(F,C,2) W) -> () {
         O(f,t) += X(k,t) * W(f,k,1) - (t >= 3 ? X(k,t - 3) * W(f,k,0) : 0) where t in 0:L
     }""").f
     got, x, w = draw("float", 12, 50), draw("float", 10, 50), draw("float", 12, 10, 2)
     want = got.copy()
-    f(got, x, w, backend="simulator")
+    f(got, x, w, backend=gpu_backend)
     f(want, x, w, backend="reference")
     np.testing.assert_allclose(got, want, rtol=1e-5, atol=1e-5)
 

@@ -144,27 +144,26 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("backend", ["simulator", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("name", CASES)
-def test_mapping(name, backend):
+def test_mapping(name, gpu_backend):
     source, arguments, mapping = CASES[name]
     function, args = last_def(source), arguments()
     assert re.search(mapping, for_gpu(function, args).source)
-    assert_agrees(function, args, backend)
+    assert_agrees(function, args, gpu_backend)
 
 
 @pytest.mark.parametrize("options", [tc.Options(threads=32, unroll=3, split=5), tc.Options(threads=1024, vector=2)])
 @pytest.mark.parametrize("name", ["map across odd rows", "transpose", "odd rows", "columns", "argmax with ties"])
-def test_options_change_the_kernel_and_not_the_result(name, options):
+def test_options_change_the_kernel_and_not_the_result(name, options, gpu_backend):
     source, arguments, _ = CASES[name]
     function, args = last_def(source), arguments()
     assert for_gpu(function, args, options=options).source != for_gpu(function, args).source
-    assert_agrees(function, args, "simulator", options)
+    assert_agrees(function, args, gpu_backend, options)
 
 
-def test_a_long_sum_does_not_drift_even_in_few_threads():
+def test_a_long_sum_does_not_drift_even_in_few_threads(gpu_backend):
     x = np.full((1, 3_000_000), 0.1, np.float32)
-    total = last_def(ROW_SUM)(x, backend="simulator", options=tc.Options(threads=32, split=1))
+    total = last_def(ROW_SUM)(x, backend=gpu_backend, options=tc.Options(threads=32, split=1))
     np.testing.assert_allclose(total, 300_000, rtol=2e-5)
 
 
@@ -177,10 +176,10 @@ def test_addresses_have_64_bits_only_where_they_must():
     assert "long long" in kernel(2**20)
 
 
-def test_narrow_products_are_not_repacked():
+def test_narrow_products_are_not_repacked(gpu_backend):
     function = last_def("def f(int8(M, K) A, int8(K) x) -> (y) { y(m) +=! A(m, k) * x(k) + 77 * A(m, k) }")
     args = [random(3, 9, dtype="int8", below=128) * np.int8(-1), random(9, dtype="int8", below=128)]
-    assert_agrees(function, args, "simulator")
+    assert_agrees(function, args, gpu_backend)
     if not nvrtc.available():
         pytest.skip("NVRTC is not installed")
     assert "dp2a" not in for_gpu(function, args).ptx

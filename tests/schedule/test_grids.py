@@ -34,9 +34,9 @@ def test_every_grid_can_be_launched(name):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_slices_do_the_work_of_each_block_once(name, monkeypatch):
+def test_slices_do_the_work_of_each_block_once(name, monkeypatch, gpu_backend):
     monkeypatch.setattr(grids, "MOST_BLOCKS", 4)
     source, _, shapes = CASES[name]
     function, args = last_def(source), [random(*shape) for shape in shapes]
-    assert "slices" in function.compile(*args, backend="simulator").source
-    assert_agrees(function, args, "simulator")
+    assert "slices" in function.compile(*args, backend=gpu_backend).source
+    assert_agrees(function, args, gpu_backend)

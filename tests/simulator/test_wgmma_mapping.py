@@ -1,14 +1,13 @@
 """Contractions under `Options(wgmma=True)`: which path each takes, and that its values are exact."""
 
 import random
-from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import tc
 from tc.ir.dtypes import BF16, F16
-from tc.runtime import nvrtc
+from tc.runtime import cuda, nvrtc
 
 WGMMA = tc.Options(wgmma=True)
 TMA, BOTH, COPIES, FALLBACK = "by TMA in", "by TMA and cp.async in", "by cp.async in", "mma.sync"
@@ -26,19 +25,26 @@ def small_integers(shapes, dtype=F16, seed=0):
     return [rng.integers(-2, 3, shape).astype(dtype.numpy) if isinstance(shape, tuple) else shape for shape in shapes]
 
 
-def check(source, arguments, path, options=WGMMA, tolerance=0, backend="simulator"):
-    f = tc.define(source).f
-    executable = f.compile(*arguments, backend=backend, options=options)
-    assert path in executable.explain()
-    got, expected = executable(*arguments), f(*arguments, backend="reference")
-    np.testing.assert_allclose(got.astype(float), expected.astype(float), rtol=tolerance, atol=tolerance)
-    return executable
+@pytest.fixture
+def check(gpu_backend):
+    if gpu_backend == "cuda" and cuda.target(None).arch != "sm_90":
+        pytest.skip("needs sm_90")
+
+    def run(source, arguments, path, options=WGMMA, tolerance=0):
+        f = tc.define(source).f
+        executable = f.compile(*arguments, backend=gpu_backend, options=options)
+        assert path in executable.explain()
+        got, expected = executable(*arguments), f(*arguments, backend="reference")
+        np.testing.assert_allclose(got.astype(float), expected.astype(float), rtol=tolerance, atol=tolerance)
+        return executable
+
+    return run
 
 
 @pytest.mark.parametrize("dtype", [F16, BF16])
 @pytest.mark.parametrize("left", ["m,k", "k,m"])
 @pytest.mark.parametrize("right", ["n,k", "k,n"])
-def test_either_major_order_with_ragged_tiles(left, right, dtype):
+def test_either_major_order_with_ragged_tiles(left, right, dtype, check):
     sizes = {"m": 136, "n": 200, "k": 328}
     heads = [f"T({axes.upper()}) {name}" for name, axes in (("A", left), ("B", right))]
     source = f"def f<T>({', '.join(heads)}) -> (O) {{ O(m,n) +=! A({left}) * B({right}) }}"
@@ -48,7 +54,7 @@ def test_either_major_order_with_ragged_tiles(left, right, dtype):
 
 
 @pytest.mark.parametrize("stages, split", [(1, 1), (2, 1), (3, 2), (5, 1), (None, 4)])
-def test_stages_and_splits(stages, split):
+def test_stages_and_splits(stages, split, check):
     options = tc.Options(wgmma=True, stages=stages, split=split)
     check(LINEAR, small_integers([(70, 456), (72, 456)]), TMA, options)
     check(CONVOLUTION, small_integers([(1, 9, 8, 48), (40, 3, 3, 48)]), BOTH, options)
@@ -95,12 +101,12 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_each_operand_takes_the_best_path_that_it_can(name):
+def test_each_operand_takes_the_best_path_that_it_can(name, check):
     source, shapes, path = CASES[name]
     check(source, small_integers(shapes), path)
 
 
-def test_views():
+def test_views(check):
     a, b = small_integers([(140, 144), (80, 136)])
     check(LINEAR, [a[::2, 8:], b], TMA)
     check(LINEAR, [a[::-1, 8:], b], BOTH)
@@ -133,7 +139,7 @@ def random_product(seed):
 
 
 @pytest.mark.parametrize("seed", [*range(8), *(pytest.param(n, marks=pytest.mark.slow) for n in range(8, 100))])
-def test_random_layouts(seed):
+def test_random_layouts(seed, check):
     source, arguments, options = random_product(seed)
     check(source, arguments, "by wgmma", options)
 
@@ -153,7 +159,7 @@ ATTENTION = """def f<T>(T(H,L,D) Q, T(H,U,D) K, T(H,{values}) V) -> (O) {{
         (F16, 130, 70, 67, 35, "u,e", {"stages": 1}),
     ],
 )
-def test_attention(dtype, queries, keys, depth, width, at, settings):
+def test_attention(dtype, queries, keys, depth, width, at, settings, check):
     shapes = (2, queries, depth), (2, keys, depth), (2, keys, width) if at == "u,e" else (2, width, keys)
     arguments = [np.random.default_rng(n).normal(size=shape).astype(dtype.numpy) for n, shape in enumerate(shapes)]
     options, source = tc.Options(wgmma=True, **settings), ATTENTION.format(values=at.upper(), at=at)
@@ -180,11 +186,3 @@ def test_a_block_starts_with_the_registers_that_its_warpgroups_trade(source, sha
     (cubin,) = nvrtc.cubins(executable._plan()).values()
     assert "tc_grow_registers<2" in executable.source
     assert (cubin.usage.registers, cubin.usage.spill_bytes) == (168, 0)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("seed", range(24))
-def test_random_layouts_on_a_gpu(seed):
-    """Only a Hopper takes the path; any other GPU must fall back."""
-    source, arguments, options = random_product(seed)
-    check(source, arguments, "contraction", replace(options, tile=None), backend="cuda")

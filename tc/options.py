@@ -12,7 +12,7 @@ from tc.diagnostics import ArgumentError
 class Options:
     """`None` leaves a choice to the compiler. A setting applies to the kernels that it makes sense for."""
 
-    tf32: bool = False  # float contractions may round their operands to 10 bits, to use the matrix units
+    tf32: bool = False  # float contractions may round their operands to 10 bits, to use the tensor cores
     fast_math: bool = False  # approximate division and transcendental functions
     wgmma: bool = False  # the Hopper matrix path
     fuse: bool = True

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
 
+from tc.analysis import contraction
 from tc.autodiff import reducers
 from tc.autodiff.adjoint import Adjoint, Writer
 from tc.autodiff.chain import Chain, Guarded
 from tc.autodiff.flow import smooth_operands
 from tc.autodiff.shares import Share
 from tc.diagnostics import Origin
-from tc.ir import build, contraction, walk
+from tc.ir import build, walk
 from tc.ir.expr import Const, Expr, Load, Op, Tensor, axes_for
 from tc.ir.program import Map, Range, Reduce, Statement, Update, domain
 
@@ -33,7 +34,7 @@ class Region:
 
 def pull_back(region: Region, statement: Statement) -> None:
     adjoint, dtype = region.adjoints.pop(statement.target), statement.target.dtype
-    # Rounding a 16-bit tensor's gradient to 16 bits lets the products that it enters use the matrix units.
+    # Rounding a 16-bit tensor's gradient to 16 bits lets the products that it enters use the tensor cores.
     gradient = adjoint.total(dtype.wide if region.in_loop and isinstance(statement, Update) else dtype, region.in_loop)
     step = _Step(region, statement, gradient, adjoint.dense)
     match statement:

@@ -4,10 +4,19 @@ Fusion knows no device. It asks `accepts` before it makes a kernel that only a s
 """
 
 from tc.fuse.group import Accepts, group
-from tc.fuse.in_place import make_in_place, pin
+from tc.fuse.in_place import alias_outputs, make_in_place
+from tc.fuse.inline_producers import inline_producers
 from tc.fuse.reshapes import align_reshapes
 from tc.fuse.scatters import spread_scatters
-from tc.fuse.substitute import substitute
-from tc.fuse.tidy import tidy
+from tc.fuse.simplify import simplify
 
-__all__ = ["Accepts", "align_reshapes", "group", "make_in_place", "pin", "spread_scatters", "substitute", "tidy"]
+__all__ = [
+    "Accepts",
+    "alias_outputs",
+    "align_reshapes",
+    "group",
+    "inline_producers",
+    "make_in_place",
+    "simplify",
+    "spread_scatters",
+]

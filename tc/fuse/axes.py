@@ -3,22 +3,15 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
 from tc.ir import walk
 from tc.ir.expr import Expr, Tensor, Var, axis
 from tc.ir.kernel import Kernel
-from tc.ir.program import Loop, Node, Range, Statement, Step, Update, statements, steps
+from tc.ir.program import Loop, Range, Statement, Step, Update, loops, statements, steps
 
 Siblings = Sequence[tuple[Statement, Statement]]  # of one shape, and to be run in step though neither reads the other
-
-
-def _loops(body: Iterable[Node]) -> Iterator[Loop]:
-    for step in body:
-        if isinstance(step, Loop):
-            yield step
-            yield from _loops(step.body)
 
 
 class _Ties:
@@ -51,15 +44,15 @@ class _Ties:
 
 def shared_axes(phases: Sequence[Step], siblings: Siblings = ()) -> list[dict[Statement, Var]]:
     """For each axis that all the statements share, each one's own variable for it."""
-    members, loops, ties = list(statements(phases)), list(_loops(phases)), _Ties()
-    inside = {s.target for s in members if loops or not isinstance(s, Update)}
-    for carry in (carry for loop in loops for carry in loop.carries):
+    members, repeats, ties = list(statements(phases)), list(loops(phases)), _Ties()
+    inside = {s.target for s in members if repeats or not isinstance(s, Update)}
+    for carry in (carry for loop in repeats for carry in loop.carries):
         inside.update((carry.current, carry.final))
         ties.same(carry.initial, carry.current, carry.next, carry.final)
     for s in members:
         if not isinstance(s, Update):
             ties.access(s, s.target, s.axes)
-        elif loops:
+        elif repeats:
             inside.add(s.base)
             ties.same(s.base, s.target)
             ties.access(s, s.target, s.subscripts)

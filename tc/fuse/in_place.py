@@ -20,10 +20,10 @@ def _predecessors(body: Iterable[Node]) -> dict[Tensor, Tensor]:
     return {new: old for step in steps(body) for new, old in zip(writes(step), graph.consumed(step))}
 
 
-def pin(program: Program) -> Program:
+def alias_outputs(program: Program) -> Program:
     """Ends each `inout` parameter and carried value with an update of itself, and gives each result its own tensor.
 
-    These are copies, which substitution and fusion then remove wherever that is safe.
+    These are copies, which producer inlining and fusion then remove wherever that is safe.
     """
     body, finals = _pinned(program.body, program.updates, program.origin)
     taken = {*program.parameters, *finals}
@@ -61,7 +61,7 @@ def _pinned(region: Sequence[Node], pins: Pins, origin: Origin) -> tuple[list[St
 
 
 def make_in_place(program: Program) -> Program:
-    """Adds a copy wherever something still needs a value whose memory is taken over. Runs after `pin`."""
+    """Adds a copy wherever something still needs a value whose memory is taken over. Runs after `alias_outputs`."""
     body, renamed = _owning(program.body, program.updates, [tensor for _, tensor in program.results])
     return replace(graph.with_body(program, body, renamed), updates=program.updates)
 

@@ -107,7 +107,7 @@ class Var(Expr):
 
     @property
     def extent(self) -> int:
-        """Of an axis, which runs over exactly `0:extent`."""
+        """The length of an axis that starts at 0."""
         assert self.within is not None
         return self.within[1]
 
@@ -131,7 +131,7 @@ def extents(axes: Iterable[Var]) -> tuple[int, ...]:
 
 
 def extent(axes: Iterable[Var]) -> int:
-    """Of the axes taken as one."""
+    """The number of points of the axes together."""
     return math.prod(extents(axes))
 
 

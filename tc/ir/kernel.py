@@ -8,7 +8,23 @@ from dataclasses import dataclass
 from tc.diagnostics import Origin
 from tc.ir import build, walk
 from tc.ir.expr import Expr, Load, Tensor, Var, extent
-from tc.ir.program import Loop, Map, Program, Range, Reduce, Statement, Step, Update, reads, statements, writes
+from tc.ir.program import (
+    Loop,
+    Map,
+    Program,
+    Range,
+    Reduce,
+    Statement,
+    Step,
+    Update,
+    bounds_of,
+    domain,
+    expressions,
+    loops,
+    reads,
+    statements,
+    writes,
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,6 +68,13 @@ class Kernel:
     def inputs(self) -> list[Tensor]:
         made = {t for phase in self.phases for t in writes(phase)}
         return list(dict.fromkeys(t for phase in self.phases for t in reads(phase) if t not in made))
+
+    @property
+    def scalars(self) -> list[Var]:
+        """The variables that it does not bind: launch scalars, and those of the loops around it."""
+        counted = [loop.range for loop in loops(self.phases)]
+        bound = {r.index for r in (*counted, *(r for s in self.statements for r in domain(s)))}
+        return [v for v in walk.variables(*expressions(self.statements), *bounds_of(counted)) if v not in bound]
 
     def inner(self, statement: Statement) -> tuple[Var, ...]:
         return tuple(a for a in statement.axes if a not in self.outer and a.extent != 1)

@@ -1,4 +1,4 @@
-"""Programs: trees of statements, each of which makes a new value.
+"""Programs: trees of statements in SSA form, so that each tensor is written once.
 
 Sema makes one `Program` for each def and set of argument types. Inlining leaves one, with no `Call`.
 A statement's indices are local to it, and two statements may use the same `Var`.
@@ -272,6 +272,14 @@ def statements(body: Iterable[Node]) -> Iterator[Statement]:
     """In order, those inside loops too. For inlined programs."""
     for step in steps(body):
         yield from statements(step.body) if isinstance(step, Loop) else (step,)
+
+
+def loops(body: Iterable[Node]) -> Iterator[Loop]:
+    """The outer ones first."""
+    for node in body:
+        if isinstance(node, Loop):
+            yield node
+            yield from loops(node.body)
 
 
 def is_whole(shape: Sequence[int], axes: Sequence[Var], subscripts: Sequence[Expr]) -> bool:

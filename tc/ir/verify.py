@@ -10,6 +10,7 @@ from tc.ir import descent, walk
 from tc.ir.descent import Descent
 from tc.ir.dtypes import BOOL, I64, DType
 from tc.ir.expr import COMPARISONS, Check, Expr, Load, Op, Select, Tensor, Var, extents
+from tc.ir.kernel import Kernel
 from tc.ir.program import Call, Loop, Map, Node, Program, Range, Reduce, Update, View, writes
 from tc.ir.words import MATH
 
@@ -36,6 +37,15 @@ def verify(program: Program) -> None:
         descent.finish(checker.program(pending.pop()))
         pending += checker.callees - seen
         seen |= checker.callees
+
+
+def verify_kernels(kernels: Sequence[Kernel], original: Kernel) -> None:
+    """As `verify`, for kernels that run in the place of `original`: they read no more than it, and store no less."""
+    checker = _Checker(original.statements[-1].origin, {*original.inputs, *original.scalars})
+    for kernel in kernels:
+        descent.finish(checker.body(kernel.phases))
+        checker.kernel(kernel)
+    checker.use(*original.stored)
 
 
 def _kind(dtype: DType) -> str:
@@ -80,6 +90,20 @@ class _Checker:
         for parameter, final in program.updates:
             self.require(parameter in program.parameters, f"{parameter.name} is updated but is not a parameter")
             self.same(parameter, final)
+
+    def kernel(self, kernel: Kernel) -> None:
+        """What `Kernel` promises, once its phases have been checked."""
+        made = {tensor for phase in kernel.phases for tensor in writes(phase)}
+        self.require(kernel.stored <= made, "a kernel stores what it does not make")
+        self.require(all(a.extent > 1 for a in kernel.outer), "an outer axis has length 0 or 1")
+        makers = {s.target: s for s in kernel.statements if not isinstance(s, Update)}
+        for s in kernel.statements:
+            self.origin = s.origin
+            self.require(set(kernel.outer) <= set(s.axes), f"{s.target.name} lacks an outer axis")
+            for load in (load for load in walk.loads(*s.expressions) if load.tensor in makers):
+                own = all(at is a for at, a in zip(load.subscripts, makers[load.tensor].axes) if a in kernel.outer)
+                self.require(own, f"{load.tensor.name} is read at another outer point")
+        self.visible -= made - kernel.stored
 
     def body(self, body: Sequence[Node]) -> Descent[None]:
         for node in body:

@@ -1,4 +1,4 @@
-"""From an inlined program to a plan: the one list of the passes that follow inlining."""
+"""From an inlined program to a plan: rewrites, fusion, mapping and code generation."""
 
 from __future__ import annotations
 
@@ -11,23 +11,19 @@ from tc.codegen.names import Names
 from tc.ir.program import Layout, Program
 from tc.loops import HostLoop, Nest
 from tc.options import Cpu, Gpu, Options
-from tc.pipeline.guards import verify
+from tc.pipeline import lowering, passes
 from tc.plan import Plan
-from tc.schedule import steps
+from tc.rewrite.device import Device
+from tc.schedule import devices
 from tc.schedule.outline import outline
-
-PASSES = (fuse.spread_scatters, fuse.tidy, fuse.pin, fuse.substitute, fuse.align_reshapes, fuse.make_in_place)
 
 
 def _schedule(
     program: Program, layouts: Mapping[str, Layout], target: Gpu | Cpu, options: Options
 ) -> tuple[Program, list[Nest | HostLoop]]:
-    for transform in PASSES:
-        if options.fuse or transform is not fuse.substitute:
-            program = transform(program)
-        verify(program)
-    fused = fuse.group(program, lambda kernel: steps.accepts(kernel, target, options), options.fuse)
-    return program, steps.schedule(fused, layouts, target, options)
+    program = passes.rewrite_program(program, Device(target, options))
+    fused = fuse.group(program, lambda kernel: devices.accepts(kernel, target, options), options.fuse)
+    return program, lowering.schedule(fused, layouts, target, options)
 
 
 def compile_plan(flat: Program, layouts: Mapping[str, Layout], target: Gpu | Cpu, options: Options) -> Plan:

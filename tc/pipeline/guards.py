@@ -5,10 +5,11 @@ from __future__ import annotations
 import contextlib
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from tc import sema
 from tc.diagnostics import Error, InternalError
+from tc.ir.kernel import Kernel
 from tc.ir.program import Program
 
 _lock = threading.RLock()  # isl is not thread-safe
@@ -40,3 +41,16 @@ def verify(program: Program) -> None:
         from tc.ir import verify
 
         verify.verify(program)
+
+
+def verify_kernels(kernels: Sequence[Kernel], original: Kernel) -> None:
+    """Checks the kernels that stand for `original`, if `TC_VERIFY` is set."""
+    if os.environ.get("TC_VERIFY"):
+        from tc.ir import verify
+
+        verify.verify_kernels(kernels, original)
+
+
+def disabled() -> list[str]:
+    """The passes that `TC_DISABLE` names, so that tests can compare results with and without each."""
+    return os.environ.get("TC_DISABLE", "").replace(",", " ").split()

@@ -13,7 +13,7 @@ from tc.ir.arguments import NumberArgument
 from tc.ir.program import Layout, Program
 from tc.options import Cpu, Gpu, Options
 from tc.pipeline import front
-from tc.pipeline.guards import running
+from tc.pipeline.guards import disabled, running
 from tc.plan import Plan
 from tc.runtime import cache
 
@@ -70,7 +70,7 @@ def check(unit: front.Unit, signature: Signature) -> Checked:
 
 def plan(unit: front.Unit, signature: Signature, target: Gpu | Cpu, options: Options) -> Planned:
     """Which numbers are constants is known only after checking, so an entry may be just a list of more to ask with."""
-    key = [compiler_digest(), unit.key, repr((signature.described, signature.layouts, target, options))]
+    key = [compiler_digest(), unit.key, repr((signature.described, signature.layouts, target, options, disabled()))]
     checked = functools.cache(lambda: check(unit, signature))
     asked: frozenset[str] = frozenset()
 

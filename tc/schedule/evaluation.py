@@ -4,15 +4,12 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from tc.ir import build, walk
 from tc.ir.build import Linear
 from tc.ir.expr import Check, Expr, Load, Select, Var
 from tc.loops import Array, Element, If
-
-if TYPE_CHECKING:
-    from tc.schedule.emitter import Emitter
+from tc.schedule.builder import Builder
 
 Known = dict[Expr, Expr]  # what stands for each node that has been evaluated
 
@@ -23,8 +20,8 @@ _LARGEST_TERNARY = 24  # nodes in the sides of a guarded read that is written as
 class Evaluation:
     """One call of `Emitter.values`. Loads and guarded reads go out in waves, each as early as it can."""
 
-    def __init__(self, emitter: Emitter, roots: Sequence[Expr], known: Known, keep: set[Expr]) -> None:
-        self.emitter, self.roots, self.keep = emitter, roots, keep
+    def __init__(self, builder: Builder, roots: Sequence[Expr], known: Known, keep: set[Expr]) -> None:
+        self.builder, self.roots, self.keep = builder, roots, keep
         self.done = dict(known)
         self.offsets: dict[Expr, Linear] = {}
         self.depth: dict[Expr, int] = {}
@@ -40,14 +37,14 @@ class Evaluation:
         for node in walk.nodes(*self.roots, stop=self.done):
             if isinstance(node, Select) and not risky.isdisjoint((node.then, node.otherwise)):
                 lazy.add(node)
-            unsafe = isinstance(node, Check) or (isinstance(node, Load) and not self.emitter.may_speculate(node))
+            unsafe = isinstance(node, Check) or (isinstance(node, Load) and not self.builder.may_speculate(node))
             if node not in certain and (unsafe or not risky.isdisjoint(node.children)):
                 risky.add(node)
         return lazy
 
     def _offset(self, load: Load) -> Linear:
         if load not in self.offsets:
-            self.offsets[load] = self.emitter.place(load.tensor).offset(load.subscripts)
+            self.offsets[load] = self.builder.place(load.tensor).offset(load.subscripts)
         return self.offsets[load]
 
     def _needs(self, node: Expr) -> Sequence[Expr]:
@@ -79,16 +76,16 @@ class Evaluation:
     def _record(self, node: Expr, value: Expr) -> None:
         shared = self.uses[node] > 1 and not (isinstance(value, Element) and value.array.space == "register")
         if shared or node in self.keep or self.depth.get(node, 0) > _DEEPEST:
-            value, self.depth[node] = self.emitter.let(value), 0
+            value, self.depth[node] = self.builder.let(value), 0
         self.done[node] = value
 
     def _load(self, loads: Sequence[Load]) -> None:
         by_array: dict[Array, list[Load]] = defaultdict(list)
         for load in loads:
-            by_array[self.emitter.place(load.tensor).array].append(load)
+            by_array[self.builder.place(load.tensor).array].append(load)
         for array, group in by_array.items():
-            offsets = self.emitter.evaluate_offsets([self.offsets[load] for load in group], self.done)
-            self.done.update(zip(group, self.emitter.read(array, offsets)))
+            offsets = self.builder.evaluate_offsets([self.offsets[load] for load in group], self.done)
+            self.done.update(zip(group, self.builder.read(array, offsets)))
 
     def _branch(self, selects: Sequence[Select]) -> None:
         by_condition: dict[Expr, list[Select]] = defaultdict(list)
@@ -96,16 +93,17 @@ class Evaluation:
             by_condition[select.condition].append(select)
         for condition, group in by_condition.items():
             if len(group) == 1 and (sides := self._as_trees(group[0].children[1:])):
-                self.done[group[0]] = self.emitter.let(Select(self.done[condition], *sides))
+                self.done[group[0]] = self.builder.let(Select(self.done[condition], *sides))
                 continue
-            cells = [Element(self.emitter.registers("chosen", select.dtype), build.const(0)) for select in group]
+            cells = [Element(self.builder.registers("chosen", select.dtype), build.const(0)) for select in group]
             sides_code = []
             for side in ([s.then for s in group], [s.otherwise for s in group]):
-                with self.emitter.block() as code:
-                    for cell, value in zip(cells, self.emitter.values(side, self._named())):
-                        self.emitter.assign(cell, value)
+                with self.builder.block() as code:
+                    done = Evaluation(self.builder, side, self._named(), set()).run()
+                    for cell, root in zip(cells, side):
+                        self.builder.assign(cell, done[root])
                 sides_code.append(tuple(code))
-            self.emitter.emit(If(self.done[condition], *sides_code))
+            self.builder.emit(If(self.done[condition], *sides_code))
             self.done.update(zip(group, cells))
 
     def _named(self) -> Known:
@@ -129,8 +127,8 @@ class Evaluation:
             if isinstance(self.done.get(node), Var | Element):
                 trees[node] = self.done[node]
             elif isinstance(node, Load):
-                (offset,) = self.emitter.evaluate_offsets([self.offsets[node]], trees)
-                trees[node] = Element(self.emitter.place(node.tensor).array, offset.expr())
+                (offset,) = self.builder.evaluate_offsets([self.offsets[node]], trees)
+                trees[node] = Element(self.builder.place(node.tensor).array, offset.expr())
             else:
                 trees[node] = node.rebuilt([trees[child] for child in node.children])
         return [trees[side] for side in sides]

@@ -124,7 +124,7 @@ class Position(Monoid):
 
 
 @dataclass(frozen=True)
-class RunningSoftmax(Monoid):
+class OnlineSoftmax(Monoid):
     """The maximum of `x`, and the sum of `exp(x - maximum)`, rescaled whenever the maximum grows."""
 
     reductions: tuple[Reduce, Reduce]
@@ -156,7 +156,7 @@ class RunningSoftmax(Monoid):
 
 
 @dataclass(frozen=True)
-class RunningVariance(Monoid):
+class Welford(Monoid):
     """The sum of `scale * (x - centre)^2` before `centre` is known, from a count, a mean and squared deviations."""
 
     reductions: tuple[Reduce]
@@ -239,7 +239,7 @@ def running(reductions: Sequence[Reduce]) -> list[Monoid]:
     for reduction in reductions:
         for position, earlier in enumerate(monoids):
             if isinstance(earlier, Plain) and (joint := _running(earlier.reductions[0], reduction)):
-                if isinstance(joint, RunningSoftmax):
+                if isinstance(joint, OnlineSoftmax):
                     monoids[position] = joint
                 else:
                     monoids.append(joint)
@@ -267,7 +267,7 @@ def _running(first: Reduce, second: Reduce) -> Monoid | None:
     match first.op, term:
         case "max", Op("exp", (Op("sub", (value, top)),)) if value is x:
             exact = _unrounded(top) if isinstance(x, Cast) and top.children[:1] and _same_width(x, top) else top
-            return RunningSoftmax((first, second)) if isinstance(exact, Load) and exact.tensor is first.target else None
+            return OnlineSoftmax((first, second)) if isinstance(exact, Load) and exact.tensor is first.target else None
         case "add", Op("mul", (square, scale)):
             if walk.mentions(scale, indices):
                 square, scale = term, build.const(1, term.dtype)
@@ -285,5 +285,5 @@ def _variance(mean: Tensor, summed: Expr, second: Reduce, square: Expr, scale: E
         case Op("mul", (Op("sub", (x, centre)) as a, b)) if a is b and x in (summed, *summed.children[:1]):
             invariant = {r.index for r in second.ranges}.isdisjoint(walk.variables(centre))
             if invariant and mean in walk.tensors(centre):
-                return RunningVariance((second,), x, centre, scale)
+                return Welford((second,), x, centre, scale)
     return None

@@ -27,7 +27,8 @@ from tc.ir.program import (
 from tc.loops import Element, Instruction, Store
 from tc.poly import nests
 from tc.poly.model import follows
-from tc.schedule.emitter import Emitter, Point, element
+from tc.schedule.builder import element
+from tc.schedule.emitter import Emitter, Point
 from tc.schedule.evaluation import Known
 from tc.schedule.memory import Placement
 from tc.schedule.monoids import Monoid, State, monoid_of

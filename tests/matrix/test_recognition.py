@@ -2,9 +2,9 @@
 
 import pytest
 
+from tc.analysis.contraction import recognise
 from tc.diagnostics import Origin, Source, Span
 from tc.ir import build, walk
-from tc.ir.contraction import recognise
 from tc.ir.dtypes import F32, I64
 from tc.ir.expr import Site, Tensor, axis
 from tc.ir.kernel import Kernel

@@ -5,13 +5,13 @@ from __future__ import annotations
 import functools
 import math
 
+from tc.analysis.contraction import recognise
 from tc.ir import walk
-from tc.ir.contraction import recognise
 from tc.ir.kernel import Kernel
 from tc.ir.program import Update, bounds_of
 from tc.options import Cpu
 from tc.schedule.context import Context, Mapping
-from tc.schedule.cpu import blocking, chains, columns, general, maps, rows, split, tiles
+from tc.schedule.cpu import blocking, columns, general, maps, rows, split, task_local, tiles
 from tc.schedule.cpu.columns import Columns
 from tc.schedule.cpu.contractions import Packed
 from tc.schedule.cpu.costs import TASK_WORK, expression_work, likely_volume, point_work
@@ -30,9 +30,11 @@ _LARGEST_VECTOR_BODY = 1500  # operations
 
 
 def choose(kernel: Kernel, context: Context[Cpu]) -> Mapping:
-    if tiling := chains.tiling_of(kernel):
+    if tiling := task_local.tiling_of(kernel):
         in_vectors = context.options.vector != 1 and _is_small(kernel)
-        return chains.Chain(kernel, context, tiling, functools.partial(_whole, parallel=False), may_stop=in_vectors)
+        return task_local.TaskLocal(
+            kernel, context, tiling, functools.partial(_whole, parallel=False), may_stop=in_vectors
+        )
     whole = _whole(kernel, context)
     if isinstance(whole, Pointwise) or not split.can_split(kernel):
         return whole
@@ -41,7 +43,7 @@ def choose(kernel: Kernel, context: Context[Cpu]) -> Mapping:
 
 
 def accepts(kernel: Kernel) -> bool:
-    return chains.tiling_of(kernel) is not None
+    return task_local.tiling_of(kernel) is not None
 
 
 def _whole(

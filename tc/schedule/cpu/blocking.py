@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 
+from tc.analysis.contraction import Contraction
 from tc.ir import build, walk
-from tc.ir.contraction import Contraction
 from tc.ir.dtypes import DType
 from tc.ir.expr import Expr, Load, Var, extent
 from tc.ir.kernel import Kernel

@@ -13,13 +13,14 @@ from tc.ir.program import Reduce, bounds_of, origins
 from tc.loops import Element, Nest
 from tc.options import Cpu
 from tc.schedule import serial
+from tc.schedule.builder import element
 from tc.schedule.context import Context
 from tc.schedule.cpu import maps, tiles
 from tc.schedule.cpu.costs import expression_work, likely_volume, point_work
 from tc.schedule.cpu.tiles import Span, Tiling
 from tc.schedule.cpu.totals import in_blocks, monoid_for
 from tc.schedule.cpu.vectors import VectorEmitter, may_repeat
-from tc.schedule.emitter import Point, element
+from tc.schedule.emitter import Point
 from tc.schedule.monoids import Monoid, State
 from tc.schedule.rounding import ceiling
 from tc.schedule.serial import Accumulator

@@ -15,19 +15,20 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from tc.analysis.contraction import Contraction
 from tc.ir import build, walk
-from tc.ir.contraction import Contraction
 from tc.ir.expr import Expr, Load, Tensor
 from tc.ir.kernel import Kernel, Output
 from tc.ir.program import Reduce, identity, origins
 from tc.loops import IN_REGISTER, Element, Intrinsic, Nest
 from tc.options import Cpu
+from tc.schedule.builder import element
 from tc.schedule.context import Context
 from tc.schedule.cpu import tiles
 from tc.schedule.cpu.maps import BoxMap
 from tc.schedule.cpu.tiles import Span, Tiling
 from tc.schedule.cpu.vectors import VectorEmitter, may_repeat
-from tc.schedule.emitter import Point, element
+from tc.schedule.emitter import Point
 from tc.schedule.rounding import rounded_up
 
 

@@ -14,13 +14,14 @@ from tc.ir.program import Map, Range, Reduce, Statement, dense_strides, origins
 from tc.loops import EXCHANGE, Array, Intrinsic, Nest
 from tc.options import Cpu
 from tc.poly.passes import Nested, passes
+from tc.schedule.builder import element
 from tc.schedule.context import Context
 from tc.schedule.cpu import maps, tiles
 from tc.schedule.cpu.costs import expression_work, likely_volume
 from tc.schedule.cpu.tiles import Span, Tiling
 from tc.schedule.cpu.totals import in_blocks, monoid_for
 from tc.schedule.cpu.vectors import LINE_BYTES, VectorEmitter, may_repeat
-from tc.schedule.emitter import Point, element
+from tc.schedule.emitter import Point
 from tc.schedule.memory import Placement
 from tc.schedule.monoids import Monoid, State
 from tc.schedule.rounding import ceiling

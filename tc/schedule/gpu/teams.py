@@ -19,8 +19,9 @@ from tc.ir.kernel import Output
 from tc.ir.program import Range, volume
 from tc.loops import Barrier, Nest
 from tc.options import Gpu
+from tc.schedule.builder import element
 from tc.schedule.context import Context
-from tc.schedule.emitter import Emitter, Point, element
+from tc.schedule.emitter import Emitter, Point
 from tc.schedule.evaluation import Known
 from tc.schedule.gpu.accesses import coordinates, heavy, in_memory_order
 from tc.schedule.gpu.sweeps import Slot, Sweep

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from tc.ir.contraction import recognise
+from tc.analysis.contraction import recognise
 from tc.ir.kernel import Kernel
 from tc.options import Gpu, Options
 from tc.schedule.context import Context, Mapping
 from tc.schedule.masking import trimmed
-from tc.schedule.matrix import chain_sizes, hopper, owned_sizes, sizes
-from tc.schedule.matrix.chain import chain_of
-from tc.schedule.matrix.owned import Owned
+from tc.schedule.matrix import block_local_sizes, flash_sizes, hopper, sizes
+from tc.schedule.matrix.block_local import BlockLocal
+from tc.schedule.matrix.flash import flash_of
+from tc.schedule.matrix.flash_mapping import FlashMapping
 from tc.schedule.matrix.problem import Problem
-from tc.schedule.matrix.streamed import Streamed
 from tc.schedule.matrix.tiled import Tiled
 
 
@@ -41,10 +41,10 @@ def accepts(kernel: Kernel, target: Gpu, options: Options) -> bool:
 def _composite(kernel: Kernel, target: Gpu, options: Options) -> Callable[[Context[Gpu]], Mapping] | None:
     if kernel.has_loop or not any(map(kernel.inner, kernel.reductions)):
         return None
-    if (chain := chain_of(kernel)) and (tiles := chain_sizes.choose_sizes(chain, kernel, target, options)):
-        return lambda context: Streamed(kernel, context, chain, tiles)
-    if not owned_sizes.is_promising(kernel):
+    if (flash := flash_of(kernel)) and (tiles := flash_sizes.choose_sizes(flash, kernel, target, options)):
+        return lambda context: FlashMapping(kernel, context, flash, tiles)
+    if not block_local_sizes.is_promising(kernel):
         return None
     shorter = trimmed(kernel)
-    owned = owned_sizes.choose_sizes(shorter, target, options)
-    return (lambda context: Owned(shorter, context, owned)) if owned else None
+    owned = block_local_sizes.choose_sizes(shorter, target, options)
+    return (lambda context: BlockLocal(shorter, context, owned)) if owned else None

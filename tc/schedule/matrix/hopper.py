@@ -28,8 +28,8 @@ from tc.schedule.matrix.multiplier import Step
 from tc.schedule.matrix.pipeline import load_now
 from tc.schedule.matrix.problem import Problem, words
 from tc.schedule.matrix.product import (
+    BlockWork,
     Product,
-    Share,
     both_sides,
     register_limit,
     stagers,
@@ -110,7 +110,7 @@ class SpecialisedProduct(Product[WarpgroupTiles]):
         return any(staging not in self.boxes for staging in self.stagings)
 
     @contextmanager
-    def compute(self, emitter: Emitter, thread: Expr, share: Share) -> Iterator[Fragment]:
+    def compute(self, emitter: Emitter, thread: Expr, share: BlockWork) -> Iterator[Fragment]:
         consumers, lane = self.multiplier.threads, build.mod(thread, WARPGROUP)
         left, right = (stagers(emitter, side, lane, WARPGROUP, self.stages) for side in (self.left, self.right))
         fillers = bool(self.boxes) + self._copies * WARPGROUP
@@ -142,7 +142,7 @@ class SpecialisedProduct(Product[WarpgroupTiles]):
         return kept, (even * self.threads - kept * WARPGROUP) // self.multiplier.threads // 8 * 8
 
     def _produce(
-        self, emitter: Emitter, ring: _Ring, lane: Expr, share: Share, operands: list[tuple[Stager, Expr]]
+        self, emitter: Emitter, ring: _Ring, lane: Expr, share: BlockWork, operands: list[tuple[Stager, Expr]]
     ) -> None:
         boxed = [(stager, first) for stager, first in operands if stager.staging in self.boxes]
         copied = [(stager, first) for stager, first in operands if stager.staging not in self.boxes]
@@ -178,11 +178,11 @@ class SpecialisedProduct(Product[WarpgroupTiles]):
         emitter: Emitter,
         ring: _Ring,
         who: tuple[Expr, Expr],
-        share: Share,
+        share: BlockWork,
         sides: tuple[dict[Expr, Stager], dict[Expr, Stager]],
         totals: Fragment,
     ) -> None:
-        """Starts a step before it waits for the one before, so that the matrix units never idle."""
+        """Starts a step before it waits for the one before, so that the tensor cores never idle."""
         thread, warpgroup = who
         pending = min(1, self.stages - 1)
         with emitter.loop("step", 0, share.steps, unroll=1) as step:

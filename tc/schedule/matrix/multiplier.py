@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from tc.ir.contraction import Accumulation
+from tc.analysis.contraction import Accumulation
 from tc.ir.dtypes import DType
 from tc.ir.expr import Expr
 from tc.loops import Array

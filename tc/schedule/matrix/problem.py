@@ -6,8 +6,8 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from tc.analysis.contraction import Accumulation, Contraction
 from tc.ir import build, walk
-from tc.ir.contraction import Accumulation, Contraction
 from tc.ir.expr import Expr, Load, Var, extent, extents
 from tc.ir.kernel import Output
 from tc.schedule.emitter import Emitter, Point

@@ -30,7 +30,7 @@ By = TypeVar("By", bound=Multiplier, covariant=True)
 
 
 @dataclass(frozen=True)
-class Share:
+class BlockWork:
     """A block's share of the work: the tile from `row` and `column`, over `steps` tiles of depth from `first_step`."""
 
     batch: Point
@@ -70,7 +70,7 @@ class Product(ABC, Generic[By]):
         return 1
 
     @abstractmethod
-    def compute(self, emitter: Emitter, thread: Expr, share: Share) -> AbstractContextManager[Fragment]:
+    def compute(self, emitter: Emitter, thread: Expr, share: BlockWork) -> AbstractContextManager[Fragment]:
         """Yields the totals, an array for each accumulation. What is emitted inside runs where they are held."""
 
 
@@ -147,7 +147,7 @@ class StagedProduct(Product[Multiplier]):
         return 2 if self.registers <= register_limit(self.threads, 2) else 1
 
     @contextmanager
-    def compute(self, emitter: Emitter, thread: Expr, share: Share) -> Iterator[Fragment]:
+    def compute(self, emitter: Emitter, thread: Expr, share: BlockWork) -> Iterator[Fragment]:
         left, right = (stagers(emitter, side, thread, self.threads, self.stages) for side in (self.left, self.right))
         totals = starting_totals(emitter, self.problem, self.multiplier.fragment(emitter, thread))
 

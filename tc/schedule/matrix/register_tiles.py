@@ -6,12 +6,13 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from tc.analysis.contraction import Accumulation
 from tc.ir import build
-from tc.ir.contraction import Accumulation
 from tc.ir.dtypes import DType
 from tc.ir.expr import Expr
 from tc.loops import Address, Array, Barrier, Invoke, Primitive
-from tc.schedule.emitter import Emitter, element
+from tc.schedule.builder import element
+from tc.schedule.emitter import Emitter
 from tc.schedule.gpu.warps import WARP
 from tc.schedule.matrix.multiplier import Source, Step
 from tc.schedule.matrix.problem import operations

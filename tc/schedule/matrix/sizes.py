@@ -10,9 +10,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
+from tc.analysis.contraction import Contraction, unwidened
 from tc.diagnostics import ArgumentError
 from tc.ir import walk
-from tc.ir.contraction import Contraction, unwidened
 from tc.ir.dtypes import BF16, F16, F32, DType
 from tc.ir.expr import Expr, extent
 from tc.ir.kernel import Kernel
@@ -34,14 +34,14 @@ DEVICE_BYTES_A_CYCLE = 2000
 LATENCY = 600  # cycles for a load
 LAUNCH = 4000
 _RUNNERS_UP = 4  # tiles that are tried for one that leaves room for a second block
-_SMALLEST_FED = 64 * 128  # results in a tile; the L2 cache cannot keep the matrix units busy with fewer
+_SMALLEST_FED = 64 * 128  # results in a tile; the L2 cache cannot keep the tensor cores busy with fewer
 _LONGEST_SUM = 16384  # additions to one running total
 
 _Multiplier = TypeVar("_Multiplier", bound=Multiplier)
 
 
 def matrix_type(contraction: Contraction, kernel: Kernel, target: Gpu, options: Options) -> DType | None:
-    """The type in which the matrix units may take the operands."""
+    """The type in which the tensor cores may take the operands."""
     if not all(a.products and a.statement.target.dtype is F32 for a in contraction.accumulations):
         return None
     operands = [*contraction.left, *contraction.right]

@@ -6,8 +6,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from tc.analysis.contraction import Contraction, unwidened
 from tc.ir import build, walk
-from tc.ir.contraction import Contraction, unwidened
 from tc.ir.expr import Const, Expr, Load, Op, Select
 from tc.ir.factors import factors_of, product_of
 from tc.ir.program import Reduce

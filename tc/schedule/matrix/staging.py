@@ -12,8 +12,9 @@ from tc.ir.dtypes import DType
 from tc.ir.expr import Check, Expr, Load, Select, axis
 from tc.loops import Array, Invoke, Primitive
 from tc.options import Gpu
+from tc.schedule.builder import element
 from tc.schedule.context import Context
-from tc.schedule.emitter import Emitter, Point, element
+from tc.schedule.emitter import Emitter, Point
 from tc.schedule.evaluation import Known
 from tc.schedule.matrix.problem import Flat, main_access, spacing
 from tc.schedule.matrix.tiles import CHUNK_BYTES, SharedTile, TileLayout, pointer

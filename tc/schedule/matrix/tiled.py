@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from tc.analysis.contraction import Accumulation
 from tc.ir import build
-from tc.ir.contraction import Accumulation
 from tc.ir.expr import Expr, Tensor, Var, axis, extents
 from tc.ir.kernel import Kernel, Output
 from tc.ir.program import Map, Range, Reduce, Step, origins
@@ -18,7 +18,7 @@ from tc.schedule.gpu import basic
 from tc.schedule.matrix.epilogue import Window, reading, store_tile
 from tc.schedule.matrix.multiplier import Multiplier
 from tc.schedule.matrix.problem import Problem
-from tc.schedule.matrix.product import Product, Share
+from tc.schedule.matrix.product import BlockWork, Product
 from tc.schedule.rounding import ceiling
 
 _BAND = 8  # rows of tiles that neighbouring blocks sweep together, so that the L2 cache holds both their operands
@@ -84,7 +84,7 @@ class Tiled:
         first = build.mul(own_part, each)
         steps = emitter.let(build.op("min", each, build.sub(every, first)), "steps")
         emitter.comment(origins(self.kernel.reductions))
-        with product.compute(emitter, thread, Share(point, row, column, first, steps)) as fragment:
+        with product.compute(emitter, thread, BlockWork(point, row, column, first, steps)) as fragment:
             if self.split == 1:
                 emitter.comment(origins(self.kernel.maps_and_updates))
 

@@ -10,7 +10,8 @@ from tc.ir.build import Linear, Operand
 from tc.ir.dtypes import I64, DType
 from tc.ir.expr import Expr
 from tc.loops import Address, Array, Element, Intrinsic, Primitive
-from tc.schedule.emitter import Emitter, element
+from tc.schedule.builder import element
+from tc.schedule.emitter import Emitter
 from tc.schedule.gpu.warps import shuffled
 from tc.schedule.monoids import Monoid
 
@@ -92,7 +93,7 @@ class Fragment:
     rows: Strip
     columns: Strip
     lanes_across: int  # adjacent lanes that hold the same rows
-    quads: bool  # registers come as the matrix units give them: 2 rows by 2 columns at a time
+    quads: bool  # registers come as the tensor cores give them: 2 rows by 2 columns at a time
     arrays: tuple[Array, ...] = ()
 
     @property

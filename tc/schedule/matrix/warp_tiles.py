@@ -1,16 +1,17 @@
-"""Multiplies on the matrix units: a warp holds a tile, reads operands by `ldmatrix` and accumulates by `mma.sync`."""
+"""Multiplies on the tensor cores: a warp holds a tile, reads operands by `ldmatrix` and accumulates by `mma.sync`."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from tc.analysis.contraction import Accumulation, unwidened
 from tc.ir import build
-from tc.ir.contraction import Accumulation, unwidened
 from tc.ir.dtypes import BF16, F16, F32, U32, DType
 from tc.ir.expr import Expr
 from tc.loops import Address, Array, Intrinsic, Invoke, Primitive
-from tc.schedule.emitter import Emitter, element
+from tc.schedule.builder import element
+from tc.schedule.emitter import Emitter
 from tc.schedule.gpu.warps import WARP
 from tc.schedule.matrix.multiplier import Source, Step
 from tc.schedule.matrix.tiles import CHUNK_BYTES, Fragment, SharedTile, Strip, TileLayout, pointer

@@ -1,13 +1,13 @@
-"""Multiplies on Hopper's matrix units: a warpgroup holds 64 rows of a tile, and `wgmma` reads shared memory itself."""
+"""Multiplies on Hopper's tensor cores: a warpgroup holds 64 rows of a tile, and `wgmma` reads shared memory itself."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from tc.analysis.contraction import Accumulation
 from tc.ir import build
 from tc.ir.build import Linear, Operand
-from tc.ir.contraction import Accumulation
 from tc.ir.dtypes import BF16, F16, I32, I64, U64, DType
 from tc.ir.expr import Expr
 from tc.loops import Address, Array, Intrinsic, Invoke, Primitive

@@ -11,11 +11,12 @@ from tc.ir import build, walk
 from tc.ir.dtypes import F32
 from tc.ir.expr import Expr, Op, Select
 from tc.loops import Array, If, Intrinsic, Primitive
-from tc.schedule.emitter import Emitter, Point, element
+from tc.schedule.builder import element
+from tc.schedule.emitter import Emitter, Point
 from tc.schedule.gpu.warps import shuffled
 from tc.schedule.masking import is_positive
-from tc.schedule.matrix.chain import Chain, Softmax
 from tc.schedule.matrix.epilogue import Window
+from tc.schedule.matrix.flash import Flash, Softmax
 from tc.schedule.matrix.tiles import Fragment, assign_all, filled, merge_lanes
 from tc.schedule.matrix.warp_tiles import MMA_HEADER
 
@@ -26,37 +27,37 @@ _LARGEST_EXPONENT = 1024  # its rounding changes a weight by 2^-14 at most
 class Rows:
     """Lanes that share a row agree on its maximum after each tile. Their other states are merged only at the end."""
 
-    def __init__(self, emitter: Emitter, chain: Chain, layout: Fragment, second: Fragment | None, rough: bool) -> None:
+    def __init__(self, emitter: Emitter, flash: Flash, layout: Fragment, second: Fragment | None, rough: bool) -> None:
         """`rough` is for weights that will be rounded to 16 bits, far more coarsely than the hardware's `exp` errs."""
-        self.emitter, self.chain, self.layout, self.second = emitter, chain, layout, second
+        self.emitter, self.flash, self.layout, self.second = emitter, flash, layout, second
         count = layout.rows.count
-        self.rough = rough and chain.softmax is not None and chain.softmax.top.dtype is F32
-        if chain.softmax:  # a rough softmax's scale joins the constant that `exp2` needs anyway
-            whole = chain.softmax.argument, build.const(1, chain.softmax.top.dtype)
+        self.rough = rough and flash.softmax is not None and flash.softmax.top.dtype is F32
+        if flash.softmax:  # a rough softmax's scale joins the constant that `exp2` needs anyway
+            whole = flash.softmax.argument, build.const(1, flash.softmax.top.dtype)
             self.argument, self.scale = _without_scale(whole[0]) if self.rough else whole
-            self.rate = chain.softmax.sharpness
+            self.rate = flash.softmax.sharpness
             if self.rough:
                 self.rate = emitter.let(build.mul(build.mul(self.scale, self.rate), math.log2(math.e)), "rate")
-        self.states = [[filled(emitter, r.result.name, count, e) for e in r.monoid.identity] for r in chain.reductions]
-        top = chain.softmax.top if chain.softmax else None
+        self.states = [[filled(emitter, r.result.name, count, e) for e in r.monoid.identity] for r in flash.reductions]
+        top = flash.softmax.top if flash.softmax else None
         self.tops = filled(emitter, top.name, count, build.const(-math.inf, top.dtype)) if top else None
 
     def take(self, scores: Fragment, window: Window, is_plain: Expr, assumed: Point) -> Array | None:
         """Takes in one tile, and returns the second product's left operand."""
-        emitter, chain = self.emitter, self.chain
-        tile = _Tile(emitter, chain, scores, window)
-        if chain.softmax:
-            self._weigh(tile, chain.softmax, is_plain, assumed)
-        for reduction, state in zip(chain.reductions, self.states):
+        emitter, flash = self.emitter, self.flash
+        tile = _Tile(emitter, flash, scores, window)
+        if flash.softmax:
+            self._weigh(tile, flash.softmax, is_plain, assumed)
+        for reduction, state in zip(flash.reductions, self.states):
             monoid = reduction.monoid
             with tile.each_score() as (i, j), emitter.when(tile.counts(j, monoid.terms[0])):
                 cells = tuple(element(array, i) for array in state)
                 terms = tuple(walk.rewrite_all(monoid.terms, given=tile.point(i, j)))
                 assign_all(emitter, cells, monoid.absorb(cells, [terms]))
-        if chain.second is None:
+        if flash.second is None:
             return None
-        left = chain.second.left
-        if chain.softmax and left is chain.softmax.weight:
+        left = flash.second.left
+        if flash.softmax and left is flash.softmax.weight:
             return tile.weights
         values = emitter.registers("left", left.dtype, scores.size)
         tile.fill(values, left, 0)
@@ -119,11 +120,11 @@ class Rows:
                 emitter.assign(element(shifts, i), build.const(0, F32))
 
     def _rescale(self, i: Expr, factor: Expr) -> None:
-        emitter, chain = self.emitter, self.chain
-        for reduction, state in zip(chain.reductions, self.states):
-            if chain.is_weighted(*reduction.monoid.terms):
+        emitter, flash = self.emitter, self.flash
+        for reduction, state in zip(flash.reductions, self.states):
+            if flash.is_weighted(*reduction.monoid.terms):
                 emitter.assign(element(state[0], i), build.mul(element(state[0], i), factor))
-        if self.second and chain.second and chain.is_weighted(chain.second.left):
+        if self.second and flash.second and flash.is_weighted(flash.second.left):
             with emitter.loop("j", 0, self.second.columns.count, unroll=0) as j:
                 total = self.second.cell(self.second.arrays[0], i, j)
                 emitter.assign(total, build.mul(total, factor))
@@ -131,17 +132,17 @@ class Rows:
     def finish(self) -> None:
         masks = [1 << step for step in range(self.layout.lanes_across.bit_length() - 1)]
         with self.emitter.loop("i", 0, self.layout.rows.count, unroll=0) as i:
-            for reduction, state in zip(self.chain.reductions, self.states):
+            for reduction, state in zip(self.flash.reductions, self.states):
                 merge_lanes(self.emitter, reduction.monoid, [element(array, i) for array in state], masks)
 
     def results(self, i: Expr) -> Point:
         """What stands for each reduction's variable, after `finish`."""
         found: Point = {
             reduction.result: reduction.monoid.finish(tuple(element(array, i) for array in state))[0]
-            for reduction, state in zip(self.chain.reductions, self.states)
+            for reduction, state in zip(self.flash.reductions, self.states)
         }
-        if self.chain.softmax and self.tops:
-            found[self.chain.softmax.top] = build.mul(element(self.tops, i), self.scale)
+        if self.flash.softmax and self.tops:
+            found[self.flash.softmax.top] = build.mul(element(self.tops, i), self.scale)
         return found
 
 
@@ -160,8 +161,8 @@ def _without_scale(x: Expr) -> tuple[Expr, Expr]:
 
 
 class _Tile:
-    def __init__(self, emitter: Emitter, chain: Chain, scores: Fragment, window: Window) -> None:
-        self.emitter, self.chain, self.scores, self.window = emitter, chain, scores, window
+    def __init__(self, emitter: Emitter, flash: Flash, scores: Fragment, window: Window) -> None:
+        self.emitter, self.flash, self.scores, self.window = emitter, flash, scores, window
         self.weights: Array | None = None
 
     @contextmanager
@@ -177,16 +178,16 @@ class _Tile:
 
     def counts(self, j: Expr, term: Expr) -> Expr:
         """False for padding, unless the term is a weight, which is 0 there anyway."""
-        is_weight = self.chain.softmax and term is self.chain.softmax.weight
+        is_weight = self.flash.softmax and term is self.flash.softmax.weight
         return build.TRUE if is_weight else build.lt(self._column(j), self.window.columns.extent)
 
     def point(self, i: Expr, j: Expr) -> Point:
         window, scores = self.window, self.scores
         row = window.rows.clamped(build.add(window.row, scores.rows.at(i)))
         point = window.batch | window.rows.point(row) | window.columns.point(self._column(j))
-        point |= {score: scores.cell(array, i, j) for score, array in zip(self.chain.scores, scores.arrays)}
-        if self.chain.softmax and self.weights:
-            point[self.chain.softmax.weight] = scores.cell(self.weights, i, j)
+        point |= {score: scores.cell(array, i, j) for score, array in zip(self.flash.scores, scores.arrays)}
+        if self.flash.softmax and self.weights:
+            point[self.flash.softmax.weight] = scores.cell(self.weights, i, j)
         return point
 
     def fill(self, array: Array, term: Expr, padding: float | None) -> None:

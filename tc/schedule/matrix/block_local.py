@@ -1,4 +1,4 @@
-"""The mapping for any small chain of reductions: a block owns a few outer points, and runs the phases in turn.
+"""Block-local fusion, for any small run of reductions: a block owns a few outer points, and runs the phases in turn.
 
 What one phase makes for another stays in shared memory. The block's points share each load of a common operand.
 """
@@ -21,7 +21,7 @@ from tc.schedule.emitter import Emitter, Point
 from tc.schedule.evaluation import Known
 from tc.schedule.gpu.accesses import distance, heavy, in_memory_order, widest_vector
 from tc.schedule.gpu.warps import WARP
-from tc.schedule.matrix.owned_sizes import WIDEST_RUN, OwnedSizes
+from tc.schedule.matrix.block_local_sizes import WIDEST_RUN, BlockLocalSizes
 from tc.schedule.matrix.problem import Flat
 from tc.schedule.matrix.tiles import assign_all, merge_lanes
 from tc.schedule.memory import Placement
@@ -33,10 +33,10 @@ _IN_FLIGHT = 4
 
 
 @dataclass(frozen=True)
-class Owned:
+class BlockLocal:
     kernel: Kernel
     context: Context[Gpu]
-    sizes: OwnedSizes
+    sizes: BlockLocalSizes
 
     def lower(self) -> Sequence[Nest]:
         return [_Lowering(self).nest()]
@@ -76,7 +76,7 @@ def _needed(kernel: Kernel) -> dict[Tensor, Expr]:
 
 
 class _Lowering:
-    def __init__(self, mapping: Owned) -> None:
+    def __init__(self, mapping: BlockLocal) -> None:
         self.kernel, self.context, self.sizes = mapping.kernel, mapping.context, mapping.sizes
         self.emitter = Emitter(self.context.memory, self.context.options.vector)
         self.outer = Flat(self.kernel.outer)

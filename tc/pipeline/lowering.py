@@ -1,4 +1,4 @@
-"""Schedules a fused program, kernel by kernel."""
+"""Rewrites, maps and lowers a fused program, kernel by kernel."""
 
 from __future__ import annotations
 
@@ -13,17 +13,11 @@ from tc.ir.kernel import Fused, Kernel, Repeated
 from tc.ir.program import Layout, Update, domain, origins, volume
 from tc.loops import HostLoop, Nest
 from tc.options import Cpu, Gpu, Options
-from tc.schedule import cpu, matrix
-from tc.schedule.context import Context
-from tc.schedule.gpu import basic, grids, merging
+from tc.pipeline import passes
+from tc.rewrite.device import Device
+from tc.schedule import devices
+from tc.schedule.gpu import grids, merging
 from tc.schedule.memory import Memory
-
-
-def accepts(kernel: Kernel, target: Gpu | Cpu, options: Options) -> bool:
-    """Whether the device has a mapping for a kernel that fusion would not make by itself."""
-    if isinstance(target, Cpu):
-        return cpu.accepts(kernel)
-    return basic.accepts(kernel) or matrix.accepts(kernel, target, options)
 
 
 def schedule(fused: Fused, layouts: Mapping[str, Layout], target: Gpu | Cpu, options: Options) -> list[Nest | HostLoop]:
@@ -54,12 +48,8 @@ def _region(
 def _lowered(kernel: Kernel, target: Gpu | Cpu, options: Options, memory: Memory) -> Iterator[Nest]:
     sources = tuple(dict.fromkeys(origins(kernel.statements)))
     try:
-        if isinstance(target, Gpu):
-            context = Context(target, options, memory)
-            special = None if kernel.has_loop else matrix.choose(kernel, context)
-            first, *rest = (special or basic.choose(kernel, context)).lower()
-        else:
-            first, *rest = cpu.choose(kernel, Context(target, options, memory)).lower()
+        kernels = passes.rewrite_kernel(kernel, Device(target, options))
+        first, *rest = (nest for k in kernels for nest in devices.choose(k, target, options, memory).lower())
     except Error:
         raise
     except Exception as error:

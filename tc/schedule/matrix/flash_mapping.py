@@ -1,4 +1,4 @@
-"""The mapping of a chain: a block owns a tile of rows, and the columns stream through it."""
+"""The mapping of FlashAttention-style fusion: a block owns a tile of rows, and the columns stream through it."""
 
 from __future__ import annotations
 
@@ -14,39 +14,39 @@ from tc.loops import Barrier, Nest
 from tc.options import Gpu
 from tc.schedule.context import Context
 from tc.schedule.emitter import Emitter, Point
-from tc.schedule.matrix.chain import Chain
-from tc.schedule.matrix.chain_sizes import ChainSizes
 from tc.schedule.matrix.epilogue import Window, store_tile
+from tc.schedule.matrix.flash import Flash
+from tc.schedule.matrix.flash_rows import Rows
+from tc.schedule.matrix.flash_sizes import FlashSizes
 from tc.schedule.matrix.masks import masks_of
 from tc.schedule.matrix.multiplier import Source, Step
 from tc.schedule.matrix.pipeline import load_now, pipelined
 from tc.schedule.matrix.problem import Flat, Problem
-from tc.schedule.matrix.product import Share, StagedProduct, stagers, stagings, starting_totals, step_of, tiles_of
-from tc.schedule.matrix.rows import Rows
+from tc.schedule.matrix.product import BlockWork, StagedProduct, stagers, stagings, starting_totals, step_of, tiles_of
 from tc.schedule.matrix.staging import Stager, Staging, Transfer
 from tc.schedule.matrix.tiles import Fragment
 from tc.schedule.matrix.warpgroup_tiles import PUBLISH
 
 
 @dataclass(frozen=True)
-class Streamed:
+class FlashMapping:
     kernel: Kernel
     context: Context[Gpu]
-    chain: Chain
-    sizes: ChainSizes
+    flash: Flash
+    sizes: FlashSizes
 
     def lower(self) -> Sequence[Nest]:
         return [_Lowering(self).nest()]
 
 
 class _Lowering:
-    def __init__(self, mapping: Streamed) -> None:
+    def __init__(self, mapping: FlashMapping) -> None:
         self.kernel, self.context = mapping.kernel, mapping.context
-        self.chain, self.sizes = mapping.chain, mapping.sizes
-        first, by = self.chain.first, self.sizes.first
+        self.flash, self.sizes = mapping.flash, mapping.sizes
+        first, by = self.flash.first, self.sizes.first
         self.problem = problem = Problem(first, *map(Flat, (first.batch, first.rows, first.columns, first.depth)))
         self.product = StagedProduct.of(problem, by, self.sizes.depth, self.sizes.stages, self.context)
-        self.masks = masks_of(self.chain, problem, by.rows, by.columns)
+        self.masks = masks_of(self.flash, problem, by.rows, by.columns)
         self.emitter = emitter = Emitter(self.context.memory, self.context.options.vector)
         down = problem.rows.tiles(by.rows)
         self.block, self.thread = axis("block", problem.batch.extent * down), axis("thread", by.threads)
@@ -58,13 +58,13 @@ class _Lowering:
         self.place: Point = {**self.batch, self.masks.tile_row: self.tile_row}
 
     def nest(self) -> Nest:
-        emitter, sizes, second = self.emitter, self.sizes, self.chain.second
+        emitter, sizes, second = self.emitter, self.sizes, self.flash.second
         emitter.comment(origins(self.kernel.statements))
         layout, totals = sizes.first.fragment(emitter, self.thread), None
         if second and sizes.second:
             zero = build.const(0, second.result.dtype)
             totals = sizes.second.fragment(emitter, self.thread).holding(emitter, [(second.result.name, zero)])
-        rows = Rows(emitter, self.chain, layout, totals, rough=sizes.is_narrow and second is not None)
+        rows = Rows(emitter, self.flash, layout, totals, rough=sizes.is_narrow and second is not None)
         ends = emitter.values(walk.rewrite_all([self.masks.first, self.masks.count], given=self.place))
         first, count = emitter.let(ends[0], "first_tile"), emitter.let(ends[1], "tiles")
         stream = self._with_rows_resident if sizes.is_resident else self._with_a_product_each
@@ -78,7 +78,7 @@ class _Lowering:
                 sizes.second.multiply(emitter, self.thread, [second.accumulation], totals, step)
         rows.finish()
         self._store(rows, layout, totals)
-        name = "attention" if self.chain.softmax and second else "chain" if second else "reduced contraction"
+        name = "attention" if self.flash.softmax and second else "chain" if second else "reduced contraction"
         skips = ", skipping masked tiles" * (build.known(self.masks.count) != self.masks.tile_column.extent)
         description = f"{name} streamed in tiles of {sizes.first.rows}x{sizes.first.columns}{skips}: {self.product}"
         body, features = emitter.finish(), sizes.by_warpgroups
@@ -98,9 +98,9 @@ class _Lowering:
         emitter, sizes, zero = self.emitter, self.sizes, build.const(0)
         left, right = self._stagers(self.product.left, 1), self._stagers(self.product.right, sizes.stages)
         last: dict[Expr, Stager] = {}
-        if self.chain.second and sizes.second:
-            shape, axes = (sizes.second.columns, sizes.first.columns), Flat(self.chain.second.axes)
-            side = stagings([self.chain.second.right], axes, self.problem.columns, shape, sizes.second, self.context)
+        if self.flash.second and sizes.second:
+            shape, axes = (sizes.second.columns, sizes.first.columns), Flat(self.flash.second.axes)
+            side = stagings([self.flash.second.right], axes, self.problem.columns, shape, sizes.second, self.context)
             last = self._stagers(side, sizes.stages)
         load_now([stager.transfer(self.batch, self.row, zero, 0) for stager in left.values()])
 
@@ -114,7 +114,7 @@ class _Lowering:
         with pipelined(emitter, first, count, limit, sizes.stages, asynchronous, transfers, publish) as (tile, stage):
             scores = starting_totals(emitter, self.problem, layout)
             step = step_of(self.problem, tiles_of(left, zero), tiles_of(right, stage), self.batch, zero, sizes.depth)
-            sizes.first.multiply(emitter, self.thread, self.chain.first.accumulations, scores, step)
+            sizes.first.multiply(emitter, self.thread, self.flash.first.accumulations, scores, step)
             yield tile, scores, tiles_of(last, stage)
 
     @contextmanager
@@ -124,21 +124,21 @@ class _Lowering:
         emitter, steps = self.emitter, build.const(self.problem.depth.tiles(self.sizes.depth))
         with emitter.loop("tile", 0, count, unroll=1) as n:
             tile = emitter.narrowed("tile_column", build.add(first, n), self.masks.tile_column.extent)
-            share = Share(self.batch, self.row, self._column(tile), build.const(0), steps)
+            share = BlockWork(self.batch, self.row, self._column(tile), build.const(0), steps)
             with self.product.compute(emitter, self.thread, share) as scores:
                 yield tile, scores, {}
             emitter.emit(Barrier())
 
     def _store(self, rows: Rows, layout: Fragment, totals: Fragment | None) -> None:
-        emitter, problem, second = self.emitter, self.problem, self.chain.second
+        emitter, problem, second = self.emitter, self.problem, self.flash.second
         leads = build.eq(build.mod(self.thread, layout.lanes_across), 0)
-        if single := [output for output in self.chain.outputs if not output.ranges]:
+        if single := [output for output in self.flash.outputs if not output.ranges]:
             with emitter.when(leads), emitter.loop("i", 0, layout.rows.count, unroll=0) as i:
                 row = build.add(self.row, layout.rows.at(i))
                 with emitter.when(build.lt(row, problem.rows.extent)):
                     point = problem.rows.point(emitter.narrowed("row", row, problem.rows.extent))
                     emitter.store([output.at(self.batch | point | rows.results(i)) for output in single])
-        wide = [output for output in self.chain.outputs if output.ranges]
+        wide = [output for output in self.flash.outputs if output.ranges]
         if second and totals and wide:
 
             def held(i: Expr, j: Expr) -> Point:

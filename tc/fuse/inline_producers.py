@@ -1,4 +1,4 @@
-"""Writes a pointwise value out where it is read, when computing it there costs less than storing it."""
+"""Producer inlining: computes a pointwise value where it is read, if that costs less than storing it."""
 
 from __future__ import annotations
 
@@ -28,8 +28,8 @@ class _Use:
     evaluations: int
 
 
-def substitute(program: Program) -> Program:
-    body = _Substitution(program).region(program.body)
+def inline_producers(program: Program) -> Program:
+    body = _Inlining(program).region(program.body)
     return replace(program, body=tuple(graph.without_dead(body, program.outputs)))
 
 
@@ -48,7 +48,7 @@ def _cost(value: Expr) -> int:
     return cost
 
 
-class _Substitution:
+class _Inlining:
     def __init__(self, program: Program) -> None:
         self.uses: dict[Tensor, list[_Use]] = defaultdict(list)
         self.overwritten: dict[Tensor, int] = {}  # where a value's memory is taken over

@@ -1,4 +1,4 @@
-"""Kernels whose reductions have inner axes, such as attention: a task takes a few rows through every stage.
+"""Task-local fusion, for reductions with inner axes as in attention: a task takes a few rows through every stage.
 
 A stage is an ordinary kernel over one box of the outer axes, and has an ordinary mapping, whose tasks become a loop.
 What passes between stages stays in the task's own memory.
@@ -33,7 +33,7 @@ _TASK_TERMS = 1 << 19
 
 
 @dataclass(frozen=True)
-class Chain:
+class TaskLocal:
     kernel: Kernel
     context: Context[Cpu]
     tiling: Tiling

@@ -34,8 +34,8 @@ from tc.ir.program import (
 )
 
 
-def tidy(program: Program) -> Program:
-    state = _Tidying(program)
+def simplify(program: Program) -> Program:
+    state = _Simplifier(program)
     body = list(state.region(graph.without_dead(program.body, program.outputs), {}))
     program = graph.with_body(program, body, state.same)
     return replace(program, body=tuple(graph.without_dead(body, program.outputs)))
@@ -49,7 +49,7 @@ def _all_reads(body: Iterable[Node]) -> Iterator[Tensor]:
             yield from _all_reads(step.body)
 
 
-class _Tidying:
+class _Simplifier:
     def __init__(self, program: Program) -> None:
         self.same: dict[Tensor, Tensor] = {}
         self.filled: dict[Tensor, Expr] = {}  # with one constant

@@ -1,4 +1,4 @@
-"""Recognises a contraction whose result is only reduced along its columns, so that it need never be stored.
+"""FlashAttention-style fusion: finds a contraction whose result is only reduced along its columns, and not stored.
 
 The result, the *scores*, feeds reductions for each row, and perhaps a second product. Nearest neighbours, a loss over
 logits, two small layers and attention all have this form. A sum weighted by `exp(x - top)`, where `top` is the maximum
@@ -10,8 +10,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from tc.analysis.contraction import Accumulation, Contraction, contraction_of, unwidened
 from tc.ir import build, walk
-from tc.ir.contraction import Accumulation, Contraction, contraction_of, unwidened
 from tc.ir.dtypes import BF16, F16, DType
 from tc.ir.expr import Cast, Check, Expr, Load, Op, Select, Tensor, Var, extent, extents
 from tc.ir.factors import Factor, factors_of, product_of, scaled
@@ -53,7 +53,7 @@ class SecondProduct:
 
 
 @dataclass(frozen=True)
-class Chain:
+class Flash:
     """Variables stand for what the kernel makes: expressions here load only its inputs."""
 
     first: Contraction
@@ -74,7 +74,7 @@ class Chain:
         return self.softmax is not None and self.softmax.weight in walk.variables(*terms)
 
 
-def chain_of(kernel: Kernel) -> Chain | None:
+def flash_of(kernel: Kernel) -> Flash | None:
     if not _has_the_shapes(kernel):
         return None
     reductions, outputs = kernel.substituted()
@@ -118,7 +118,7 @@ class _Matcher:
         self.reductions: list[RowReduction] = []
         self.second: SecondProduct | None = None
 
-    def chain(self, later: Sequence[Reduce], outputs: Sequence[Output]) -> Chain | None:
+    def chain(self, later: Sequence[Reduce], outputs: Sequence[Output]) -> Flash | None:
         aligned = [statement for statement in map(self._over_columns, later) if statement]
         if len(aligned) < len(later):
             return None
@@ -128,11 +128,11 @@ class _Matcher:
         stores = [store for store in map(self._store, outputs) if store]
         if not stores or len(stores) < len(outputs):
             return None
-        chain = Chain(self.first, self.scores, self.softmax, tuple(self.reductions), self.second, tuple(stores))
+        flash = Flash(self.first, self.scores, self.softmax, tuple(self.reductions), self.second, tuple(stores))
         terms = [s.value for s in aligned]
         # Padding rows hold another row's scores, and must not fail a check because of them.
         checked = any(isinstance(e, Check) and walk.mentions(e, self.scores) for e in walk.nodes(*terms))
-        return None if checked or (top and not self._is_closed(top.value)) else chain
+        return None if checked or (top and not self._is_closed(top.value)) else flash
 
     def _over_columns(self, statement: Reduce) -> Reduce | None:
         """With the first product's columns as its reduction indices, and variables for the scores."""

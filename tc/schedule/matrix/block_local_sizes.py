@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
+from tc.analysis.contraction import contraction_of
 from tc.ir import walk
-from tc.ir.contraction import contraction_of
 from tc.ir.expr import Cast, Op, Tensor, Var, extent
 from tc.ir.kernel import Kernel
 from tc.ir.program import Range, Reduce, Statement, Update, domain, expressions, reads, volume
@@ -28,7 +28,7 @@ _MOST_NODES = 600
 
 
 @dataclass(frozen=True)
-class OwnedSizes:
+class BlockLocalSizes:
     points: int
     threads: int
 
@@ -40,7 +40,7 @@ def is_promising(kernel: Kernel) -> bool:
     return not any(c and has_reuse(c, None) for c in found)
 
 
-def choose_sizes(kernel: Kernel, target: Gpu, options: Options) -> OwnedSizes | None:
+def choose_sizes(kernel: Kernel, target: Gpu, options: Options) -> BlockLocalSizes | None:
     """`None` if the parts are better apart."""
     statements = kernel.statements
     varying = [(s, r) for s in statements for r in domain(s) if not r.constant]
@@ -69,7 +69,7 @@ def choose_sizes(kernel: Kernel, target: Gpu, options: Options) -> OwnedSizes | 
     terms = kernel.points * sum(_terms(kernel, r) for r in kernel.reductions)
     arithmetic = terms / (_OPERATIONS_A_CYCLE * target.multiprocessors)
     apart = (_longest_path(kernel) - 1) * LAUNCH + 1.25 * max(distinct / DEVICE_BYTES_A_CYCLE, arithmetic)
-    return OwnedSizes(best, threads) if cycles(best) <= apart else None
+    return BlockLocalSizes(best, threads) if cycles(best) <= apart else None
 
 
 def _longest_path(kernel: Kernel) -> int:

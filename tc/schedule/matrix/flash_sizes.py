@@ -1,4 +1,4 @@
-"""Chooses the tiles of a chain, and whether it beats its parts. It knows no layouts, since fusion asks first."""
+"""Chooses the tiles of FlashAttention-style fusion, if it beats its parts. Fusion asks before layouts are known."""
 
 from __future__ import annotations
 
@@ -6,14 +6,14 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from tc.ir.contraction import unwidened
+from tc.analysis.contraction import unwidened
 from tc.ir.dtypes import F32, DType
 from tc.ir.expr import Expr, extent
 from tc.ir.kernel import Kernel
 from tc.options import Gpu, Options
 from tc.schedule.gpu.warps import WARP
 from tc.schedule.matrix import sizes
-from tc.schedule.matrix.chain import Chain
+from tc.schedule.matrix.flash import Flash
 from tc.schedule.matrix.multiplier import Multiplier
 from tc.schedule.matrix.problem import operations, words
 from tc.schedule.matrix.register_tiles import RegisterTiles
@@ -29,7 +29,7 @@ _SHORT_SEQUENCE = 2048
 
 
 @dataclass(frozen=True)
-class ChainSizes:
+class FlashSizes:
     first: Multiplier
     second: Multiplier | None
     depth: int
@@ -42,75 +42,75 @@ class ChainSizes:
         return isinstance(self.first, WarpgroupTiles)
 
 
-def choose_sizes(chain: Chain, kernel: Kernel, target: Gpu, options: Options) -> ChainSizes | None:
-    """`None` if the parts are better apart. Options that a chain cannot take are left to the other kernels."""
-    first, second = chain.first, chain.second
+def choose_sizes(flash: Flash, kernel: Kernel, target: Gpu, options: Options) -> FlashSizes | None:
+    """`None` if the parts are better apart. Options that it cannot take are left to the other kernels."""
+    first, second = flash.first, flash.second
     rows, columns, depth = extent(first.rows), extent(first.columns), extent(first.depth)
     matrix = sizes.matrix_type(first, kernel, target, options)
     if second and matrix is F32:
         matrix = None
-    if second and matrix and not _takes_both(chain, kernel, matrix):
+    if second and matrix and not _takes_both(flash, kernel, matrix):
         return None
-    is_attention = bool(chain.softmax and second)
+    is_attention = bool(flash.softmax and second)
     if rows < (8 if is_attention else 32) or not 8 <= columns <= _MOST_COLUMNS:
         return None
-    preferred = _on_warpgroups(chain, matrix, options) if matrix and is_wanted(matrix, target, options) else ()
-    for candidates in (preferred, *(_candidates(chain, matrix, wanted) for wanted in (options, Options()))):
-        fitting = [s for s in candidates if _shared_bytes(chain, s) <= target.shared_bytes]
+    preferred = _on_warpgroups(flash, matrix, options) if matrix and is_wanted(matrix, target, options) else ()
+    for candidates in (preferred, *(_candidates(flash, matrix, wanted) for wanted in (options, Options()))):
+        fitting = [s for s in candidates if _shared_bytes(flash, s) <= target.shared_bytes]
         if fitting:
             break
     else:
         return None
-    best = min(fitting, key=lambda candidate: _cycles(chain, candidate, target))
-    busy = _blocks(chain, best) / target.multiprocessors
+    best = min(fitting, key=lambda candidate: _cycles(flash, candidate, target))
+    busy = _blocks(flash, best) / target.multiprocessors
     if is_attention:
         return best if rows >= 64 or columns <= _SHORT_SEQUENCE or busy >= 0.25 else None
     return best if busy >= 0.9 or columns * (depth + (extent(second.axes) if second else 0)) <= _SMALL_BLOCK else None
 
 
-def _takes_both(chain: Chain, kernel: Kernel, matrix: DType) -> bool:
-    """Whether the second product fits the first one's matrix units. A softmax's weights may be rounded."""
-    assert chain.second
-    left, right = chain.second.left, chain.second.right
-    may_round = chain.is_weighted(left) or sizes.keeps_only(matrix, kernel, [*chain.first.left, left])
+def _takes_both(flash: Flash, kernel: Kernel, matrix: DType) -> bool:
+    """Whether the second product fits the first one's tensor cores. A softmax's weights may be rounded."""
+    assert flash.second
+    left, right = flash.second.left, flash.second.right
+    may_round = flash.is_weighted(left) or sizes.keeps_only(matrix, kernel, [*flash.first.left, left])
     return unwidened(right).dtype is matrix and (may_round or unwidened(left).dtype is matrix)
 
 
-def _candidates(chain: Chain, matrix: DType | None, options: Options) -> Iterator[ChainSizes]:
+def _candidates(flash: Flash, matrix: DType | None, options: Options) -> Iterator[FlashSizes]:
     """A warp spans a tile's columns, so that rows are reduced by shuffles alone."""
     unit = instruction_depth(matrix) if matrix else 4
-    whole = rounded_up(extent(chain.first.depth), unit)
+    whole = rounded_up(extent(flash.first.depth), unit)
     depths = [whole] if whole <= _DEEPEST_RESIDENT else []
-    if chain.second is None and whole > 4 * unit:
+    if flash.second is None and whole > 4 * unit:
         depths.append(4 * unit)
     shapes = [options.tile[:2]] if options.tile else itertools.product(_LENGTHS, _LENGTHS)
     counts = [options.threads] if options.threads else [128, 256, 64, 32]
     for (rows, columns), threads in itertools.product(shapes, counts):
-        for first in sizes.multipliers(chain.first, matrix, rows, columns, threads):
-            second = _second(chain, first)
-            totals = rows * (columns * words(chain.first) + (second.columns if second else 0)) // threads
+        for first in sizes.multipliers(flash.first, matrix, rows, columns, threads):
+            second = _second(flash, first)
+            totals = rows * (columns * words(flash.first) + (second.columns if second else 0)) // threads
             most = (160 if matrix else 96) if second else 128 if matrix else 64
             if first.warps_across == 1 and totals <= most * min(1, 256 / threads):
                 for depth, stages in itertools.product(depths, [options.stages] if options.stages else [2, 1]):
-                    yield ChainSizes(first, second, depth, stages, depth == whole, bool(matrix and matrix.bits == 16))
+                    yield FlashSizes(first, second, depth, stages, depth == whole, bool(matrix and matrix.bits == 16))
 
 
-def _on_warpgroups(chain: Chain, matrix: DType, options: Options) -> Iterator[ChainSizes]:
+def _on_warpgroups(flash: Flash, matrix: DType, options: Options) -> Iterator[FlashSizes]:
     """For two products whose depth and width come near the sizes that `wgmma` takes."""
-    if chain.second is None or words(chain.first) > 1 or extent(chain.first.rows) < PANEL:
+    if flash.second is None or words(flash.first) > 1 or extent(flash.first.rows) < PANEL:
         return
-    lengths = extent(chain.first.depth), extent(chain.second.axes)
+    lengths = extent(flash.first.depth), extent(flash.second.axes)
     depth, width = (next((n for n in COLUMNS[:2] if n // 2 < length <= n), 0) for length in lengths)
     for rows, columns in itertools.product(ROWS, COLUMNS[:2]):
         if depth and width and (not options.tile or options.tile[:2] == (rows, columns)):
             first, second = WarpgroupTiles.of(rows, columns, matrix), WarpgroupTiles.of(rows, width, matrix)
-            yield ChainSizes(first, second, depth, options.stages or 2, is_resident=True, is_narrow=True)
+            yield FlashSizes(first, second, depth, options.stages or 2, is_resident=True, is_narrow=True)
 
 
-def _second(chain: Chain, first: RegisterTiles | WarpTiles) -> Multiplier | None:
-    if chain.second is None:
+def _second(flash: Flash, first: RegisterTiles | WarpTiles) -> Multiplier | None:
+    if flash.second is None:
         return None
-    width = extent(chain.second.axes)
+    width = extent(flash.second.axes)
     if isinstance(first, WarpTiles):
         return WarpTiles(first.rows, rounded_up(width, SIDE), first.threads, 1, first.dtype)
     across = ceiling(width, first.lanes_across)
@@ -118,7 +118,7 @@ def _second(chain: Chain, first: RegisterTiles | WarpTiles) -> Multiplier | None
     return RegisterTiles(first.rows, across * first.lanes_across, first.threads, first.lanes_across, 1, first.dtype)
 
 
-def _shared_bytes(chain: Chain, chosen: ChainSizes) -> int:
+def _shared_bytes(flash: Flash, chosen: FlashSizes) -> int:
     """For the worse of the layouts that each operand can have."""
 
     def tile(by: Multiplier, operands: tuple[Expr, ...], length: int, depth: int) -> int:
@@ -126,31 +126,31 @@ def _shared_bytes(chain: Chain, chosen: ChainSizes) -> int:
         return sum(max(by.lay_out(length, depth, t, way).size for way in (True, False)) * t.bytes + 128 for t in dtypes)
 
     first, second = chosen.first, chosen.second
-    left = tile(first, chain.first.left, first.rows, chosen.depth)
-    streamed = tile(first, chain.first.right, first.columns, chosen.depth)
-    if second and chain.second:
-        streamed += tile(second, (chain.second.right,), second.columns, first.columns)
-        left += first.left_bytes(chain.second.left.dtype)
+    left = tile(first, flash.first.left, first.rows, chosen.depth)
+    streamed = tile(first, flash.first.right, first.columns, chosen.depth)
+    if second and flash.second:
+        streamed += tile(second, (flash.second.right,), second.columns, first.columns)
+        left += first.left_bytes(flash.second.left.dtype)
     return left * (1 if chosen.is_resident else chosen.stages) + streamed * chosen.stages
 
 
-def _blocks(chain: Chain, chosen: ChainSizes) -> int:
-    return extent(chain.first.batch) * ceiling(extent(chain.first.rows), chosen.first.rows)
+def _blocks(flash: Flash, chosen: FlashSizes) -> int:
+    return extent(flash.first.batch) * ceiling(extent(flash.first.rows), chosen.first.rows)
 
 
-def _cycles(chain: Chain, chosen: ChainSizes, target: Gpu) -> float:
+def _cycles(flash: Flash, chosen: FlashSizes, target: Gpu) -> float:
     first, second = chosen.first, chosen.second
-    depth = rounded_up(extent(chain.first.depth), chosen.depth)
+    depth = rounded_up(extent(flash.first.depth), chosen.depth)
     loaded = depth * (first.columns + first.rows * (not chosen.is_resident))
-    tile = depth * first.cycles(operations(chain.first.accumulations))
+    tile = depth * first.cycles(operations(flash.first.accumulations))
     if second:
         tile += first.columns * second.cycles(1) + first.rows * (second.columns + 64) / 128  # and the rescaling
         loaded += first.columns * second.columns
     tile += loaded * (2 if chosen.is_narrow else 4) / sizes.LOADED_BYTES_A_CYCLE + 30
-    blocks = ceiling(_blocks(chain, chosen), target.multiprocessors)
+    blocks = ceiling(_blocks(flash, chosen), target.multiprocessors)
     together = min(
-        blocks, max(1, target.shared_bytes // (_shared_bytes(chain, chosen) + 1024)), 256 // first.threads or 1
+        blocks, max(1, target.shared_bytes // (_shared_bytes(flash, chosen) + 1024)), 256 // first.threads or 1
     )
     waiting = sizes.LATENCY * (depth // chosen.depth) / together * (1 if chosen.stages == 1 else 0.1)
-    tiles = ceiling(extent(chain.first.columns), first.columns)
+    tiles = ceiling(extent(flash.first.columns), first.columns)
     return blocks * tiles * (tile * (1 + 2 / (together * first.threads // WARP)) + waiting)

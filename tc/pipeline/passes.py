@@ -1,0 +1,57 @@
+"""The one list of the passes between inlining and mapping. Each is verified, and most can be switched off."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from tc import fuse
+from tc.ir.kernel import Kernel
+from tc.ir.program import Program
+from tc.pipeline.guards import disabled, verify, verify_kernels
+from tc.rewrite.device import Device
+
+ProgramPass = Callable[[Program, Device], Program]
+KernelPass = Callable[[Kernel, Device], Sequence[Kernel]]
+
+
+def _anywhere(transform: Callable[[Program], Program]) -> ProgramPass:
+    return lambda program, device: transform(program)
+
+
+# Before statements are grouped into kernels.
+PROGRAM_PASSES: dict[str, ProgramPass] = {
+    "spread_scatters": _anywhere(fuse.spread_scatters),
+    "simplify": _anywhere(fuse.simplify),
+    "alias_outputs": _anywhere(fuse.alias_outputs),
+    "inline_producers": _anywhere(fuse.inline_producers),
+    "align_reshapes": _anywhere(fuse.align_reshapes),
+    "make_in_place": _anywhere(fuse.make_in_place),
+}
+# On each kernel, before it is mapped.
+KERNEL_PASSES: dict[str, KernelPass] = {}
+
+_REQUIRED = ("simplify", "alias_outputs", "make_in_place")  # later stages rely on what these promise
+OPTIONAL = tuple(name for name in (*PROGRAM_PASSES, *KERNEL_PASSES) if name not in _REQUIRED)
+
+
+def _is_on(name: str, device: Device) -> bool:
+    return name in _REQUIRED or (name not in disabled() and (device.options.fuse or name != "inline_producers"))
+
+
+def rewrite_program(program: Program, device: Device) -> Program:
+    for name, transform in PROGRAM_PASSES.items():
+        if _is_on(name, device):
+            program = transform(program, device)
+            verify(program)
+    return program
+
+
+def rewrite_kernel(kernel: Kernel, device: Device) -> list[Kernel]:
+    """The kernels to run in its place, in order."""
+    kernels = [kernel]
+    verify_kernels(kernels, kernel)
+    for name, transform in KERNEL_PASSES.items():
+        if _is_on(name, device):
+            kernels = [new for old in kernels for new in transform(old, device)]
+            verify_kernels(kernels, kernel)
+    return kernels

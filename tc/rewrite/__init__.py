@@ -1,0 +1,1 @@
+"""Algebraic rewrites, shared by all devices, one to a file. `pipeline/passes.py` lists them in order."""

@@ -1,0 +1,25 @@
+"""Sends a kernel to the mappings of its device."""
+
+from __future__ import annotations
+
+from tc.ir.kernel import Kernel
+from tc.options import Cpu, Gpu, Options
+from tc.schedule import cpu, matrix
+from tc.schedule.context import Context, Mapping
+from tc.schedule.gpu import basic
+from tc.schedule.memory import Memory
+
+
+def accepts(kernel: Kernel, target: Gpu | Cpu, options: Options) -> bool:
+    """Whether the device has a mapping for a kernel that fusion would not make by itself."""
+    if isinstance(target, Cpu):
+        return cpu.accepts(kernel)
+    return basic.accepts(kernel) or matrix.accepts(kernel, target, options)
+
+
+def choose(kernel: Kernel, target: Gpu | Cpu, options: Options, memory: Memory) -> Mapping:
+    if isinstance(target, Cpu):
+        return cpu.choose(kernel, Context(target, options, memory))
+    context = Context(target, options, memory)
+    special = None if kernel.has_loop else matrix.choose(kernel, context)
+    return special or basic.choose(kernel, context)

@@ -10,3 +10,6 @@ typedef _Bool bool;
 
 // A launch's argument. Floats of every width arrive as doubles, and integers at 64 bits.
 typedef union { void* pointer; long long integer; double real; } tc_argument;
+
+// The work that a thread may do before it next asks whether the call was interrupted. Asking refills it.
+typedef struct tc_meter { long long left; bool (*ask)(struct tc_meter*); } tc_meter;

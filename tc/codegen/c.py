@@ -5,6 +5,7 @@ from __future__ import annotations
 import platform
 
 from tc.codegen.c_lanes import Lanes
+from tc.codegen.c_meter import Counted, metered
 from tc.codegen.c_scalars import ScalarPrinter
 from tc.codegen.c_vectors import Mask, VectorPrinter
 from tc.codegen.expressions import ATOM, C_TYPES, STATUS_NAME, UNARY, Code, element_type, machine_type
@@ -16,6 +17,7 @@ from tc.loops import Array, Declare, Element, For, If, Instruction, Invoke, Let,
 from tc.options import Options
 
 HEADERS = ("cpu/base.h", "host_math.h", "scalar.h", "cpu/common.h")
+_ENTRY_PARAMETERS = "const tc_argument* tc_arguments, int tc_task, unsigned char* tc_memory, tc_meter* tc_work"
 
 
 def compiler_options(options: Options) -> tuple[str, ...]:
@@ -36,15 +38,19 @@ class CPrinter(FunctionPrinter):
         """The task, and an entry point that unpacks its arguments. Compilers heed `restrict` only on parameters."""
         self.expressions.vector_bytes = self.nest.vector_bytes
         self._declared_under: dict[Array, Mask | None] = {}
+        work = metered(self.nest.body)
         parameters = self._parameters()
         task = self.expressions.text(self.nest.block)
         self.comment(self.nest.mapping)
-        declared = ", ".join([*parameters, f"const int {task}", "unsigned char* restrict tc_memory"])
-        self.line(f"static void {name}_task({declared}) {{")
-        self.body(self.nest.body)
+        parameters |= {f"const int {task}": "tc_task", "unsigned char* restrict tc_memory": "tc_memory"}
+        if work.body is not self.nest.body:
+            parameters["tc_meter* restrict tc_work"] = "tc_work"
+        self.line(f"static void {name}_task({', '.join(parameters)}) {{")
+        self.body(work.body)
         self.line("}")
-        self.line(f"void {name}(const tc_argument* tc_arguments, int tc_task, unsigned char* tc_memory) {{")
-        self.line(f"{name}_task({', '.join([*parameters.values(), 'tc_task', 'tc_memory'])});")
+        self.line(f"void {name}({_ENTRY_PARAMETERS}) {{")
+        self.line(f"tc_work->left -= {work.uncounted};")
+        self.line(f"{name}_task({', '.join(parameters.values())});")
         self.line("}")
         return "\n".join(self.lines) + "\n"
 
@@ -66,6 +72,29 @@ class CPrinter(FunctionPrinter):
 
     def unroll_pragma(self, loop: For) -> str:
         return f"#pragma GCC unroll {loop.unroll or 64}"
+
+    def loop(self, loop: For) -> None:
+        if not isinstance(loop, Counted):
+            super().loop(loop)
+            return
+        dtype, index, lo, hi = self.loop_parts(loop)
+        each = -(-loop.each // loop.step)  # for each unit of the index
+        if loop.when == "pieces":
+            end = self.names.of(object(), f"{loop.var.name}_end")
+            self.line(f"for ({dtype} {index} = {lo}; {index} < {hi};) {{")
+            self.line(f"const {dtype} {end} = {index} + tc_piece({index}, {hi}, {loop.piece * loop.step});")
+            self.line(f"tc_count(tc_work, {index}, {end}, {each});")
+            with self.iterating(loop, "", end):
+                self.body(loop.body)
+            self.line(f"if ({index} < {hi} && tc_interrupted(tc_work, 0)) return;")
+            self.line("}")
+            return
+        if loop.when == "beforehand":
+            self.line(f"tc_count(tc_work, {lo}, {hi}, {each});")
+        with self.iterating(loop, f"{dtype} {index} = {lo}", hi):
+            self.body(loop.body)
+            if loop.when == "iterations":
+                self.line(f"if ({index} + {loop.step} < {hi} && tc_interrupted(tc_work, {loop.each})) return;")
 
     def instruction(self, instruction: Instruction) -> None:
         printer = self.expressions

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 
 from tc.codegen.expressions import C_TYPES, SUM, ExpressionPrinter, element_type, machine_type
 from tc.codegen.names import Names
@@ -98,14 +99,24 @@ class FunctionPrinter(ABC):
                 raise AssertionError(f"{type(self).__name__} cannot print {type(instruction).__name__}")
 
     def loop(self, loop: For) -> None:
+        dtype, index, lo, hi = self.loop_parts(loop)
+        with self.iterating(loop, f"{dtype} {index} = {lo}", hi):
+            self.body(loop.body)
+
+    def loop_parts(self, loop: For) -> tuple[str, str, str, str]:
+        """The type of its index, the index, and its two bounds."""
         printer = self.expressions
         # The index passes its bound by up to a step.
         dtype = machine_type(loop.var.dtype, loop.lo.bounds, (loop.hi.bounds[0], loop.hi.bounds[1] + loop.step))
         printer.held[loop.var] = dtype
-        index, lo, hi = printer.text(loop.var), printer.text(loop.lo), printer.typed(loop.hi, dtype)
+        return C_TYPES[dtype], printer.text(loop.var), printer.text(loop.lo), printer.typed(loop.hi, dtype).at(SUM)
+
+    @contextmanager
+    def iterating(self, loop: For, start: str, end: str) -> Iterator[None]:
+        index = self.expressions.text(loop.var)
         if loop.unroll is not None:
             self.line(self.unroll_pragma(loop))
         step = f"++{index}" if loop.step == 1 else f"{index} += {loop.step}"
-        self.line(f"for ({C_TYPES[dtype]} {index} = {lo}; {index} < {hi.at(SUM)}; {step}) {{")
-        self.body(loop.body)
+        self.line(f"for ({start}; {index} < {end}; {step}) {{")
+        yield
         self.line("}")

@@ -9,6 +9,7 @@ import os
 import platform
 import re
 import struct
+import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -22,6 +23,8 @@ from tc.runtime.sizes import nbytes
 
 _UNIT_CHARACTERS = 20_000  # of kernels in one run of the compiler; a large plan is built by several at once
 _LARGE_BYTES = 4 << 20
+_INTERRUPTED = 2  # from `tc_run`
+_COUNT = re.compile("0*[1-9][0-9]{0,8}")
 
 
 @functools.cache
@@ -35,20 +38,26 @@ def host() -> Cpu:
 
 
 def thread_count() -> int:
-    """`$TC_NUM_THREADS`, or the number of processors that this process may use."""
-    text = os.environ.get("TC_NUM_THREADS", "").strip()
-    if not text:
-        return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    if not (text.isdecimal() and len(text) < 10 and int(text) > 0):
-        raise BackendError(f"TC_NUM_THREADS is a positive number of threads, not {text!r}")
-    return int(text)
+    """`$TC_NUM_THREADS`, or `$OMP_NUM_THREADS`, or the number of processors that this process may use."""
+    if text := os.environ.get("TC_NUM_THREADS", "").strip():
+        if not _COUNT.fullmatch(text):
+            raise BackendError(f"TC_NUM_THREADS is a positive number of threads, not {text!r}")
+        return int(text)
+    # OpenMP's has a count for each level of nesting. As in OpenMP itself, a value that makes no sense is ignored.
+    if _COUNT.fullmatch(outermost := os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()):
+        return int(outermost)
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 @functools.cache
 def _pool() -> Callable[[bytes, bytes], int]:
     source = (resources.folder("kernels") / "cpu" / "pool.c").read_text(encoding="utf-8")
-    # With no `argtypes`, ctypes passes bytes as pointers by its shortest path. It releases the GIL.
-    return toolchain.load_library(source, "c", ("-std=gnu11", "-O1", "-pthread", "-lm")).tc_run
+    flags = ("-std=gnu11", "-O1", "-pthread", "-lm")
+    # Through a `PyDLL`, a call keeps the GIL for the pool to release, and raises what a signal handler has.
+    pool, python = toolchain.load_library(source, "c", flags, loader=ctypes.PyDLL), ctypes.pythonapi
+    main_thread = ctypes.c_void_p(threading.main_thread().ident)
+    pool.tc_connect(python.PyEval_SaveThread, python.PyEval_RestoreThread, python.PyErr_CheckSignals, main_thread)
+    return pool.tc_run  # with no `argtypes`, ctypes passes bytes as pointers by its shortest path
 
 
 def _units(plan: Plan) -> list[dict[str, str]]:
@@ -148,5 +157,7 @@ class CpuExecutor:
         self._run = _pool()
 
     def __call__(self, addresses: Sequence[int], scalars: Sequence[int | float], stream: int = 0) -> None:
-        if self._run(self._table, self._pack(*addresses, *scalars)):
+        if failure := self._run(self._table, self._pack(*addresses, *scalars)):
+            if failure == _INTERRUPTED:  # and yet nothing was raised
+                raise BackendError("a signal handler forked during this call, which goes on only in the parent")
             raise BackendError(f"there is no memory left for the {self._task_bytes} bytes that a task works in")

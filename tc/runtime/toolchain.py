@@ -71,12 +71,16 @@ def build_library(source: str, language: Language, flags: Sequence[str] = (), in
 
 
 def load_library(
-    source: str, language: Language, flags: Sequence[str] = (), include: Sequence[Path] = ()
+    source: str,
+    language: Language,
+    flags: Sequence[str] = (),
+    include: Sequence[Path] = (),
+    loader: type[ctypes.CDLL] = ctypes.CDLL,
 ) -> ctypes.CDLL:
     """`build_library`, loaded."""
     path = build_library(source, language, flags, include)
     try:
-        return ctypes.CDLL(str(path))
+        return loader(str(path))
     except OSError as error:
         remedy = "If that disk does not allow programs to run, set TC_CACHE_DIR to a folder on one that does."
         raise BackendError(f"cannot load compiled code: {error}. {remedy}") from None

@@ -119,6 +119,17 @@ def test_a_bad_thread_count_is_refused(monkeypatch, text):
         cpu.thread_count()
 
 
+@pytest.mark.parametrize(
+    ("ours", "openmp", "count"), [("", "1", 1), ("", " 37,2", 37), ("3", "1", 3), ("", "all", None)]
+)
+def test_openmp_sets_the_thread_count_if_nothing_else_does(monkeypatch, ours, openmp, count):
+    monkeypatch.setenv("TC_NUM_THREADS", ours)
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    processors = cpu.thread_count()
+    monkeypatch.setenv("OMP_NUM_THREADS", openmp)
+    assert cpu.thread_count() == (count or processors)
+
+
 def test_a_kernel_that_crashes_the_optimiser_still_runs(monkeypatch, tmp_path):
     fragile = tmp_path / "fragile"
     fragile.write_text('#!/bin/sh\ncase "$*" in *-O0*|*-O1*) exec cc "$@";; esac\necho internal compiler error; exit 1')

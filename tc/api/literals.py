@@ -6,12 +6,12 @@ import ast
 import dataclasses
 import math
 import re
-import zipfile
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from tc.api import notices
 from tc.api.binding import arrange
 from tc.api.function import Function
 from tc.api.program import Program, standard_library
@@ -20,11 +20,12 @@ from tc.diagnostics import ArgumentError
 from tc.ir.dtypes import BF16, F32, DType
 from tc.ir.words import ELEMENTS
 from tc.options import Options
+from tc.runtime.launch import converter
 from tc.runtime.places import HOST
 from tc.runtime.sizes import require_room
 from tc.sema import Parameter
 
-_SHAPE = re.compile(r"(\d+(?:[x,]\d+)*)(?::(\w+))?")
+_SHAPE = re.compile(r"(\d{1,30}(?:[x,]\d{1,30})*)(?::(\w+))?")
 
 
 def arguments(function: Function, words: Sequence[str], scope: Sequence[Program]) -> list[Any]:
@@ -46,9 +47,23 @@ def _argument(parameter: Parameter, text: str, scope: Sequence[Program]) -> Any:
     if shape and not parameter.is_scalar:
         return Spec([int(length) for length in re.split("[x,]", shape[1])], shape[2] or declared)
     if (value := number(text)) is not None:
-        return np.array(value, declared) if parameter.inout else value
+        if math.isinf(value if isinstance(value, float) else 0) and "inf" not in text.lower():
+            raise ArgumentError(f"{parameter.name} is too large for any type; pass inf if that is meant")
+        return _cell(parameter.name, value, declared) if parameter.inout else value
     wanted = "a number" if parameter.is_scalar else "a shape such as 128x1024 or 128x1024:half"
     raise ArgumentError(f"{parameter.name} is given as {text!r}, but needs {wanted}, or a .npy file")
+
+
+def _cell(name: str, value: bool | int | float, declared: np.dtype[Any]) -> np.ndarray[Any, Any]:
+    """An array of rank 0, refused wherever a scalar of its type would be."""
+    dtype = DType(declared.name)
+    if isinstance(value, float) and not dtype.is_float:
+        raise ArgumentError(f"{name} is {value}, but its type, {dtype}, holds only whole numbers; write an integer")
+    with np.errstate(over="ignore"):
+        cell = np.array(converter(name, dtype)(value), declared)
+    if np.isinf(cell) and not math.isinf(value):
+        raise ArgumentError(f"{name} is too large for its type, {dtype}; pass inf if that is meant")
+    return cell
 
 
 def number(text: str) -> bool | int | float | None:
@@ -67,12 +82,15 @@ def _declared_type(element: str) -> np.dtype[Any]:
 
 
 def _load(path: str) -> np.ndarray[Any, Any]:
-    try:
-        array = np.load(path, allow_pickle=False)
-    except (ValueError, EOFError, zipfile.BadZipFile):
-        array = None
-    if not isinstance(array, np.ndarray):
-        raise ArgumentError(f"{path} is not one whole array of numbers, as numpy.save writes")
+    with open(path, "rb") as stream:
+        try:
+            array: np.ndarray[Any, Any] = np.lib.format.read_array(stream, allow_pickle=False)
+        except MemoryError as error:
+            raise ArgumentError(f"{path} is too large, or its header is damaged: {error}") from None
+        except Exception:  # the header is a Python literal, which can be wrong in as many ways as Python can
+            raise ArgumentError(f"{path} is not one whole array of numbers, as numpy.save writes") from None
+        if stream.read(1):
+            notices.warn(f"{path} holds more than the array of shape {array.shape} that its header describes")
     # numpy.save records only the size of a type that is not NumPy's own.
     return array.view(BF16.numpy) if array.dtype == np.dtype("V2") else array
 
@@ -102,6 +120,6 @@ def options(settings: Sequence[str]) -> Options | None:
             raise ArgumentError(f"there is no option {name}; they are {', '.join(known)}")
         try:
             chosen[name] = ast.literal_eval(text.capitalize() or "True")
-        except (ValueError, SyntaxError):
+        except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
             chosen[name] = text  # Options says what it should be
     return Options(**chosen) if chosen else None

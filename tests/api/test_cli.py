@@ -130,3 +130,44 @@ def test_doctor_tells_the_truth(tc, monkeypatch):
     verdicts = dict(line.split()[:2] for line in done.stdout.decode().splitlines() if not line.startswith(" "))
     expected = {"reference": "works", "cpu": "works", "simulator": "no", "cuda": "no", "cache": "works"}
     assert (done.returncode, verdicts) == (0, {**expected, "NVRTC": "works" if nvrtc.available() else "no"})
+
+
+@pytest.mark.parametrize(
+    ("kind", "text", "said"),
+    [
+        ("int", "1.5", "n is 1.5, but its type, int32, holds only whole numbers"),
+        ("int", "nan", "only whole numbers"),
+        ("int", "3000000000", "holds only -2147483648 to 2147483647"),
+        ("byte", "-1", "holds only 0 to 255"),
+        ("bool", "2", "holds only 0 to 1"),
+        ("half", "1e5", "too large for its type"),
+        ("float", "1e39", "too large for its type"),
+        ("double", "1" + "0" * 400, "too large for its type"),
+        ("double", "1e999", "too large for any type"),
+    ],
+    ids=lambda value: value[:12],
+)
+def test_an_inout_scalar_is_never_changed_to_fit(tc, kind, text, said):
+    Path("b.tc").write_text(f"def f(inout {kind} n) -> () {{ n = n }}")
+    status, out, err = tc(f"run b.tc f {text} --backend reference")
+    assert (status, out) == (1, "")
+    assert said in err
+
+
+@pytest.mark.parametrize(("kind", "text"), [("uint64", str(2**64 - 1)), ("bfloat16", "-inf"), ("bool", "True")])
+def test_an_inout_scalar_that_fits_is_kept(tc, kind, text):
+    Path("b.tc").write_text(f"def f(inout {kind} n) -> () {{ n = n }}")
+    status, out, _ = tc(f"run b.tc f {text} --backend reference")
+    assert (status, out.split()[-1]) == (0, text)
+
+
+def test_a_damaged_header_gives_a_message(tc):
+    whole, line = Path("x.npy").read_bytes(), "run a.tc scale bad.npy 2 tanh --backend reference"
+    changes = [(b"}", b"["), (b"}", b" "), (b"'<f4'", b"[1,2]"), (b"'<f4'", b"()   "), (b"'descr'", b"[]     ")]
+    changes += [(b"(2, 3), }" + b" " * 20, (b"(%d,), }" % length).ljust(29)) for length in (-7, 2**50, 2**70)]
+    for damaged in [*(whole.replace(old, new) for old, new in changes), whole[:9], whole[:40], whole[:-1]]:
+        Path("bad.npy").write_bytes(damaged)
+        status, _, err = tc(line)
+        assert (status, err[:17]) == (1, "error: bad.npy is")
+    Path("bad.npy").write_bytes(whole.replace(b"(2, 3)", b"(1, 3)"))
+    assert "holds more than the array of shape (1, 3)" in tc(line)[2]

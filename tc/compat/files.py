@@ -14,7 +14,7 @@ from tc.compat.entry import Entry
 from tc.compat.options import MappingOptions
 from tc.diagnostics import ArgumentError, BackendError
 from tc.options import Options
-from tc.runtime import cache
+from tc.runtime import cache, stored
 from tc.tune import records
 
 FORMAT = 1
@@ -39,7 +39,7 @@ def _read(path: Path) -> dict[str, Any] | None:
     if not content:  # scripts pass a temporary file that they have just made
         return {}
     try:
-        document = json.loads(content)
+        document = stored.parse(content)
         return (
             {key: dict(found) for key, found in document["options"].items()} if document["format"] == FORMAT else None
         )

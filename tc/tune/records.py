@@ -22,7 +22,7 @@ from tc.diagnostics import ArgumentError
 from tc.ir.arguments import ArrayArgument, NumberArgument
 from tc.options import Gpu, Options
 from tc.pipeline import front, plans
-from tc.runtime import cache, cpu
+from tc.runtime import cache, cpu, stored
 
 FORMAT = 1
 FOLDER = "tuning"
@@ -140,18 +140,31 @@ def _parse(fields: Mapping[str, Any]) -> Record:
     if fields["format"] != FORMAT:
         raise ValueError("another format")
     shapes = {name: [int(length) for length in shape] for name, shape in fields["shapes"].items()}
+    if any(length.bit_length() > 63 for shape in shapes.values() for length in shape):
+        raise ValueError("no array is so long")
+    constants = dict(fields["constants"])
+    if any(shapes.get(name) or not isinstance(value, int | float) for name, value in constants.items()):
+        raise ValueError("a constant is not a number")
     subject = Subject(fields["device"], fields["types"], shapes, fields["layouts"], fields["accuracy"])
     options = Options(**fields["options"])
     if subject.accuracy != [name for name in ACCURACY if getattr(options, name)]:
         raise ValueError("it would change the accuracy")
     trials = tuple(
-        Trial(
-            Options(**trial["options"]), str(trial["outcome"]), trial["seconds"], trial["plan"] and str(trial["plan"])
-        )
+        Trial(Options(**trial["options"]), str(trial["outcome"]), _time(trial["seconds"]), _digest(trial["plan"]))
         for trial in fields["trials"]
     )
-    seconds, default_seconds = (fields[name] and float(fields[name]) for name in ("seconds", "default_seconds"))
-    return Record(subject, dict(fields["constants"]), fields["compiler"], options, seconds, default_seconds, trials)
+    seconds, default_seconds = (_time(fields[name]) for name in ("seconds", "default_seconds"))
+    return Record(subject, constants, fields["compiler"], options, seconds, default_seconds, trials)
+
+
+def _time(field: Any) -> float | None:
+    if field is not None and not 0 <= field < 1e9:
+        raise ValueError("no call takes that long")
+    return None if field is None else float(field)
+
+
+def _digest(field: Any) -> str | None:
+    return None if field is None else str(field)
 
 
 def _read(paths: Iterable[Path]) -> Iterator[Record]:
@@ -159,7 +172,7 @@ def _read(paths: Iterable[Path]) -> Iterator[Record]:
     with contextlib.suppress(OSError):
         for path in sorted(paths):
             try:
-                yield _parse(json.loads(path.read_bytes()))
+                yield _parse(stored.parse(path.read_bytes()))
             except unreadable:
                 continue
 

@@ -78,6 +78,13 @@ def test_a_file_of_the_old_format_is_kept(searches, tmp_path):
     assert [path.read_bytes() for path in tmp_path.glob("options.old-*")] == [b"\n\x94\x03protobuf"]
 
 
+def test_a_file_of_endless_nesting_holds_no_options(tmp_path):
+    file = tmp_path / "options"
+    file.write_text("[" * 100_000)
+    with pytest.warns(tc.TCWarning, match="tune again"):
+        assert old.MappingOptionsCache(file).load(PRODUCT, "product", (A, B), 1) == []
+
+
 def test_assert_almost_equal():
     old.assert_almost_equal(A + 1e-3, A, A, B, operations=10, precision=1e-5)
     for wrong in (A + 1e-2, A * torch.nan):

@@ -9,6 +9,7 @@ import tc
 from tc.api import backends, dispatch
 from tc.api.binding import bind
 from tc.options import Gpu
+from tc.sema.stack import deep_stack
 from tc.tune import records, search
 from tests.agreement import random
 
@@ -95,3 +96,28 @@ def test_a_folder_that_cannot_be_written_is_a_warning(tuning_folder):
     with pytest.warns(tc.TCWarning, match="cannot save"):
         remember(f, [random(100), 2])
     assert used(f, random(100), 2) == tc.Options()
+
+
+@pytest.mark.parametrize("text", ["[" * 100_000, '{"a":' * 100_000], ids=["lists", "objects"])
+def test_a_record_of_endless_nesting_is_passed_over(text):
+    f, x = tc.define(SOURCE).pool, random(100)
+    remember(f, [x, 2])
+    (path,) = records.folder(f.unit).iterdir()
+    path.write_text(text)
+    assert used(f, x, 2) == tc.Options()
+    with deep_stack():  # as while another thread compiles
+        assert records.nearest(f.unit, subject(f, [x, 2])) == []
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [{"constants": {"X": 1}}, {"shapes": {"X": [10**400]}}, {"seconds": []}, {"default_seconds": float("nan")}],
+    ids=lambda damage: next(iter(damage)),
+)
+def test_a_record_with_a_senseless_field_is_passed_over(damage):
+    f, x = tc.define(SOURCE).pool, random(100)
+    remember(f, [x, 2])
+    (path,) = records.folder(f.unit).iterdir()
+    path.write_text(json.dumps(json.loads(path.read_text()) | damage))
+    assert used(f, x, 2) == tc.Options()
+    assert records.nearest(f.unit, subject(f, [x, 2])) == []

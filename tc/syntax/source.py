@@ -1,28 +1,14 @@
 """Decodes source, so that a file reads the same whichever editor saved it."""
 
-import codecs
+import json
 import os
 import re
 from pathlib import Path
 
 from tc.diagnostics import MAX_SOURCE_BYTES, CompileError, Source, Span
 
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 _LINE_ENDS = re.compile("\r\n?|[\x85\u2028\u2029]")
 _MOST_FILE_BYTES = 4 * (MAX_SOURCE_BYTES + 1)  # in UTF-32, with its mark
-
-
-def _encoding(data: bytes) -> str:
-    for mark, encoding in _MARKS.items():
-        if data.startswith(mark):
-            return encoding
-    # Source begins with an ASCII character, which UTF-16 pairs with a zero byte.
-    return {0: "utf-16-be", 1: "utf-16-le"}.get(data[:2].find(0), "utf-8")
 
 
 def _too_long(name: str) -> CompileError:
@@ -39,7 +25,7 @@ def read_source(path: str | os.PathLike[str]) -> str:
         data = file.read(_MOST_FILE_BYTES + 1)
     if len(data) > _MOST_FILE_BYTES:
         raise _too_long(os.fspath(path))
-    encoding = _encoding(data)
+    encoding = json.detect_encoding(data).removesuffix("-sig")  # so that an error's offset counts the mark
     try:
         return _plain(data.decode(encoding))
     except UnicodeDecodeError as error:

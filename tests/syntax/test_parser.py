@@ -88,7 +88,9 @@ def test_any_space_separates(space):
     assert len(body(f"a{space}={space}b{space}c = d")) == 2
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize(
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"]
+)
 @pytest.mark.parametrize("line_end", ["\n", "\r\n"])
 def test_a_file_reads_the_same_however_it_was_saved(tmp_path, encoding, line_end):
     path = tmp_path / "f.tc"
@@ -96,8 +98,9 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, encoding, line_end
     assert read_source(path) == PROGRAM
 
 
-def test_a_byte_that_is_not_text_is_located(tmp_path):
+@pytest.mark.parametrize("mark", [b"", b"\xef\xbb\xbf"])
+def test_a_byte_that_is_not_text_is_located(tmp_path, mark):
     path = tmp_path / "f.tc"
-    path.write_bytes(PROGRAM.encode("latin-1"))
+    path.write_bytes(mark + PROGRAM.encode("latin-1"))
     with pytest.raises(CompileError, match=r"f\.tc:1:5: byte 0xf6 is not valid UTF-8"):
         read_source(path)

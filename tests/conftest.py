@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -11,6 +12,7 @@ import pytest
 
 def pytest_configure(config):
     os.environ["TC_VERIFY"] = "1"
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts a background job with it ignored
     if not hasattr(config, "workerinput"):  # parallel workers share their parent's cache
         folder = tempfile.mkdtemp(prefix="tc-tests-")
         os.environ["TC_CACHE_DIR"] = folder

@@ -164,7 +164,7 @@ def test_other_widths_of_register(agrees, monkeypatch, name, target):
 @pytest.mark.parametrize(
     ("name", "options", "shown"),
     [
-        ("product", tc.Options(tile=(12, 16, 40)), "12 m x 16 n"),
+        ("product", tc.Options(tile=(12, 16, 40), vector=4), "12 m x 16 n"),
         ("softmax", tc.Options(vector=1), "general: "),
         ("padded pool", tc.Options(unroll=3, vector=4), "3 vectors"),
         ("convolution", tc.Options(split=64), "part"),

@@ -1,8 +1,8 @@
 """Tensor Comprehensions: tensor maths in index notation, compiled to fused CUDA and C kernels."""
 
-import importlib
 from typing import TYPE_CHECKING, Any
 
+from tc import forks
 from tc.diagnostics import ArgumentError, BackendError, BoundsError, CompileError, Error, InternalError, TCWarning
 from tc.options import Options
 
@@ -34,7 +34,7 @@ def __getattr__(name: str) -> Any:
     """The compiler is imported when it is first used."""
     if name not in __all__:
         raise AttributeError(f"module 'tc' has no attribute {name!r}")
-    api = importlib.import_module("tc.api")
+    api = forks.imported("tc.api")
     value = globals()[name] = api.standard_library() if name == "stdlib" else getattr(api, name)
     return value
 

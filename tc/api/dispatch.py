@@ -10,6 +10,7 @@ import operator
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
+from tc import forks
 from tc.api import backends, notices, runners
 from tc.api.backends import Backend
 from tc.api.binding import Binding, adopted, arrange, bind
@@ -107,7 +108,8 @@ class Dispatcher:
     def _differentiable(
         self, binding: Binding, values: Sequence[Any], backend: str | None, options: Options | None
     ) -> tuple[Runner, tuple[int, ...]]:
-        from tc.api import torch_autograd  # it imports PyTorch, as the caller has already
+        with forks.postponed():
+            from tc.api import torch_autograd  # it imports PyTorch, as the caller has already
 
         dispatcher = functools.cache(lambda half: Dispatcher(half, self._fixed))
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from sys import modules
 from typing import Any
 
+from tc import forks
 from tc.api import backends, interpreter, notices
 from tc.api.binding import Binding, adopted, arrange, bind
 from tc.api.dispatch import Dispatcher
@@ -99,7 +100,8 @@ class Function(Compilable):
 
         `options` is tried first, and its `tf32` and `fast_math` hold for every candidate. No argument is changed.
         """
-        from tc.tune import search  # a call has no need of it
+        with forks.postponed():
+            from tc.tune import search  # a call has no need of it
 
         binding, values = self._bind(args, named, specs=False)
         chosen = backends.choose(backend, binding.home)

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from tc import sema
+from tc import forks, sema
 from tc.diagnostics import ArgumentError, CompileError
 from tc.ir.arguments import ArrayArgument, NumberArgument
 from tc.ir.expr import Tensor, Var
@@ -45,12 +44,12 @@ class Gradient:
             raise ArgumentError(f"{primal.name}.grad: there is no float tensor to differentiate by; name a parameter")
         return gradient
 
-    @functools.cached_property
+    @forks.cached_property
     def variables(self) -> tuple[str, ...]:
         tensors = (p.name for p in self.primal.parameters if _may_be_float(p) and not p.is_scalar)
         return tuple(tensors) if self.wrt is None else self.wrt
 
-    @functools.cached_property
+    @forks.cached_property
     def cotangents(self) -> dict[str, str]:
         """The parameter for each result that may be float."""
         results = [name for name in self.primal.results if name not in _integer_results(self.primal)]
@@ -64,11 +63,11 @@ class Gradient:
     def doc(self) -> str:
         return f"The gradients of {self.primal.name} with respect to {', '.join(self.variables)}."
 
-    @functools.cached_property
+    @forks.cached_property
     def parameters(self) -> Sequence[front.Parameter]:
         return [*self.primal.parameters, *(front.Slot(name, is_cotangent=True) for name in self.cotangents.values())]
 
-    @functools.cached_property
+    @forks.cached_property
     def results(self) -> tuple[str, ...]:
         return _derived(self.variables, [parameter.name for parameter in self.parameters])
 

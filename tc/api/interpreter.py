@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from tc import forks
 from tc.api.binding import Binding
 from tc.api.values import number
 from tc.diagnostics import BackendError
@@ -56,7 +57,8 @@ def _tensors(program: Program) -> Iterator[Tensor]:
 
 def runner(program: Program, positions: Mapping[str, int]) -> Runner:
     """For NumPy arrays."""
-    from tc import reference
+    with forks.postponed():
+        from tc import reference
 
     def run(values: Sequence[Any], words: list[Any], unchecked: bool) -> list[Any]:
         with _evaluating(program):
@@ -67,7 +69,8 @@ def runner(program: Program, positions: Mapping[str, int]) -> Runner:
 
 def trace(program: Program, binding: Binding, values: Sequence[Any]) -> Iterator[tuple[str, Any]]:
     """Works on copies, so that looking inside a call changes no `inout` argument."""
-    from tc import reference
+    with forks.postponed():
+        from tc import reference
 
     copies = list(values)
     for n, array in binding.arrays.items():

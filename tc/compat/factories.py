@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from tc import forks
 from tc.compat import tclib
 from tc.compat.files import FileName
 from tc.compat.options import MappingOptions, TunerConfig
@@ -105,7 +106,8 @@ def make_autotuned_options_factory(
 
 def make_autograd(forward_fun: Callable[..., Any], backward_fun: Callable[..., Any] | None) -> Callable[..., Any]:
     """`backward_fun` takes the inputs and then the gradients of the results, and gives those of the inputs."""
-    from tc.compat.autograd import Paired  # nothing else here needs PyTorch
+    with forks.postponed():
+        from tc.compat.autograd import Paired  # nothing else here needs PyTorch
 
     return functools.partial(Paired.apply, forward_fun, backward_fun)
 

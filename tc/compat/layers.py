@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import functools
-import importlib
 import os
 from collections.abc import Hashable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from tc import forks
 from tc.compat import files
 from tc.compat.entry import Entry, detached, listed, signature
 from tc.compat.options import TUNER_SETTINGS, MappingOptions, TunerConfig, native
@@ -40,7 +40,7 @@ def _tensor(value: Any) -> Any:
     """`autotune` takes a shape in the place of a float tensor."""
     if not isinstance(value, tuple):
         return value
-    torch = importlib.import_module("torch")
+    torch = forks.imported("torch")
     return torch.randn(value, device="cuda" if torch.cuda.is_available() else "cpu")
 
 
@@ -112,7 +112,8 @@ class Layer:
         if self._backward is None or not any(getattr(value, "requires_grad", False) for value in inputs):
             results = self._forward.run(inputs, settings, settings.get("outputs"))
         else:
-            from tc.compat.autograd import Paired  # only training needs PyTorch
+            with forks.postponed():
+                from tc.compat.autograd import Paired  # only training needs PyTorch
 
             def forward(*values: Any) -> list[Any]:
                 return [result.detach() for result in self._forward.run(values, settings, settings.get("outputs"))]

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import enum
-import importlib
 from typing import Any
 
 import numpy as np
+
+from tc import forks
 
 
 class DType(enum.Enum):
@@ -44,7 +45,7 @@ class DType(enum.Enum):
     @property
     def numpy(self) -> np.dtype[Any]:
         # ml_dtypes can take seconds to import, so only bfloat16 pays for it.
-        kind = importlib.import_module("ml_dtypes").bfloat16 if self is DType.BF16 else self.value
+        kind = forks.imported("ml_dtypes").bfloat16 if self is DType.BF16 else self.value
         dtype: np.dtype[Any] = np.dtype(kind)
         return dtype
 

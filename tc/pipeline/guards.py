@@ -7,14 +7,12 @@ import os
 import threading
 from collections.abc import Iterator, Sequence
 
-from tc import sema
+from tc import forks, sema
 from tc.diagnostics import Error, InternalError
 from tc.ir.kernel import Kernel
 from tc.ir.program import Program
 
 _lock = threading.RLock()  # isl is not thread-safe
-if hasattr(os, "register_at_fork"):  # a child must not inherit a compiler that stopped half way
-    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock._at_fork_reinit)  # type: ignore[attr-defined]
 
 
 @contextlib.contextmanager
@@ -31,14 +29,15 @@ def guarded(stage: str, subject: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def running(stage: str, subject: str) -> Iterator[None]:
-    with _lock, guarded(stage, subject):
+    with forks.postponed(), _lock, guarded(stage, subject):
         yield
 
 
 def verify(program: Program) -> None:
     """Checks a pass's work, if `TC_VERIFY` is set."""
     if os.environ.get("TC_VERIFY"):
-        from tc.ir import verify
+        with forks.postponed():
+            from tc.ir import verify
 
         verify.verify(program)
 
@@ -46,7 +45,8 @@ def verify(program: Program) -> None:
 def verify_kernels(kernels: Sequence[Kernel], original: Kernel) -> None:
     """Checks the kernels that stand for `original`, if `TC_VERIFY` is set."""
     if os.environ.get("TC_VERIFY"):
-        from tc.ir import verify
+        with forks.postponed():
+            from tc.ir import verify
 
         verify.verify_kernels(kernels, original)
 

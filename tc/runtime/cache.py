@@ -18,11 +18,12 @@ import threading
 import time
 import warnings
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import platformdirs
 
+from tc import forks
 from tc.diagnostics import BackendError, TCWarning
 
 COMPILED = "compiled"
@@ -35,8 +36,6 @@ _DIGEST_LENGTH = 40
 Key = Iterable[str | bytes]
 
 _turns: weakref.WeakValueDictionary[str, threading.Lock] = weakref.WeakValueDictionary()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_turns.clear)  # their holders are not in the child
 
 
 def digest(parts: Key) -> str:
@@ -103,9 +102,14 @@ def data(key: Key, suffix: str, build: Callable[[], bytes]) -> bytes:
         return content
 
 
-def _turn(name: str) -> threading.Lock:
-    """So that threads which want the same entry build it once."""
-    return _turns.setdefault(name, threading.Lock())
+@contextlib.contextmanager
+def _turn(name: str) -> Iterator[None]:
+    """So that threads which want the same entry build it once.
+
+    A fork waits for a build. Compilers and `tempfile` have locks, and a child would keep a compiler's pipes open.
+    """
+    with forks.postponed(), _turns.setdefault(name, threading.Lock()):
+        yield
 
 
 def _find(name: str) -> tuple[Path, bytes] | None:

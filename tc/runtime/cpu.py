@@ -12,13 +12,13 @@ import struct
 import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 
 from tc import resources
 from tc.diagnostics import BackendError, TCWarning
 from tc.options import Cpu
 from tc.plan import Bound, Launch, Plan, Pointer, Repeat, Scalar, launches_of
 from tc.runtime import toolchain
+from tc.runtime.builders import build_all
 from tc.runtime.sizes import nbytes
 
 _UNIT_CHARACTERS = 20_000  # of kernels in one run of the compiler; a large plan is built by several at once
@@ -90,11 +90,7 @@ def _load(plan: Plan, threads: int, owner: object) -> dict[str, int]:
         toolchain.unload_with(owner, library)
         return {name: ctypes.cast(library[name], ctypes.c_void_p).value or 0 for name in unit}
 
-    units = _units(plan)
-    if len(units) <= 1:
-        return load(units[0]) if units else {}
-    with ThreadPoolExecutor(threads) as builders:
-        return {name: address for found in builders.map(load, units) for name, address in found.items()}
+    return {name: address for found in build_all(load, _units(plan), threads) for name, address in found.items()}
 
 
 class _Table:

@@ -5,13 +5,13 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
-import importlib
 import re
 import sys
 from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
 
+from tc import forks
 from tc.diagnostics import BackendError, Error
 from tc.runtime.nvrtc import INSTALL
 
@@ -42,7 +42,7 @@ _REMEDIES = {
 @functools.cache
 def cupy() -> Any:
     try:
-        return importlib.import_module("cupy")
+        return forks.imported("cupy")
     except ImportError as error:
         reason = str(error).strip().partition("\n")[0]
         raise BackendError(f"the cuda back end needs CuPy ({reason}). Install it: {INSTALL}") from None

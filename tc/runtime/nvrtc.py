@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import importlib
 import json
 import os
 import re
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
+from tc import forks
 from tc.diagnostics import BackendError, InternalError
 from tc.plan import Plan
 from tc.runtime import cache
+from tc.runtime.builders import build_all
 
 INSTALL = "pip install 'tensor-comprehensions[cuda13]' (or [cuda12], for a driver older than 580)"
 _LOG_LIMIT = 4000
@@ -37,9 +37,10 @@ class Cubin:
 
 
 @functools.cache
+@forks.postponed()
 def _library() -> Any:
     try:
-        library = importlib.import_module("cuda.bindings.nvrtc")
+        library = forks.imported("cuda.bindings.nvrtc")
         library.nvrtcVersion()  # loads it
     except (ImportError, OSError, RuntimeError) as error:
         raise BackendError(f"NVRTC, the CUDA compiler, cannot be loaded ({error}). Install it: {INSTALL}") from None
@@ -63,11 +64,7 @@ def cubins(plan: Plan) -> dict[str, Cubin]:
     """One for each kernel. They are cached one by one, and the missing ones compile side by side."""
     options = [f"--gpu-architecture={plan.arch}", *plan.options]
     sources = [f"{plan.prelude}\n{text}" for _, text in plan.kernels]
-    if len(sources) > 1:
-        with ThreadPoolExecutor(min(len(sources), os.cpu_count() or 1)) as pool:
-            built = list(pool.map(lambda source: _cubin(source, options), sources))
-    else:
-        built = [_cubin(source, options) for source in sources]
+    built = build_all(lambda source: _cubin(source, options), sources, os.cpu_count() or 1)
     return dict(zip((name for name, _ in plan.kernels), built))
 
 

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import functools
-import importlib
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -13,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from tc import forks
 from tc.ir.dtypes import BF16, DType
 from tc.ir.program import dense_strides
 from tc.runtime import driver, graph_pools
@@ -111,11 +110,11 @@ HOST = Place()
 
 @dataclass(frozen=True)
 class TorchPlace(Place):
-    @functools.cached_property
+    @forks.cached_property
     def _torch(self) -> Any:
-        return importlib.import_module("torch")
+        return forks.imported("torch")
 
-    @functools.cached_property
+    @forks.cached_property
     def _device(self) -> Any:
         return self._torch.device("cpu") if self.device is None else self._torch.device("cuda", self.device)
 
@@ -164,7 +163,7 @@ class TorchPlace(Place):
         self._torch.autograd.graph.increment_version(array)  # so that autograd notices if it had saved the old value
         return True
 
-    @functools.cached_property
+    @forks.cached_property
     def _current_stream(self) -> Callable[[int], int]:
         # The public way builds a Stream object on each call; this is the one that PyTorch's own compiler uses.
         raw = getattr(self._torch._C, "_cuda_getCurrentRawStream", None)
@@ -182,7 +181,7 @@ class TorchPlace(Place):
 
 @dataclass(frozen=True)
 class CupyPlace(Place):
-    @functools.cached_property
+    @forks.cached_property
     def _cupy(self) -> Any:
         return driver.cupy()
 

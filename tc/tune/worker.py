@@ -19,6 +19,7 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+from tc import forks
 from tc.diagnostics import BackendError, Error
 from tc.pipeline.guards import guarded
 from tc.tune.rig import Job, Rig
@@ -48,7 +49,7 @@ class Worker:
         return self._process is not None
 
     def _start(self) -> subprocess.Popen[bytes]:
-        with (self._folder / "log").open("wb") as log:
+        with forks.postponed(), (self._folder / "log").open("wb") as log:  # a child would keep the pipes open
             return subprocess.Popen(
                 [sys.executable, "-c", START, str(self._folder / "job"), *map(str, sys.path)],
                 stdin=subprocess.PIPE,

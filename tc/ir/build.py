@@ -50,8 +50,12 @@ def as_expr(value: Operand, dtype: DType = I64) -> Expr:
 
 def _alike(operands: Sequence[Operand]) -> tuple[Expr, ...]:
     """Python numbers take the type of the first expression."""
-    dtype = next((x.dtype for x in operands if isinstance(x, Expr)), I64)
-    return tuple(as_expr(x, dtype) for x in operands)
+    dtype = I64
+    for x in operands:
+        if isinstance(x, Expr):
+            dtype = x.dtype
+            break
+    return tuple([x if isinstance(x, Expr) else const(x, dtype) for x in operands])
 
 
 def known(e: Expr) -> int | None:
@@ -94,26 +98,33 @@ class Linear:
 
 
 def linear(e: Operand) -> Linear:
-    terms: dict[Expr, int] = {}
-    constant = 0
     root = as_expr(e)
     if not isinstance(root, Op):
         return Linear({}, int(root.value)) if isinstance(root, Const) else Linear({root: 1})
+    memo = root.__dict__
+    if "_linear" not in memo:
+        form = _expanded(root)
+        memo["_linear"] = None if form is None or root in form.terms else form  # a node must not hold itself
+    return memo["_linear"] or Linear({root: 1})
+
+
+def _expanded(root: Op) -> Linear | None:
+    terms: dict[Expr, int] = {}
+    constant = 0
     pending: list[tuple[Expr, int]] = [(root, 1)]
     for _ in range(8 * _MOST_TERMS):
         if not pending:
             return Linear({t: f for t, f in terms.items() if f}, constant)
         node, factor = pending.pop()
-        match node:
-            case Const(value):
-                constant += factor * int(value)
-            case Op("add" | "sub" as name, (a, b)):
-                pending += [(b, factor if name == "add" else -factor), (a, factor)]
-            case Op("mul", (scaled, Const(scale))):
-                pending.append((scaled, factor * int(scale)))
-            case _:
-                terms[node] = terms.get(node, 0) + factor
-    return Linear({root: 1})
+        if type(node) is Const:
+            constant += factor * int(node.value)
+        elif type(node) is Op and node.name in ("add", "sub"):
+            pending += [(node.args[1], factor if node.name == "add" else -factor), (node.args[0], factor)]
+        elif type(node) is Op and node.name == "mul" and type(scale := node.args[1]) is Const:
+            pending.append((node.args[0], factor * int(scale.value)))
+        else:
+            terms[node] = terms.get(node, 0) + factor
+    return None
 
 
 def _exact(e: Expr) -> bool:
@@ -131,6 +142,7 @@ def _split(e: Expr, divisor: int) -> tuple[Linear, Linear]:
     return Linear(whole, carried), Linear(rest, form.constant - carried * divisor)
 
 
+@functools.lru_cache(512)
 def _divide(e: Expr, divisor: int) -> tuple[Expr, Expr]:
     """Quotient and remainder by a positive constant."""
     whole, form = _split(e, divisor)
@@ -236,7 +248,11 @@ def op(name: str, *operands: Operand) -> Expr:
     """See `Op` for the names. `gt` and `ge` are accepted, and become `lt` and `le`."""
     if name in ("gt", "ge"):
         return op("l" + name[1], *reversed(operands))
-    args = _alike(operands)
+    return _applied(name, _alike(operands))
+
+
+@functools.lru_cache(4096)  # the points of a tile repeat most of each other's index arithmetic
+def _applied(name: str, args: tuple[Expr, ...]) -> Expr:
     if name in ("add", "sub", "mul") and args[0].dtype is I64 and not (args[0].checked or args[1].checked):
         return _index_op(name, args) or Op(name, args)
     node = Op(name, args)

@@ -2,7 +2,8 @@
 
 Symbols (`Var`, `Tensor`, `Site`) have identity, so renaming cannot capture. Every other node is interned: equal
 expressions are one object, and `is`, `==` and hashing cost the same however deep they are. Make nodes with
-`tc.ir.build`, which folds and normalises, and traverse them with `tc.ir.walk`, which does not recurse.
+`tc.ir.build`, which folds and normalises, and traverse them with `tc.ir.walk`, which does not recurse. Those two
+remember a node's linear form, variables and loads on the node.
 
 Types are explicit. The operands of an `Op` have one type of 32 bits or more, or `bool`; narrower types appear only
 in a `Const`, `Var`, `Load`, `Cast` or `Select`. Indices and subscripts are `int64`, and the printers use 32 bits
@@ -68,10 +69,10 @@ class Expr(metaclass=_Interning):
         return self
 
     def _settle(self, dtype: DType, bounds: tuple[int, int] | None = None) -> None:
-        least, most = dtype.limits
-        wraps = bounds is not None and not dtype.is_float and (bounds[0] < least or bounds[1] > most)
-        bounds = dtype.limits if bounds is None or wraps else bounds
-        checked = type(self) is Check or any(child.checked for child in self.children)
+        limits = dtype.limits
+        wraps = bounds is not None and (bounds[0] < limits[0] or bounds[1] > limits[1]) and not dtype.is_float
+        bounds = limits if bounds is None or wraps else bounds
+        checked = type(self) is Check or True in [child.checked for child in self.children]
         vars(self).update(dtype=dtype, serial=next(_serials), bounds=bounds, wraps=wraps, checked=checked)
 
 

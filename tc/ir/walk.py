@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from typing import Generic, TypeVar
 
 from tc.ir import build
-from tc.ir.expr import Check, Expr, Load, Select, Tensor, Var
+from tc.ir.expr import Expr, Load, Select, Tensor, Var
 
 Rule = Callable[[Expr], Expr | None]  # what to put in the place of a node, if anything
 Given = Mapping[Expr, Expr] | Mapping[Var, Expr]
+Kind = TypeVar("Kind", bound=Expr)
+
+_MOST_REMEMBERED = 64  # longer lists would take quadratic memory along a flat sum of loads
 
 
 def nodes(
@@ -16,15 +21,21 @@ def nodes(
 ) -> Iterator[Expr]:
     """Each node once, operands first and from the left, leaving out those in `stop` and all below them."""
     seen: set[Expr] = set()
-    pending = [(root, False) for root in reversed(roots)]
+    path: list[Expr] = []
+    pending = [iter(roots)]
     while pending:
-        node, expanded = pending.pop()
-        if expanded:
-            yield node
-        elif node not in seen and node not in stop:
-            seen.add(node)
-            pending.append((node, True))
-            pending += [(child, False) for child in reversed(children(node) if children else node.children)]
+        for node in pending[-1]:
+            if node not in seen and node not in stop:
+                seen.add(node)
+                if below := children(node) if children else node.children:
+                    path.append(node)
+                    pending.append(iter(below))
+                    break
+                yield node
+        else:
+            pending.pop()
+            if path:
+                yield path.pop()
 
 
 def always_evaluated(node: Expr) -> Sequence[Expr]:
@@ -49,7 +60,7 @@ def rewrite_all(roots: Iterable[Expr], rule: Rule | None = None, given: Given | 
     roots = list(roots)
     done: dict[Expr, Expr] = dict(given.items()) if given else {}
     for node in nodes(*roots, stop=given or ()):
-        children = tuple(done[child] for child in node.children)
+        children = tuple([done[child] for child in node.children])
         rebuilt = node if children == node.children else build.remake(node, children)
         # Folding can hand back an operand, which the rule has seen already.
         done[node] = (rule(rebuilt) or rebuilt) if rule and type(rebuilt) is type(node) else rebuilt
@@ -64,12 +75,46 @@ def substitute(root: Expr, given: Given) -> Expr:
     return rewrite_all([root], given=given)[0] if given else root
 
 
-def variables(*roots: Expr) -> list[Var]:
-    return [node for node in nodes(*roots) if isinstance(node, Var)]
+class _Collector(Generic[Kind]):
+    """Finds the nodes of one class, in the order of `nodes`. Each node remembers those below it, if they are few.
+
+    A node does not list itself: a cycle would leave its lifetime, and so later serials, to the garbage collector.
+    """
+
+    def __init__(self, kind: type[Kind]) -> None:
+        self._kind = kind
+        self._memo = f"_{kind.__name__}s_below"
+
+    def __contains__(self, node: object) -> bool:
+        """Whether the node has been surveyed."""
+        return self._memo in node.__dict__
+
+    def __call__(self, *roots: Expr) -> list[Kind]:
+        memo = self._memo
+        if unknown := [root for root in roots if memo not in root.__dict__]:
+            for node in nodes(*unknown, stop=self):
+                below = self._joined(node.children)
+                node.__dict__[memo] = None if below is None or len(below) > _MOST_REMEMBERED else below
+        found = self._joined(roots)
+        if found is None:
+            outline = nodes(*roots, children=lambda e: e.children if e.__dict__[memo] is None else e.__dict__[memo])
+            return [node for node in outline if isinstance(node, self._kind)]
+        return list(found)
+
+    def _joined(self, parts: Sequence[Expr]) -> tuple[Kind, ...] | None:
+        """Those in any of the surveyed `parts`, if each has its list."""
+        lists = []
+        for part in parts:
+            below = part.__dict__[self._memo]
+            if below is None:
+                return None
+            if own := (*below, part) if isinstance(part, self._kind) else below:
+                lists.append(own)
+        return lists[0] if len(lists) == 1 else tuple(dict.fromkeys(itertools.chain.from_iterable(lists)))
 
 
-def loads(*roots: Expr) -> list[Load]:
-    return [node for node in nodes(*roots) if isinstance(node, Load)]
+variables = _Collector(Var)
+loads = _Collector(Load)
 
 
 def tensors(*roots: Expr) -> list[Tensor]:
@@ -85,7 +130,7 @@ def mentions(e: Expr, indices: Iterable[Var]) -> bool:
 
 
 def reads_or_checks(e: Expr) -> bool:
-    return any(isinstance(node, Load | Check) for node in nodes(e))
+    return e.checked or bool(loads(e))
 
 
 def stays_in_bounds(*roots: Expr) -> bool:

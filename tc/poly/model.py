@@ -9,7 +9,7 @@ import islpy as isl
 
 from tc.ir import build, walk
 from tc.ir.dtypes import BOOL, I64
-from tc.ir.expr import COMPARISONS, Cast, Check, Const, Expr, Op, Select, Var
+from tc.ir.expr import COMPARISONS, Cast, Check, Const, Expr, Load, Op, Select, Var
 from tc.ir.program import Range
 
 _MOST_PIECES = 32  # past this a value is taken as opaque, since isl's time grows with the product of the pieces
@@ -23,6 +23,8 @@ def _is_affine(node: Expr) -> bool:
     if node.wraps and not (isinstance(node, Op) and node.dtype is I64):
         return isinstance(node, Cast) and node.dtype is BOOL
     match node:
+        case Select(condition, Load(), Const()) if condition.checked:
+            return False  # a checked read is data, and following its subscripts would double the pieces at each level
         case Op("mul", (a, b)):
             return isinstance(a, Const) or isinstance(b, Const)
         case Op("div" | "mod", (_, b)):

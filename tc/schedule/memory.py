@@ -27,7 +27,7 @@ class Placement:
 
     def stride(self, subscripts: Sequence[Expr], index: Var) -> int | None:
         form = self.offset(subscripts)
-        if any(term is not index and index in walk.nodes(term) for term in form.terms):
+        if any(term is not index and index in walk.variables(term) for term in form.terms):
             return None
         return form.terms.get(index, 0)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from tc.autodiff import flow, shares, tapes
+from tc.autodiff import flow, tapes
 from tc.autodiff.adjoint import Writer
 from tc.autodiff.statements import Region
 from tc.autodiff.sweep import sweep
@@ -72,7 +72,7 @@ class Split:
         inputs = [value for value in (*program.parameters, *saved) if value in used]
         results = tuple((f"d{parameter.name}", tensor) for parameter, tensor in zip(self._reverse.wrt, gradients))
         # The forward program has made the checks.
-        body = list(_rewritten(body, shares.unchecked))
+        body = list(_rewritten(body, walk.unchecked))
         made = Program(
             f"{program.name}_backward", (*inputs, *cotangents.values()), tuple(body), results, (), program.origin
         )

@@ -13,8 +13,8 @@ from dataclasses import dataclass, replace
 
 from tc.ir import build, walk
 from tc.ir.dtypes import I64
-from tc.ir.expr import Check, Expr, Op, Select, Var, axis
-from tc.ir.program import Range, needed_for
+from tc.ir.expr import Expr, Op, Select, Var, axis
+from tc.ir.program import Range, bounds_of, needed_for
 from tc.poly import inverse
 from tc.poly.model import follows
 
@@ -83,9 +83,9 @@ class Share:
         return Share((*ranges, *varying), tuple(rest[:rank]), tuple(conditions), value)
 
 
-def unchecked(node: Expr) -> Expr | None:
-    """A rule that leaves a check's test, without its error."""
-    return build.both(*build.within(node.value, 0, node.extent)) if isinstance(node, Check) else None
+def _unchecked(e: Expr) -> Expr:
+    """Without its checks, if that lets isl follow it. The forward statement is then kept for their sake."""
+    return e if walk.loads(e) else walk.rewrite(e, walk.unchecked)
 
 
 def is_plain(e: Expr) -> bool:
@@ -118,11 +118,11 @@ def pruned(share: Share) -> Share:
 
 def separated(share: Share) -> Iterator[Share]:
     """Shares that add up to this one, in which few indices are left in the subscripts, and those few are axes."""
-    worked = [e for e in share.subscripts if e.children]
-    worked += [end for r in share.ranges if not r.constant for end in (r.lo, r.hi)]
+    ranges = tuple(Range(r.index, _unchecked(r.lo), _unchecked(r.hi)) for r in share.ranges)
+    worked = [e for e in share.subscripts if e.children] + bounds_of(r for r in ranges if not r.constant)
     if worked and all(map(is_plain, worked)) and follows(worked, share.indices):
-        tests = [guard if walk.loads(guard) else walk.rewrite(guard, unchecked) for guard in share.guards]
-        if boxed := _boxed(replace(share, guards=tuple(tests)).changed({})):
+        tests = tuple(map(_unchecked, share.guards))
+        if boxed := _boxed(replace(share, ranges=ranges, guards=tests).changed({})):
             yield from _skewed(boxed)
             return
     if simple := simplified(share):

@@ -109,7 +109,7 @@ def _renamed(statement: Statement) -> Tensor | None:
 
 def _simplest(statement: Statement, filled: Mapping[Tensor, Expr]) -> Statement:
     target, over = statement.target, domain(statement)
-    if volume(over) == 0:
+    if volume(r for r in over if not walk.has_checks(r.lo, r.hi)) == 0:  # the checks in an end must still be made
         if isinstance(statement, Update):
             return replace(statement, predicate=build.FALSE)
         value = build.const(0, target.dtype)

@@ -11,8 +11,8 @@ from dataclasses import replace
 
 from tc.diagnostics import CompileError
 from tc.ir import build, trips, walk
-from tc.ir.dtypes import BOOL, I32
-from tc.ir.expr import Cast, Check, Const, Expr, Load, Op, Site, Tensor, Var, axis, extents, numbered_axes
+from tc.ir.dtypes import BOOL, I32, I64
+from tc.ir.expr import Cast, Check, Const, Expr, Load, Op, Select, Site, Tensor, Var, axis, extents, numbered_axes
 from tc.ir.program import Loop, Map, Node, Range, Reduce, Statement, Update, bounds_of, identity
 
 _ARITHMETIC = frozenset({"add", "sub", "mul", "div", "mod", "neg", "min", "max"})
@@ -60,7 +60,13 @@ def _unchecked(statement: Statement, hidden: Container[str], tables: Mapping[tup
                 return build.select(build.either(wins, build.op("ne", a, a)) if a.dtype.is_float else wins, a, b)
         return None
 
-    return statement.rewritten(rule)
+    def unfoldable(node: Expr) -> Expr | None:
+        """The select that checks a range's end has equal sides, and would fold away with its checks."""
+        if isinstance(node, Select) and node.then is node.otherwise and node.dtype is I64:
+            return build.select(node.condition, node.then, build.add(node.then, build.cast(node.condition, I64)))
+        return None
+
+    return statement.rewritten(unfoldable).rewritten(rule)
 
 
 def _arithmetic(node: Expr) -> bool:
@@ -107,12 +113,19 @@ def _rectangular(update: Update) -> Update:
         old, indices = update.ranges[n], {r.index for r in update.ranges}
         if all(_arithmetic(node) and node not in indices for node in walk.nodes(old.lo, old.hi)):
             continue
-        length = build.sub(old.hi, old.lo)
-        limit = _limit(update, old.index, length)
-        fixed, name = build.known(limit), old.index.name
-        new = Range.between(name, build.const(0), limit) if fixed is None else Range.of(axis(name, max(fixed, 0)))
-        conditions.append(build.lt(new.index, length))
-        update = _substituted(update, old.index, build.add(old.lo, new.index))
+        name, (least, most) = old.index.name, old.index.bounds
+        if walk.has_checks(old.hi) and most - least < I32.limits[1]:  # its ends were clamped to an axis
+            new = Range.of(axis(name, most - least + 1))
+            value = build.add(new.index, least)
+            conditions += build.within(value, old.lo, old.hi)[::-1]
+        else:
+            length = build.sub(old.hi, old.lo)
+            limit = _limit(update, old.index, length)
+            fixed = build.known(limit)
+            new = Range.between(name, build.const(0), limit) if fixed is None else Range.of(axis(name, max(fixed, 0)))
+            value = build.add(old.lo, new.index)
+            conditions.append(build.lt(new.index, length))
+        update = _substituted(update, old.index, value)
         update = replace(update, ranges=(*update.ranges[:n], new, *update.ranges[n + 1 :]))
     return replace(update, predicate=build.both(*conditions, update.predicate))
 

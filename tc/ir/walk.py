@@ -125,6 +125,11 @@ def has_checks(*roots: Expr) -> bool:
     return any(root.checked for root in roots)
 
 
+def unchecked(node: Expr) -> Expr | None:
+    """A rule that leaves a check's test, without its error."""
+    return build.both(*build.within(node.value, 0, node.extent)) if isinstance(node, Check) else None
+
+
 def mentions(e: Expr, indices: Iterable[Var]) -> bool:
     return not set(indices).isdisjoint(variables(e))
 

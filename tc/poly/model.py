@@ -36,6 +36,12 @@ def _is_affine(node: Expr) -> bool:
     return isinstance(node, Const | Cast | Select | Check)
 
 
+def _followed(node: Expr) -> Sequence[Expr]:
+    if isinstance(node, Select) and node.then is node.otherwise:
+        return (node.then,) if _is_affine(node) else ()
+    return node.children if _is_affine(node) else ()
+
+
 def _integer(value: int) -> isl.Val:
     return isl.Val(str(value))
 
@@ -112,7 +118,7 @@ class Model:
         if root in self._values or root in self._conditions:
             return
         known = self._values.keys() | self._conditions.keys()
-        for node in walk.nodes(root, stop=known, children=lambda n: n.children if _is_affine(n) else ()):
+        for node in walk.nodes(root, stop=known, children=_followed):
             result = self._apply(node) if _is_affine(node) else None
             if isinstance(result, isl.Set) and result.n_basic_set() <= _MOST_PIECES:
                 self._conditions[node] = result
@@ -135,6 +141,8 @@ class Model:
                 return self.condition(value) if dtype is BOOL else self.value(value)
             case Check(value, extent):
                 return self.value(value).nonneg_set().intersect(self.value(value).lt_set(_constant(extent)))
+            case Select(_, then, otherwise) if then is otherwise:  # it is there for the checks in its condition
+                return self.value(then)
             case Select(condition, then, otherwise):
                 yes = self.condition(condition)
                 no = yes.complement()

@@ -10,6 +10,7 @@ from tc.ir import build, walk
 from tc.ir.dtypes import BOOL
 from tc.ir.expr import Check, Expr, Load, Tensor, Var, axis
 from tc.ir.program import Call, Map, Program, Range, Reduce
+from tc.sema.range_checks import interval
 from tc.sema.spaces import Domain, Guard, Reach
 from tc.sema.values import Array, Axis, Uses, shifted
 from tc.sema.wording import quoted
@@ -53,11 +54,8 @@ def _hull(domain: Domain, index: Var, guard: Guard) -> tuple[int, int, Reach | N
     for reach in domain.reaches:
         form = build.linear(reach.position)
         if reach.guard in around and reach.length and list(form.terms) == [index]:
-            factor, least, most = form.terms[index], -form.constant, reach.axis.extent - 1 - form.constant
-            if factor < 0:
-                factor, least, most = -factor, -most, -least
-            first, last = -(-least // factor), most // factor + 1
-            if first > lo or last < hi:
+            first, last = interval(form.terms[index], -form.constant, reach.axis.extent - 1 - form.constant)
+            if first > lo or last < hi or limiting is None:
                 lo, hi, limiting = max(lo, first), min(hi, last), reach
     return lo, max(lo, hi), limiting
 
@@ -70,7 +68,11 @@ def _refuse_unlimited(domain: Domain, index: Var) -> None:
         if end.uses.opaque:
             remedy = f"give {quoted(span)} limits, as in `max(0, min({span.text}, 1000))`"
             raise domain.frame.misfit(span, f"{purpose} is read from data, and a call is made for each value; {remedy}")
-        domain.frame.constant(replace(end, uses=replace(end.uses, indices=frozenset())), span, purpose)
+        if end.uses.launch or end.uses.loops:
+            domain.frame.constant(replace(end, uses=replace(end.uses, indices=frozenset())), span, purpose)
+    for name, outer in domain.varying():
+        if name in clause.uses.indices:
+            _refuse_unlimited(domain, outer.index)
 
 
 def cover(domain: Domain, ranges: Sequence[Range], guard: Guard) -> Cover:
@@ -92,7 +94,8 @@ def cover(domain: Domain, ranges: Sequence[Range], guard: Guard) -> Cover:
         if limiting and domain.escape(positions[-1], hi - lo, guard):
             domain.frame.has_checks = True
             checks.append(Check(positions[-1], hi - lo, replace(limiting.site, start=lo)))
-    inside = [build.both(*r.conditions) for r in ranges if not r.constant]
+    # The statement itself makes the checks in the ends.
+    inside = [walk.rewrite(build.both(*r.conditions), walk.unchecked) for r in ranges if not r.constant]
     return Cover(
         tuple(axes), given, tuple(walk.rewrite_all(inside, given=given)), tuple(positions), build.both(*checks)
     )

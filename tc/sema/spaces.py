@@ -72,9 +72,9 @@ class Reach:
         return Site(Origin(self.span), self.tensor, self.number, self.axis.start)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Doubt:
-    """An access that may leave `0:extent`, depending on its def's integer parameters. A caller may be able to tell."""
+    """An access that may leave `0:extent`. If that depends on its def's integer parameters, a caller may tell."""
 
     reach: Reach
     position: Expr
@@ -84,7 +84,7 @@ class Doubt:
     calls: tuple[CallSite, ...] = ()
 
 
-def _index(name: str, value: Expr, dtype: DType) -> Scalar:
+def index_value(name: str, value: Expr, dtype: DType) -> Scalar:
     names = frozenset({name})
     return Scalar(build.cast(value, dtype), dtype, Uses(names, names), exact=value, adapts=True)
 
@@ -105,7 +105,7 @@ class Survey:
     def index(self, name: str, span: Span) -> Scalar:
         if name not in self.indices:
             self.indices[name] = Var(name, I64, _UNKNOWN), span
-        return _index(name, self.indices[name][0], I32)
+        return index_value(name, self.indices[name][0], I32)
 
     def check(self, reach: Reach) -> Expr:
         lo, hi = reach.axis.start, reach.axis.start + reach.axis.extent - reach.length + 1
@@ -120,14 +120,16 @@ class Domain:
     values: dict[str, Scalar] = field(default_factory=dict)
     clauses: dict[Var, Clause] = field(default_factory=dict)  # of the ranges that are not constant
     reaches: list[Reach] = field(default_factory=list)
+    doubts: list[Doubt] = field(default_factory=list)
     checks: dict[tuple[str, int, Expr, int], Expr] = field(default_factory=dict)
+    trusted: dict[Var, Range] = field(default_factory=dict)  # what a proof may assume of a range with checked ends
 
     def add_constant(self, name: str, lo: int, hi: int, span: Span) -> None:
         if max(abs(lo), abs(hi)) >= 1 << 60:
             raise self.frame.misfit(span, f"the range of `{name}`, {lo}:{hi}, is too large")
         index = axis(name.replace("...", "d"), max(0, hi - lo))
         self.ranges[name] = Range.of(index)
-        self.values[name] = _index(name, shifted(index, lo), counter_type(Scalar.integer(lo), Scalar.integer(hi)))
+        self.values[name] = index_value(name, shifted(index, lo), counter_type(Scalar.integer(lo), Scalar.integer(hi)))
 
     def add_clause(self, name: str, clause: Clause) -> None:
         lo, hi = clause.lo, clause.hi
@@ -138,7 +140,7 @@ class Domain:
             return self.add_constant(name, first, last, clause.spans[1])
         self.ranges[name] = Range.between(name, lo.index, hi.index)
         self.clauses[self.ranges[name].index] = clause
-        self.values[name] = _index(name, self.ranges[name].index, counter_type(lo, hi))
+        self.values[name] = index_value(name, self.ranges[name].index, counter_type(lo, hi))
 
     def only(self, names: Iterable[str]) -> Domain:
         """The same, with just these indices and those that their bounds use."""
@@ -167,7 +169,7 @@ class Domain:
         least, most = position.bounds
         if (least >= 0 and most < extent) or self.frame.session.probing or self.is_empty:
             return None
-        ranges = [*self.frame.loops, *self.ranges.values()]
+        ranges = [*self.frame.loops, *(self.trusted.get(r.index, r) for r in self.ranges.values())]
         return proofs.escape(position, extent, ranges, guard.conditions)
 
     def is_reached(self, guard: Guard) -> bool:
@@ -212,6 +214,7 @@ class Domain:
 
     def _judge(self, doubt: Doubt, escape: proofs.Escape, uses: Uses) -> None:
         frame, reach = self.frame, doubt.reach
+        self.doubts.append(doubt)
         if not escape.certain and not uses.opaque and len(frame.doubts) < _MOST_DOUBTS:
             frame.doubts.append(doubt)
         if not escape.certain or frame.fault:

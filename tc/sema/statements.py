@@ -11,6 +11,7 @@ from tc.sema import calls, labels, lints, operators
 from tc.sema.context import Frame
 from tc.sema.expressions import Evaluator, Memo, Selection
 from tc.sema.nodes import TK_CALL, Access, Index
+from tc.sema.range_checks import with_checked_ends
 from tc.sema.ranges import Clause, Inference
 from tc.sema.spaces import ALWAYS, Domain, Survey
 from tc.sema.stores import Store, rebind
@@ -64,10 +65,19 @@ class _Assignment:
         needed = left.union(mapped, *reductions)
         found = Inference(frame, survey.indices, survey.subscripts, clauses, left).run(needed)
 
+        def evaluate(domain: Domain) -> tuple[Evaluator, list[tuple[Store, list[Selection], list[Axis]]]]:
+            ev = Evaluator(frame, domain.only(needed if len(writes) == 1 else mapped | counting), Memo(statement))
+            values = self.values(ev)
+            return ev, [self.prepare(ev, domain, w, values[w.number], names) for w, names in zip(writes, reductions)]
+
         domain = self.domain(found, left, needed)
-        ev = Evaluator(frame, domain.only(needed if len(writes) == 1 else mapped | counting), Memo(statement))
-        values = self.values(ev)
-        prepared = [self.prepare(ev, domain, w, values[w.number], names) for w, names in zip(writes, reductions)]
+        emitted, ordinals = len(frame.body), frame.ordinals.copy()
+        ev, prepared = evaluate(domain)
+        if checked := with_checked_ends(domain, reductions[0] if len(writes) == 1 else ()):
+            del frame.body[emitted:]
+            frame.ordinals, doubts = ordinals, frame.doubts.copy()
+            ev, prepared = evaluate(checked)
+            frame.doubts = doubts  # a caller judges the ranges as they were written
         for array in ev.memo.updates:
             rebind(frame, array, statement.span)
         for write, (store, selections, axes) in zip(writes, prepared):

@@ -139,7 +139,7 @@ class _Pass:
 
     def _states(self) -> list[State]:
         emitter = self.emitter
-        vectors = ceiling(self.spans[-1].most, emitter.lanes)
+        vectors = max(1, ceiling(self.spans[-1].most, emitter.lanes))
         # Several totals hide the latency of an addition, unless the terms are enough work to do that.
         work = self.work + expression_work(*(e for m in self.monoids for e in m.merge(_some_state(m), _some_state(m))))
         work *= 1 if build.known(self.spans[-1].count) else 2  # each register then has its own copy for the end

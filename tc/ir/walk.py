@@ -7,7 +7,7 @@ from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Se
 from typing import Generic, TypeVar
 
 from tc.ir import build
-from tc.ir.expr import Expr, Load, Select, Tensor, Var
+from tc.ir.expr import Check, Expr, Load, Select, Tensor, Var
 
 Rule = Callable[[Expr], Expr | None]  # what to put in the place of a node, if anything
 Given = Mapping[Expr, Expr] | Mapping[Var, Expr]

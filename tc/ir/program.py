@@ -121,6 +121,7 @@ class Reduce:
     value: Expr
     origin: Origin
     absorbed: tuple[Origin, ...] = ()
+    operands: DType | None = None  # a narrower type that the operands of its products may be rounded to
 
     @property
     def expressions(self) -> list[Expr]:

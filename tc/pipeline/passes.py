@@ -8,7 +8,9 @@ from tc import fuse
 from tc.ir.kernel import Kernel
 from tc.ir.program import Program
 from tc.pipeline.guards import disabled, verify, verify_kernels
+from tc.rewrite.contraction_order import order_contractions
 from tc.rewrite.device import Device
+from tc.rewrite.narrow_operands import narrow_operands
 
 ProgramPass = Callable[[Program, Device], Program]
 KernelPass = Callable[[Kernel, Device], Sequence[Kernel]]
@@ -24,6 +26,8 @@ PROGRAM_PASSES: dict[str, ProgramPass] = {
     "simplify": _anywhere(fuse.simplify),
     "alias_outputs": _anywhere(fuse.alias_outputs),
     "inline_producers": _anywhere(fuse.inline_producers),
+    "order_contractions": _anywhere(order_contractions),
+    "narrow_operands": narrow_operands,
     "align_reshapes": _anywhere(fuse.align_reshapes),
     "make_in_place": _anywhere(fuse.make_in_place),
 }

@@ -59,6 +59,14 @@ def hull(ranges: Sequence[Range], conditions: Sequence[Expr], values: Sequence[E
     return [_ends(isl.Set.from_pw_aff(function.intersect_params(points))) for function in functions]
 
 
+def somewhere(indices: Sequence[Var], conditions: Sequence[Expr]) -> Expr:
+    """Whether the conditions hold at any point of the axes `indices`, in terms of whatever else they mention."""
+    model = Model()
+    points = model.as_set(model.where(map(Range.of, indices), conditions), indices, "S").params().coalesce()
+    given = model.as_set(model.context, indices, "S").params()
+    return build.TRUE if given.is_subset(points) else expression(model, points.gist(given), given)
+
+
 def essential(ranges: Sequence[Range], conditions: Sequence[Expr]) -> list[Expr]:
     """The conditions, without those that the ranges and the others imply."""
     model, kept = Model(), list(dict.fromkeys(conditions))

@@ -47,7 +47,9 @@ def matrix_type(contraction: Contraction, kernel: Kernel, target: Gpu, options: 
     operands = [*contraction.left, *contraction.right]
     exact = {unwidened(operand).dtype for operand in operands}
     for dtype in (F16, BF16) if target.capability >= 80 else (F16,):
-        if exact == {dtype} or (dtype in exact and keeps_only(dtype, kernel, operands)):
+        is_allowed = all(a.statement.operands is dtype for a in contraction.accumulations)
+        may_round = (is_allowed and dtype is BF16) or keeps_only(dtype, kernel, operands)
+        if exact == {dtype} or (dtype in exact and may_round):
             return dtype
     return F32 if options.tf32 and target.capability >= 80 else None
 

@@ -10,7 +10,7 @@ from dataclasses import replace
 from tc.analysis.contraction import contraction_of
 from tc.ir import build, walk
 from tc.ir.dtypes import BOOL
-from tc.ir.expr import Check, Expr, Select, Tensor, Var, axis, extent
+from tc.ir.expr import Expr, Tensor, Var, axis, extent
 from tc.ir.program import (
     Loop,
     Map,
@@ -20,7 +20,6 @@ from tc.ir.program import (
     Reduce,
     Statement,
     Step,
-    bounds_of,
     domain,
     needed_for,
     reads,
@@ -81,7 +80,7 @@ def _regrouped(statement: Statement) -> list[Statement] | None:
     boxed, checks = statement, []
     if box or has_guards(statement.value):
         # Operands will be evaluated where the statement left them out, so its checks are made apart.
-        boxed, checks = _boxed(statement, box), [_checking(statement)] * statement.value.checked
+        boxed, checks = _boxed(statement, box), [_checking(statement)] * walk.has_checks(*statement.expressions)
     product = Product.of(boxed.value)
     if len(product.factors) + len(product.guards) > _MOST_FACTORS:
         return None
@@ -104,27 +103,12 @@ def _may_gain(statement: Reduce) -> bool:
 
 
 def _box(statement: Reduce) -> dict[Var, Var] | None:
-    """An axis that covers each index whose range varies, as far as its terms pass their checks."""
+    """An axis that covers each index whose range varies. Segments are left, since any box is far longer than they."""
     varying = [r for r in statement.ranges if not r.constant]
-    if walk.has_checks(*bounds_of(varying)) or walk.loads(*(r.lo for r in varying)):
-        return None  # segments are far shorter than any box
-    factors = [factor for _, factor in Product.of(statement.value).factors] if varying else []
-    checks = [node for node in walk.nodes(*factors, children=_checked_first) if isinstance(node, Check)]
-    box = {}
-    for r in varying:
-        limits = [check.extent for check in checks if check.value is r.index]
-        length = min([r.index.bounds[1] + 1, *limits])
-        if not 1 < length <= _LONGEST_AXIS or (r.index.bounds[0] < 0 and not limits):
-            return None
-        box[r.index] = axis(r.index.name, length)
-    return box
-
-
-def _checked_first(node: Expr) -> Sequence[Expr]:
-    """The children that are evaluated unless a check has failed already."""
-    if isinstance(node, Select) and all(isinstance(test, Check) for test in build.conjuncts(node.condition)):
-        return node.condition, node.then
-    return walk.always_evaluated(node)
+    fits = all(r.index.bounds[0] >= 0 and 0 < r.index.bounds[1] < _LONGEST_AXIS for r in varying)
+    if not fits or walk.loads(*(r.lo for r in varying)):
+        return None
+    return {r.index: axis(r.index.name, r.index.bounds[1] + 1) for r in varying}
 
 
 def _boxed(statement: Reduce, box: Mapping[Var, Var]) -> Reduce:
@@ -141,7 +125,7 @@ def _boxed(statement: Reduce, box: Mapping[Var, Var]) -> Reduce:
 
 
 def _checking(statement: Reduce) -> Reduce:
-    """A statement that only makes the checks. A range that varies counts even if they ignore it: it may be empty."""
+    """A statement that only makes the checks. Every range that varies counts: it may be empty, or have its own."""
     checks, over = checks_of(statement.value), domain(statement)
     ranges = needed_for([checks, *(r.index for r in over if not r.constant)], over) or (Range.of(axis("i", 2)),)
     target = Tensor(f"{statement.target.name}_checks", BOOL, ())

@@ -97,12 +97,10 @@ def harmless(value: Expr) -> Expr:
     """`value` wherever that is in bounds. Elsewhere it reads nothing and reports nothing."""
 
     def rule(node: Expr) -> Expr | None:
-        if isinstance(node, Check):
-            return build.both(*build.within(node.value, 0, node.extent))
         if isinstance(node, Load):
             ends = [end for s, n in zip(node.subscripts, node.tensor.shape) for end in build.within(s, 0, n)]
             return build.select(build.both(*ends), node, 0)
-        return None
+        return walk.unchecked(node)
 
     return walk.rewrite(value, rule)
 

@@ -1,6 +1,5 @@
 """Scales, casts and `float` temporaries between products leave them on the tensor cores, where the language allows."""
 
-import numpy as np
 import pytest
 
 import tc

@@ -99,5 +99,6 @@ class Chain:
         if found is None:
             return None
         if part := self.ties(node, node.args[position]):
-            return gradient.under(found[0], build.select(build.eq(*node.args), build.mul(g, part), g))
+            tied = derivatives.reaches(node.name, node.args[1 - position], node.args[position])
+            return gradient.under(found[0], build.select(tied, build.mul(g, part), g))
         return gradient.under(*found)

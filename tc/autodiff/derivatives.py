@@ -102,9 +102,9 @@ _UNARY: dict[str, Callable[[Expr, Expr, Expr], Expr]] = {
 }
 
 
-def beats(name: str, a: Expr, b: Expr) -> Expr:
-    """Whether `a` is strictly further than `b` in the direction of `min` or `max`."""
-    return lt(a, b) if name.endswith("min") else lt(b, a)
+def reaches(name: str, a: Expr, b: Expr) -> Expr:
+    """Whether `a` is at least as far as `b` in the direction of `min` or `max`. NaN is the furthest, as it wins."""
+    return op("or", le(a, b) if name == "min" else le(b, a), op("isnan", a))
 
 
 def pulled(node: Op, position: int, g: Expr, y: Expr) -> tuple[Expr, Expr] | None:
@@ -152,7 +152,8 @@ def pulled(node: Op, position: int, g: Expr, y: Expr) -> tuple[Expr, Expr] | Non
 
 def _extreme(name: str, x: Expr, other: Expr, g: Expr, y: Expr) -> tuple[Expr, Expr]:
     """A tie is shared, except that a constant wins it: `max(x, 0)` has no slope at 0."""
-    if isinstance(other, Const):
+    if isinstance(other, Const) and not math.isnan(other.value):
         return op("ne", y, other), g
-    chosen = eq(x, y) if name.startswith("f") else op("not", beats(name, other, x))
-    return chosen, select(eq(x, other), mul(g, 0.5), g)
+    if name.startswith("f"):  # `fmin` and `fmax` pass over NaN
+        return eq(x, y), select(eq(x, other), mul(g, 0.5), g)
+    return reaches(name, x, other), select(reaches(name, other, x), mul(g, 0.5), g)

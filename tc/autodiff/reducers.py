@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 
 from tc.autodiff.adjoint import Writer
 from tc.autodiff.chain import Guarded
-from tc.autodiff.derivatives import beats
+from tc.autodiff.derivatives import reaches
 from tc.autodiff.shares import Share
-from tc.ir.build import const, div, eq, load, mul, op, select, sub
+from tc.ir.build import const, div, eq, load, mul, select, sub
 from tc.ir.expr import Expr, Tensor, axes_for
 from tc.ir.program import Combiner, Reduce, Update
 
@@ -35,8 +35,8 @@ def tie_count(writer: Writer, statement: Reduce | Update, known: dict[Tensor, Te
 
 
 def _attains(statement: Reduce | Update, term: Expr, place: Place) -> Expr:
-    """Every term attains a NaN."""
-    return op("not", beats(str(statement.op), load(statement.target, place), term))
+    """Only the terms that are NaN attain an extreme that is."""
+    return reaches(str(statement.op), term, load(statement.target, place))
 
 
 def _count(condition: Expr, like: Expr) -> Expr:

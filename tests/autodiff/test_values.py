@@ -146,3 +146,25 @@ def test_a_loop_that_reads_the_diagonal_of_its_rows(backend):
     }"""
     gradient, arguments, values = kit.check(kit.function(source), [*kit.randoms(source), 3])
     kit.assert_same(gradient(*arguments, backend=backend), values)
+
+
+@pytest.mark.parametrize("backend", ["reference", "cpu"])
+@pytest.mark.parametrize(
+    ("statements", "wanted"),
+    [
+        ("m max=! X(i)", [0, 0.5, 0, 0.5]),
+        ("m min=! X(i) where i in 0:3", [0, 1, 0, 0]),
+        ("m = X(2)  m max= X(i) where i in 0:2", [0, 1, 0, 0]),
+        ("m = X(3)  m max= X(2 * i) where i in 0:2", [0, 0, 0, 1]),
+        ("m = X(3)  m max= X(i) where i in 0:2", [0, 0.5, 0, 0.5]),
+        ("m(j) = X(0) where j in 0:1  m(i % 1) max= X(i) where i in 1:3", [0, 1, 0, 0]),
+        ("m = max(X(0), X(1)) + min(X(3), X(2))", [0, 1, 0, 1]),
+        ("m = max(X(1), X(3))", [0, 0.5, 0, 0.5]),
+        ("m = max(X(0), nan) + max(X(1), 0)", [0, 1, 0, 0]),
+        ("m = fmax(X(0), X(1)) + fmin(X(3), 0)", [1, 0, 0, 0]),
+        ("P(h, w) = X(2 * h + w) where h in 0:2, w in 0:2  m = max_pool2d(P, 2)", [0, 0.5, 0, 0.5]),
+    ],
+)
+def test_an_extreme_that_is_nan_sends_its_gradient_to_the_nans(statements, wanted, backend):
+    source = f"def f(double(4) X) -> (m) {{ {statements} }}"
+    assert gradient(source, [1, np.nan, 3, np.nan], backend=backend).tolist() == wanted

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from tc.ir import build
-from tc.ir.dtypes import BOOL, F32, DType
+from tc.ir.dtypes import BOOL, F16, F32, DType
 from tc.ir.words import ELEMENTS
 from tc.sema import types
 from tc.sema.context import Mismatch, ScalarType, Signature, TensorType
@@ -47,14 +47,32 @@ def rank_in_words(type_: tree.Type) -> str:
     return ("at least " if fixed < len(type_.dimensions) else "") + count(fixed, "axis")
 
 
-def scalar_type(value: Scalar, dtype: DType, parameter: str, described: str) -> ScalarType:
+def _widest(parameter: tree.Parameter, dtype: DType) -> DType:
+    """What a scalar parameter of this type can take.
+
+    A generic one with a default is a setting, such as an epsilon or a base. Its type follows the tensors' so that it
+    can be `double`, and not so that it can be 16 bits.
+    """
+    assert parameter.type is not None
+    is_setting = parameter.is_scalar and parameter.has_default and parameter.type.element.id not in ELEMENTS
+    return dtype.wide if is_setting and dtype.is_float else dtype
+
+
+def scalar_type(value: Scalar, dtype: DType, definition_name: str, parameter: tree.Parameter) -> ScalarType:
+    described, widest = declaration(definition_name, parameter), _widest(parameter, dtype)
     if value.dtype.is_float and not dtype.is_float:
         raise Mismatch(
-            parameter, f"{described} takes an integer, and its argument is a float; cast it if that is meant"
+            parameter.name, f"{described} takes an integer, and its argument is a float; cast it if that is meant"
         )
     if value.dtype.is_float and not value.is_loose and types.mixed(value.dtype, dtype) is not dtype:
-        problem = f"{described} is {dtype}, so its argument, a {value.dtype}, would lose precision"
-        raise Mismatch(parameter, f"{problem}; cast it with `{dtype}(...)` if that is meant")
+        if types.mixed(value.dtype, widest) is widest:
+            return ScalarType(dtype, widest)
+        problem = f"{described} is {widest}, so its argument, a {value.dtype}, would lose precision"
+        remedy = f"cast it with `{widest}(...)` if that is meant"
+        if widest.bits < 32:
+            kept = "3 digits, and is infinite past 65504" if widest is F16 else "2 digits"
+            remedy = f"declare the parameter `{value.dtype}`, or {remedy}: {widest} keeps about {kept}"
+        raise Mismatch(parameter.name, f"{problem}; {remedy}")
     if not dtype.is_float:
         constant = None if value.constant is None else build.known(value.to(dtype))
         return ScalarType(
@@ -92,7 +110,7 @@ class _Binder:
         wanted, source = (
             (ELEMENTS[element], "") if element in ELEMENTS else self.types.setdefault(element, (dtype, parameter.name))
         )
-        if wanted is not dtype:
+        if dtype not in (wanted, _widest(parameter, wanted)):
             because = f", as `{element}` is in `{source}`," if source else ""
             problem = f"{declaration(self.name, parameter)} must be {wanted}{because} but its argument is {dtype}"
             alias = f" ({dtype.value})" if str(dtype) != dtype.value else ""
@@ -121,7 +139,7 @@ def bind(use: Use, arguments: Mapping[str, TensorType | Scalar], loose: DType, p
         name, argument = parameter.name, arguments.get(parameter.name)
         if isinstance(argument, Scalar):
             dtype = ELEMENTS.get(type_.element.id) or variables[type_.element.id]
-            bound.append((name, scalar_type(argument, dtype, name, declaration(binder.name, parameter))))
+            bound.append((name, scalar_type(argument, dtype, binder.name, parameter)))
         elif argument:
             bound.append((name, argument))
     dots = binder.lengths.pop("...", ((), ""))[0]

@@ -91,9 +91,7 @@ def _default(frame: Frame, parameter: tree.Parameter, type_: tree.Type, default:
     value = _evaluator(frame).scalar(default, ALWAYS, "a default")
     dtype = ELEMENTS.get(type_.element.id) or frame.types.setdefault(type_.element.id, value.dtype)
     try:
-        passed = binding.scalar_type(
-            value, dtype, parameter.name, binding.declaration(frame.definition.name, parameter)
-        )
+        passed = binding.scalar_type(value, dtype, frame.definition.name, parameter)
     except Mismatch as mismatch:
         raise frame.error(default.span, str(mismatch).replace("its argument", "its default")) from None
     expr = operators.as_float(frame, value, passed.passed_as)

@@ -1,5 +1,7 @@
 """What random inputs do not reach: cancellation, long axes, defaults, refusals, Jacobians, and how the defs fuse."""
 
+import re
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -206,3 +208,49 @@ ONE_KERNEL = {
 def test_is_one_launch_with_no_scratch(name):
     compiled = lib[name].compile(*ONE_KERNEL[name], backend="cuda", arch="sm_90")
     assert (len(compiled.plan["launches"]), compiled.scratch_bytes) == (1, 0), compiled.explain()
+
+
+@pytest.mark.parametrize("element", ["half", "bfloat16"])
+@pytest.mark.parametrize(
+    ("call", "setting"),
+    [
+        ("rope(X, 3, s)", 100_000.0),
+        ("layer_norm(X, W, W, s)", 1e-9),
+        ("rms_norm(X, W, eps=s)", 1e-9),
+        ("cosine_similarity(X, X, s)", 1e-9),
+        ("leaky_relu(X, s)", 70_000.0),
+        ("softplus(X, s)", 70_000.0),
+        ("interval_inverse(X, -s, s)", 70_000.0),
+        ("X  sgd_step(Y, X, s)", 70_000.0),
+        ("X  A = X  B = mul(X, X)  adam_step(Y, X, A, B, 1, lr=1.0, eps=s)", 1e-9),
+    ],
+)
+def test_a_float_setting_is_not_narrowed_to_the_tensors_type(call, setting, element):
+    dtype = np.float16 if element == "half" else ml_dtypes.bfloat16
+    x, w = (normal(4, 8) * 1e-3).astype(dtype), np.ones(8, dtype)
+    head = f"def f({element}(L, D) X, {element}(D) W, float s) -> (Y)"
+    passed = tc.define(f"{head} {{ Y = {call} }}").f(x, w, setting, backend="reference")
+    written = re.sub(r"\bs\b", repr(setting), call)
+    assert passed.dtype == dtype
+    assert passed.tobytes() == tc.define(f"{head} {{ Y = {written} }}").f(x, w, 0.0, backend="reference").tobytes()
+
+
+@pytest.mark.parametrize("backend", ["reference", "cpu"])
+def test_a_setting_may_be_a_float_array_beside_half_tensors(backend):
+    x = normal(4, 8, dtype=np.float16)
+    wanted = lib.rope(x.astype(np.float64), 3, 100_000.0, backend="reference")
+    np.testing.assert_allclose(lib.rope(x, 3, np.array(100_000, np.float32), backend=backend), wanted, atol=2e-3)
+    assert lib.rope(x, 3, np.array(1000, np.float16), backend=backend).dtype == np.float16
+
+
+@pytest.mark.parametrize(
+    ("call", "advice"),
+    [
+        ("rope(X, 0, double(theta))", r"cast it with `float\(\.\.\.\)`"),
+        ("scale(X, theta)", r"declare the parameter `float`.*65504"),
+    ],
+)
+def test_no_error_advises_a_cast_that_would_overflow(call, advice):
+    scale = "def scale<T>(T(L, D) X, T by) -> (Y) { Y(l, d) = X(l, d) * by }"
+    with pytest.raises(tc.CompileError, match=advice):
+        tc.define(f"{scale} def f(half(L, D) X, float theta) -> (Y) {{ Y = {call} }}")

@@ -9,10 +9,10 @@ from dataclasses import dataclass, field, replace
 from tc.diagnostics import Span
 from tc.ir import build, walk
 from tc.ir.expr import Expr, Var, axis
-from tc.sema import builtins, calls, operators
+from tc.sema import builtins, calls, operators, precision
 from tc.sema.context import Frame
 from tc.sema.nodes import TK_CALL, Access, Builtin, Conversion, Index, Read
-from tc.sema.spaces import ALWAYS, Guard, Reach, Space
+from tc.sema.spaces import ALWAYS, Domain, Guard, Reach, Space
 from tc.sema.values import NOTHING, Array, Axis, Scalar, Tie, Uses, Value, union
 from tc.sema.wording import count, quoted, subscripted, with_indices
 from tc.syntax import tree
@@ -118,7 +118,9 @@ class Evaluator:
 
     def apply(self, node: Builtin | Conversion, operands: Sequence[Scalar]) -> Scalar:
         if isinstance(node, Conversion):
-            return operators.convert(operands[0], self.frame.element_type(node.name))
+            dtype = self.frame.element_type(node.name)
+            precision.warn_of_conversion(self.frame, operands[0], dtype)
+            return operators.convert(operands[0], dtype)
         return builtins.apply(self.frame, node.name, operands, node.span)
 
     def _chain(self, node: tree.Chain, guard: Guard) -> Scalar:
@@ -127,7 +129,10 @@ class Evaluator:
             span = node.span if operand is node.operands[-1] else replace(node.span, end=operand.span.end)
             if not node.span.start < span.end <= node.span.end:  # the operand is a `where` name
                 span = node.span
-            total = operators.binary(self.frame, op, total, self.scalar(operand, guard, f"`{op}`"), span)
+            left, right = total, self.scalar(operand, guard, f"`{op}`")
+            total = operators.binary(self.frame, op, left, right, span)
+            if isinstance(self.space, Domain) and precision.wraps(self.space, guard, op, left, right, total):
+                total = replace(total, wrapped=span)
         return total
 
     def _logical(self, node: tree.Chain, guard: Guard) -> Scalar:
@@ -222,7 +227,8 @@ class Evaluator:
         axes = tuple(s.kept for s in selections if s.kept)
         valid = build.both(array.valid, *[s.valid for s in selections])
         uses = array.uses | replace(union(s.uses for s in selections), tested=frozenset())
-        return Array(array.name, array.tensor, axes, array.at([s.position for s in selections]), valid, uses)
+        subscripts = array.at([s.position for s in selections])
+        return replace(array, axes=axes, subscripts=subscripts, valid=valid, uses=uses, labels=None)
 
 
 def _settling(length: Expr, launch: frozenset[str]) -> frozenset[str]:

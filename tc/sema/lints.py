@@ -22,7 +22,7 @@ def check(ev: Evaluator, store: Store, selections: Sequence[Selection]) -> None:
         _misspelt_index(store, reduced)
     if reduced and store.combiner == "add":
         _repeated_term(ev, store)
-    if store.statement.op == "=" and selections:
+    if selections:
         _scan(ev, store, selections)
 
 
@@ -57,12 +57,17 @@ def _repeated_term(ev: Evaluator, store: Store) -> None:
 def _scan(ev: Evaluator, store: Store, selections: Sequence[Selection]) -> None:
     tensor = store.frame.tensors[store.name].tensor
     indices = {r.index for r in store.domain.ranges.values()}
+    window = {r.index for r in store.reduced if r.constant}
 
     def step(read: Expr, written: Expr) -> int | None:
         """How much later than this point the element that is read gets written; only its sign matters."""
         factors = [factor for term, factor in build.linear(written).terms.items() if term in indices]
-        offset = build.known(build.sub(read, written))
-        if offset is None or (offset and len(factors) != 1) or (offset and offset % factors[0]):
+        difference = build.sub(read, written)
+        offset = build.known(difference)
+        if offset is None:  # a window, as in `h(t - k)`, counts by its latest element
+            is_window = factors in ([1], [-1]) and window.issuperset(build.linear(difference).terms)
+            return build.mul(difference, factors[0]).bounds[1] if is_window else None
+        if offset and (len(factors) != 1 or offset % factors[0]):
             return None
         return offset and offset // factors[0]
 
@@ -73,8 +78,9 @@ def _scan(ev: Evaluator, store: Store, selections: Sequence[Selection]) -> None:
     steps = [[step(read, s.position) for read, s in zip(load.subscripts, selections)] for load in reads]
     fixed = [n for n, selection in enumerate(selections) if not selection.uses.indices and not selection.kept]
     steps = [row for row in steps if all(row[n] == 0 for n in fixed)]  # the others read what this never writes
+    steps = [row for row in steps if any(s != 0 for s in row)]  # the element itself is neither earlier nor later
     along_one = any(all(s is not None and s < 0 for s in column) for column in zip(*steps))
-    along_several = all(all(s is not None and s <= 0 for s in row) and any(row) for row in steps)
+    along_several = all(all(s is not None and s <= 0 for s in row) for row in steps)
     if steps and (along_one or along_several):
         problem = f"this reads `{store.name}` as it was before the statement, not the elements that it has just written"
         remedy = f"for a scan use a `for` loop; for a shift, read from a copy of `{store.name}` under another name"

@@ -11,7 +11,7 @@ from tc.diagnostics import Span
 from tc.ir import build
 from tc.ir.dtypes import BOOL, F32, F64, I32, I64, U32, U64, DType
 from tc.ir.expr import Expr
-from tc.sema import types
+from tc.sema import precision, types
 from tc.sema.context import Frame
 from tc.sema.values import FLOAT, MOST_BITS, Scalar, Uses, union
 from tc.sema.wording import quoted
@@ -50,6 +50,7 @@ def as_float(frame: Frame, value: Scalar, dtype: DType) -> Expr:
         problem = f"{quoted(value.quotient)} divides integers, so it rounds down before it is used as a float"
         remedy = "make one side a float, as in `1.0 / N`, or keep the rounding with a cast, as in `float(i / 2)`"
         frame.warn(value.quotient, "quotient", f"{problem}; {remedy}")
+    precision.warn_of_conversion(frame, value, dtype)
     return value.to(dtype)
 
 
@@ -58,7 +59,8 @@ def floating(frame: Frame, operands: Sequence[Scalar], make: Callable[..., Expr]
     dtype = common_type(operands)
     uses = union(x.uses for x in operands) | uses | FLOAT
     if dtype is not None and dtype.is_float:
-        return Scalar(make(*[as_float(frame, x, dtype.wide) for x in operands]), dtype, uses)
+        expr = make(*[as_float(frame, x, dtype.wide) for x in operands])
+        return Scalar(expr, dtype, uses, rounded=precision.rounded_source(operands))
     single, double = (make(*[as_float(frame, x, width) for x in operands]) for width in (F32, F64))
     return Scalar(single, frame.loose, uses, double)
 
@@ -92,6 +94,8 @@ def integer(frame: Frame, name: str, operands: Sequence[Scalar], dtype: DType, s
         expr = build.op(name, *[_operand(x, dtype) for x in operands])
     quotients = [x.quotient for x in operands if x.quotient and name in (*_LINEAR, "mul")]
     result = Scalar(expr, dtype, uses, quotient=span if name == "div" else next(iter(quotients), None))
+    if name in (*_LINEAR, "mul", "div", "min", "max", "abs"):  # a hash takes a remainder or some bits of what wraps
+        result = replace(result, wrapped=operands[0].wrapped or operands[-1].wrapped)
     constants = [x.constant for x in operands if x.constant is not None]
     if dtype in (U32, U64) and len(constants) == len(operands) and build.known(expr) is not None:
         return replace(result, constant=build.known(expr))
@@ -192,7 +196,7 @@ def select(frame: Frame, test: Expr, tested: Scalar, a: Scalar, b: Scalar) -> Sc
         return floating(frame, (a, b), functools.partial(build.select, test), tested.uses)
     uses = tested.uses | a.uses | b.uses
     expr = build.select(test, _operand(a, dtype), _operand(b, dtype))
-    result = Scalar(expr, dtype, uses.bent(), quotient=a.quotient or b.quotient)
+    result = Scalar(expr, dtype, uses.bent(), quotient=a.quotient or b.quotient, wrapped=a.wrapped or b.wrapped)
     if dtype in (U32, U64):
         return replace(result, constant=build.known(expr) if uses.is_size else None)
     if tested.constant is not None and uses.is_size:

@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 
 from tc.diagnostics import Origin, Span
 from tc.ir import build, walk
-from tc.ir.dtypes import BOOL, I32, I64, DType
+from tc.ir.dtypes import BOOL, F32, I32, I64, DType
 from tc.ir.expr import Expr, Tensor, Var
 from tc.ir.program import Combiner, Map, Range, Reduce, Reducer, Update, identity
 from tc.poly import proofs
-from tc.sema import hoisting, operators, types
+from tc.sema import hoisting, operators, precision, types
 from tc.sema.context import Frame, NeedsConstant
 from tc.sema.expressions import Selection
 from tc.sema.spaces import ALWAYS, Domain, is_empty
@@ -151,7 +151,11 @@ class Store:
         dtype = self.element_type(old.dtype if old and keeps else None, True)
         tensor = self.frame.tensor(self.name, dtype, tuple(a.extent for a in axes), self.target.span)
         self.complete(tensor, tuple(a.var for a in axes), self.contribution(dtype))
-        rebind(self.frame, Array.whole(self.name, tensor, axes), self.target.span)
+        array = Array.whole(self.name, tensor, axes)
+        if dtype is F32:
+            lost = not keeps and not self.frame.session.probing and precision.loses_digits(self.value)
+            array = replace(array, rounded=self.target.name.span if lost else self.value.rounded)
+        rebind(self.frame, array, self.target.span)
 
     def update(self, selections: Sequence[Selection], subscripts: Sequence[Expr]) -> None:
         """`subscripts` are the selections' positions, with the value's own axes in the starred places."""
@@ -181,7 +185,11 @@ class Store:
                 self.write(Update(tensor, base, tuple(self.free), tuple(subscripts), value, self.last_step, valid))
             else:
                 self.scatter(tensor, replace(old, tensor=base), subscripts, valid)
-        rebind(self.frame, replace(old, tensor=tensor), self.target.span)
+        before = old.element(old.variables)
+        if not resets:
+            precision.warn_of_conversion(self.frame, before, dtype)
+        rounded = precision.rounded_source([before, self.value])
+        rebind(self.frame, replace(old, tensor=tensor, rounded=rounded), self.target.span)
 
     def write(self, update: Update) -> None:
         if is_empty(update.ranges):  # nothing was proved of subscripts that are never used

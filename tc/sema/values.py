@@ -78,6 +78,8 @@ class Scalar:
     constant: int | None = None  # the unbounded value of a size expression, if it is known
     adapts: bool = False  # takes the type of a uint32 or uint64 that it meets and fits
     quotient: Span | None = None  # an integer division that it comes from, with no cast since
+    wrapped: Span | None = None  # index arithmetic that it comes from, which certainly overflows
+    rounded: Span | None = None  # the name of a tensor that it comes from, where a float with no width lost digits
 
     @classmethod
     def integer(cls, value: int, dtype: DType | None = None, uses: Uses = NOTHING) -> Scalar:
@@ -162,6 +164,7 @@ class Array:
     valid: Expr = build.TRUE  # the checks on the subscripts
     uses: Uses = NOTHING  # of the subscripts
     labels: tuple[str, ...] | None = None
+    rounded: Span | None = None  # as for a `Scalar`
 
     @classmethod
     def whole(cls, name: str, tensor: Tensor, axes: Sequence[Axis] | None = None) -> Array:
@@ -189,7 +192,8 @@ class Array:
 
     def element(self, positions: Sequence[Expr] = ()) -> Scalar:
         load = build.load(self.tensor, self.at(positions))
-        return Scalar(build.select(self.valid, load, build.const(0, self.dtype)), self.dtype, self.uses | DATA)
+        value = build.select(self.valid, load, build.const(0, self.dtype))
+        return Scalar(value, self.dtype, self.uses | DATA, rounded=self.rounded)
 
 
 Value = Scalar | Array

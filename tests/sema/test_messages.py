@@ -234,6 +234,9 @@ def test_inlined_source_keeps_the_checks_of_a_view(function, run, call):
         run(text, X, np.int32([3]))
 
 
+LONG = "where i in 1:50000"
+
+
 def given_warnings(body):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -260,6 +263,22 @@ def given_warnings(body):
         ("O = X  O(t) = O(t - 1) + X(t)", "`for` loop", "O = X  P = O  O(t) = P(t - 1) + X(t)", False),
         ("O = X  O(t) = relu(O(t - 1))", "`for` loop", "O = X  O(t) = relu(O(t - 1)) + total(O)", False),
         ("O = M  O(r, c) = O(r - 1, c) + O(r, c - 1)", "`for` loop", "O = M  O(r, c) = O(r + 1, c)", False),
+        ("O = X  O(t) += O(t - 1)", "`for` loop", "O = X  P = O  O(t) += P(t - 1)", False),
+        ("O = X  O(t) max= O(t - 1)", "`for` loop", "O = X  O(t) max= O(t + 1)", False),
+        ("O = X  O(t) = O(t) + O(t - 1)", "`for` loop", "O = X  O(t) = O(t) + O(t)", False),
+        ("O = X  O(t) += O(t - k) where k in 1:3", "`for` loop", "O = X  O(t) += O(t - k) where k in -1:2", False),
+        (f"O +=! 1.0 / (i * i) {LONG}", r"`i \* i` wraps.*int64", f"O +=! 1.0 / (int64(i) * i) {LONG}", True),
+        (f"O +=! float(1 + i * i * i / 2) {LONG}", r"`i \* i` wraps", f"O +=! float(int(i * i)) {LONG}", True),
+        ("O +=! sqrt(1 << i) where i in 0:32", "`1 << i` wraps", "O +=! sqrt(1 << i) where i in 0:31", True),
+        ("h = 1.0 / n  O = h * double(X(0))", "`h` is kept as float", "h = double(1.0 / n)  O = h * double(n)", True),
+        ("h = 0.1  g = 2 * h  O = double(g)", "`h` is kept as float", "h = float(0.1)  O = double(h)", True),
+        ("h = 0.1  O = h  O += double(X(0))", "`h` is kept as float", "h = 0.5  O = h  O += double(X(0))", True),
+        (
+            "T(i) = 0.1 * i where i in 0:3  O +=! double(n) * T(i)",
+            "`T` is kept as float",
+            "T(i) = i > 1 ? i / 4.0 : -1.0 where i in 0:3  O +=! double(n) * T(i)",
+            True,
+        ),
         ("O(row) +=! M(row, c) * X(rwo)", "did you mean `row`", "O(row) +=! M(row, c) * X(k)", False),
     ],
 )
@@ -275,6 +294,10 @@ def test_a_warning_is_given_once_and_can_be_remedied(body, words, remedied, need
     [
         "O = X  O(i) = O(i - 1) + O(i + 1)",
         "O = M  O(1, c) = O(0, c - 1)",
+        f"O +=! 1.0 * ((i * 1103515245 + 12345) % 100) + ((i * i) & 255) {LONG}",
+        f"O +=! i < 1000 ? 1.0 / (i * i) : 0 {LONG}",
+        "O +=! 1.0 / (i * i) where i in 1:n",
+        "h = 0.1  O = double(X(0) * h)",
         "O(r) +=! M(r, c) + 1",
         "O(r) +=! (M(r, c) + M(r, 0)) * 2",
         "O +=! M(row, rows)",

@@ -18,11 +18,11 @@ def scan(ranges: Sequence[Range], conditions: Sequence[Expr], body: Body) -> lis
     model = Model()
     indices = [r.index for r in ranges]
     domain = model.as_set(model.where(ranges, conditions), indices, "point")
+    if domain.is_empty():
+        return []
     order = isl.MultiUnionPwAff.from_union_map(
         isl.UnionMap.from_map(domain.identity().reset_tuple_id(isl.dim_type.out))
     )
-    if domain.is_empty():
-        return []
     band = isl.Schedule.from_domain(domain.to_union_set()).insert_partial_schedule(order).get_root().child(0)
     for member in range(len(indices)):  # one copy of the body, however many pieces the domain has
         band = band.band_member_set_ast_loop_type(member, isl.ast_loop_type.atomic)

@@ -16,7 +16,7 @@ from tc.ir import build, walk
 from tc.ir.dtypes import BOOL
 from tc.ir.expr import Expr, Tensor, Var, extent, extents
 from tc.ir.program import Combiner, Range, Reduce
-from tc.rewrite.products import Product
+from tc.rewrite.products import Product, harmless
 
 _SEARCHED_FULLY = range(5, 11)  # operands; `auto` is exact for fewer, and the search takes 3^n steps at worst
 
@@ -107,7 +107,7 @@ class Elimination:
         tested = self.indices_of(*guards)
         over = [index for index in summed if index in tested]
         if model.follows(guards, over):
-            return inverse.somewhere(over, guards), []
+            return harmless(inverse.somewhere(over, guards)), []
         found = self._reduce([index for index in tested if index not in over], "max", over, build.both(*guards))
         return found.element, [found]
 

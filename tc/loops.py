@@ -6,14 +6,15 @@ they stand, as trees, so what is shared has been given a `Let`.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+import functools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, TypeVar, cast
 
 from tc.diagnostics import Origin
 from tc.ir import walk
 from tc.ir.dtypes import I64, DType
-from tc.ir.expr import Check, Expr, Var
+from tc.ir.expr import Check, Expr, Site, Var
 from tc.ir.program import Combiner, Range
 
 Space = Literal["global", "shared", "register"]
@@ -193,7 +194,7 @@ Instruction = Let | Declare | Store | Copy | Invoke | For | If | Barrier | Comme
 
 @dataclass(frozen=True, eq=False)
 class Nest:
-    """One launch: `body` runs for each value of the axes `block` and `thread`. On the CPU a block is a task.
+    """One function: `body` runs for each value of the axes `block` and `thread`. On the CPU a block is a task.
 
     Its parameters are the global arrays, descriptors and unbound variables that `body` mentions.
     """
@@ -205,16 +206,45 @@ class Nest:
     mapping: str  # the mapping and its sizes, for a person
     resident_blocks: int | None = None  # that should fit on a multiprocessor; sets the registers for each thread
     needs_arch_features: bool = False  # must be built for sm_90a rather than sm_90
+    vector_bytes: int = 0  # in one register of the CPU
+
+    @functools.cached_property
+    def signature(self) -> Signature:
+        return Signature.of(self)
+
+
+Symbol = Array | Var | Site
+AnySymbol = TypeVar("AnySymbol", bound=Symbol)
+
+
+@dataclass(frozen=True, eq=False)
+class Instance:
+    """One launch of a nest. Equal kernels share a nest, and each passes its own arrays, scalars and sites."""
+
+    nest: Nest
+    actuals: Mapping[Symbol, Symbol] = field(default_factory=dict)  # where they are not the nest's own
     origins: tuple[Origin, ...] = field(default=(), repr=False)
     bytes_moved: int = 0
     boundary: str = ""
-    vector_bytes: int = 0  # in one register of the CPU
+
+    def actual(self, formal: AnySymbol) -> AnySymbol:
+        return cast(AnySymbol, self.actuals.get(formal, formal))
+
+    @property
+    def symbols(self) -> list[Symbol]:
+        """What it passes for each of its signature's."""
+        return [self.actual(formal) for formal in self.nest.signature.symbols]
+
+    @property
+    def arrays(self) -> dict[Array, bool]:
+        """Those that it passes by pointer, and whether each is written."""
+        return {self.actual(array): written for array, written in self.nest.signature.arrays.items()}
 
 
 @dataclass(frozen=True, eq=False)
 class HostLoop:
     range: Range
-    body: tuple[Nest | HostLoop, ...]
+    body: tuple[Instance | HostLoop, ...]
 
 
 def instructions(body: Iterable[Instruction]) -> Iterator[Instruction]:
@@ -252,7 +282,12 @@ class Signature:
     arrays: dict[Array, bool]  # and whether each is written
     descriptors: tuple[Descriptor, ...]
     scalars: tuple[Var, ...]
-    checks: bool
+    checks: tuple[Check, ...]
+
+    @property
+    def symbols(self) -> list[Symbol]:
+        """All that the nest takes from outside."""
+        return [*self.arrays, *(d.array for d in self.descriptors), *self.scalars, *(c.site for c in self.checks)]
 
     @classmethod
     def of(cls, nest: Nest) -> Signature:
@@ -265,4 +300,4 @@ class Signature:
                 arrays[node.array] = arrays.get(node.array, False) or (isinstance(node, Address) and node.written)
         descriptors = tuple(node for node in nodes if isinstance(node, Descriptor))
         scalars = tuple(node for node in nodes if isinstance(node, Var) and node not in bound)
-        return cls(arrays, descriptors, scalars, any(isinstance(node, Check) for node in nodes))
+        return cls(arrays, descriptors, scalars, tuple(node for node in nodes if isinstance(node, Check)))

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from tc import resources
@@ -11,9 +12,9 @@ from tc.codegen.function import FunctionPrinter
 from tc.codegen.names import Names, identifier
 from tc.diagnostics import Origin
 from tc.ir import build
-from tc.ir.expr import Cast, Check, Expr, Tensor, Var
+from tc.ir.expr import Cast, Check, Expr, Site, Tensor, Var
 from tc.ir.program import Layout, Program, dense_strides
-from tc.loops import Array, HostLoop, Nest, Signature
+from tc.loops import Array, Comment, HostLoop, Instance, Nest, instructions
 from tc.plan import (
     SCRATCH,
     STATUS,
@@ -31,7 +32,7 @@ from tc.plan import (
     TensorMap,
 )
 
-Steps = Sequence[Nest | HostLoop]
+Steps = Sequence[Instance | HostLoop]
 
 
 @dataclass(frozen=True)
@@ -46,9 +47,9 @@ def assemble(program: Program, steps: Steps, layouts: Mapping[str, Layout], dial
     return _Assembly(program, steps, dialect).plan(layouts)
 
 
-def _nests(steps: Steps) -> Iterator[Nest]:
+def _instances(steps: Steps) -> Iterator[Instance]:
     for step in steps:
-        yield from _nests(step.body) if isinstance(step, HostLoop) else (step,)
+        yield from _instances(step.body) if isinstance(step, HostLoop) else (step,)
 
 
 def _describe(origin: Origin) -> str:
@@ -56,40 +57,53 @@ def _describe(origin: Origin) -> str:
     return f"{' '.join(origin.span.text.split())[:200]}  # {origin.span}{calls}"
 
 
+def _temporaries(instance: Instance) -> list[Array]:
+    return [symbol for symbol in instance.symbols if isinstance(symbol, Array) and symbol.buffer is None]
+
+
+def _length(nest: Nest) -> int:
+    return sum(not isinstance(instruction, Comment) for instruction in instructions(nest.body))
+
+
+@dataclass(frozen=True)
+class _Function:
+    name: str
+    source: str
+    shared_bytes: int
+
+
 class _Assembly:
     def __init__(self, program: Program, steps: Steps, dialect: Dialect) -> None:
         self.program, self.steps, self.dialect = program, steps, dialect
-        self.signatures = {nest: Signature.of(nest) for nest in _nests(steps)}
+        self.instances = list(_instances(steps))
+        self.lengths = Counter(map(_length, {instance.nest for instance in self.instances}))
         self.offsets, self.scratch_bytes = scratch.lay_out(list(self._scratch_uses(steps)))
         self.scalar_names = {p: p.name for p in program.parameters if isinstance(p, Var)}
         self.checks: dict[BoundsCheck, int] = {}
-        self.kernels: dict[str, tuple[str, str]] = {}  # name and source, by their text with no names
+        self.printed: dict[tuple[Nest, tuple[int, ...]], _Function] = {}  # by nest and the numbers of its checks
+        self.functions: dict[Hashable, _Function] = {}
         self.headers = dict.fromkeys(dialect.headers)
         self.explanations: list[Explanation] = []
 
     def _scratch_uses(self, steps: Steps) -> Iterator[list[Array]]:
         """What passes into a loop, round it or out of it stays alive for all of the loop."""
         for step in steps:
-            if isinstance(step, Nest):
-                yield self._temporaries(step)
+            if isinstance(step, Instance):
+                yield _temporaries(step)
                 continue
-            inside = dict.fromkeys(_nests(step.body))
-            outside = {a for nest in self.signatures if nest not in inside for a in self._temporaries(nest)}
-            held = [a for nest in inside for a in self._temporaries(nest) if a in outside]
+            inside = dict.fromkeys(_instances(step.body))
+            outside = {a for instance in self.instances if instance not in inside for a in _temporaries(instance)}
+            held = [a for instance in inside for a in _temporaries(instance) if a in outside]
             yield from [held, *self._scratch_uses(step.body), held]
-
-    def _temporaries(self, nest: Nest) -> list[Array]:
-        signature = self.signatures[nest]
-        return [a for a in (*signature.arrays, *(d.array for d in signature.descriptors)) if a.buffer is None]
 
     def plan(self, layouts: Mapping[str, Layout]) -> Plan:
         launches = self._entries(self.steps)
-        special = any(nest.needs_arch_features for nest in self.signatures) and self.dialect.arch[-1].isdigit()
+        special = any(i.nest.needs_arch_features for i in self.instances) and self.dialect.arch[-1].isdigit()
         folder = resources.folder("kernels")
         return Plan(
             arch=self.dialect.arch + "a" * special,
             prelude="\n".join((folder / header).read_text(encoding="utf-8") for header in self.headers),
-            kernels=tuple(self.kernels.values()),
+            kernels=tuple((function.name, function.source) for function in self.functions.values()),
             options=self.dialect.compiler_options,
             buffers=tuple(self._buffers(layouts)),
             scalars=tuple(Scalar(p.name, p.dtype.value) for p in self.program.parameters if isinstance(p, Var)),
@@ -115,7 +129,7 @@ class _Assembly:
             yield Buffer(STATUS, "output", "uint64", (1,), zeroed=True)
 
     def _entries(self, steps: Steps) -> tuple[Launch | Repeat, ...]:
-        return tuple(self._launch(step) if isinstance(step, Nest) else self._repeat(step) for step in steps)
+        return tuple(self._launch(step) if isinstance(step, Instance) else self._repeat(step) for step in steps)
 
     def _repeat(self, loop: HostLoop) -> Repeat:
         name = loop.range.index.name
@@ -135,34 +149,51 @@ class _Assembly:
             terms[self.scalar_names[scalar]] = factor
         return {**terms, "1": form.constant} if terms else form.constant
 
-    def _number_check(self, check: Check) -> int:
-        return self.checks.setdefault(BoundsCheck(check.site.message(check.extent), check.site.start), len(self.checks))
+    def _number_check(self, site: Site, extent: int) -> int:
+        return self.checks.setdefault(BoundsCheck(site.message(extent), site.start), len(self.checks))
 
-    def _launch(self, nest: Nest) -> Launch:
-        signature = self.signatures[nest]
-        anonymous = self.dialect.printer(nest, signature, Names(anonymous=True), self._number_check)
-        anonymous.comments = False
-        key = anonymous.function("")
-        if key not in self.kernels:
-            name = f"{identifier(self.program.name)}_kernel{len(self.kernels)}"
-            printer = self.dialect.printer(nest, signature, Names(), self._number_check)
-            self.kernels[key] = name, printer.function(name)
-            self.headers.update(printer.expressions.headers)
-        name = self.kernels[key][0]
-        statements = tuple(dict.fromkeys(map(_describe, nest.origins)))
-        self.explanations.append(Explanation(name, nest.mapping, statements, nest.bytes_moved, nest.boundary))
+    def _launch(self, instance: Instance) -> Launch:
+        nest = instance.nest
+        sites = dict.fromkeys((check.site, check.extent) for check in nest.signature.checks)
+        numbers = {(site, extent): self._number_check(instance.actual(site), extent) for site, extent in sites}
+        key = nest, tuple(numbers.values())
+        if key not in self.printed:
+            self.printed[key] = self._function(nest, numbers)
+        function = self.printed[key]
+        statements = tuple(dict.fromkeys(map(_describe, instance.origins)))
+        told = Explanation(function.name, nest.mapping, statements, instance.bytes_moved, instance.boundary)
+        self.explanations.append(told)
         grid, block = (nest.block.extent, 1, 1), (nest.thread.extent, 1, 1)
-        return Launch(name, grid, block, anonymous.shared_bytes, tuple(self._arguments(signature)))
+        return Launch(function.name, grid, block, function.shared_bytes, tuple(self._arguments(instance)))
+
+    def _function(self, nest: Nest, numbers: Mapping[tuple[Site, int], int]) -> _Function:
+        """Kernels that differ can still come out alike, and then they are one function, known by its text."""
+
+        def number(check: Check) -> int:
+            return numbers[check.site, check.extent]
+
+        key: Hashable = nest, *numbers.values()
+        if self.lengths[_length(nest)] > 1:
+            anonymous = self.dialect.printer(nest, nest.signature, Names(anonymous=True), number)
+            anonymous.comments = False
+            key = anonymous.function("")
+        if key not in self.functions:
+            name = f"{identifier(self.program.name)}_kernel{len(self.functions)}"
+            printer = self.dialect.printer(nest, nest.signature, Names(), number)
+            self.functions[key] = _Function(name, printer.function(name), printer.shared_bytes)
+            self.headers.update(printer.expressions.headers)
+        return self.functions[key]
 
     def _pointer(self, array: Array) -> Pointer:
         return Pointer(SCRATCH, self.offsets[array]) if array.buffer is None else Pointer(array.buffer)
 
-    def _arguments(self, signature: Signature) -> Iterator[Argument]:
-        yield from map(self._pointer, signature.arrays)
+    def _arguments(self, instance: Instance) -> Iterator[Argument]:
+        signature = instance.nest.signature
+        yield from (self._pointer(instance.actual(array)) for array in signature.arrays)
         for d in signature.descriptors:
-            start, dtype = self._pointer(d.array), d.array.dtype
+            start, dtype = self._pointer(instance.actual(d.array)), d.array.dtype
             offset = start.offset + d.offset * dtype.bytes
             yield TensorMap(start.buffer, offset, dtype.value, d.dims, d.strides, d.box, d.swizzle)
-        yield from (Scalar(self.scalar_names[scalar], scalar.dtype.value) for scalar in signature.scalars)
+        yield from (Scalar(self.scalar_names[instance.actual(s)], s.dtype.value) for s in signature.scalars)
         if signature.checks:
             yield Pointer(STATUS)

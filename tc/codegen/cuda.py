@@ -55,7 +55,7 @@ class CudaPrinter(FunctionPrinter):
         ]
         parameters += [f"const __grid_constant__ tc_tensor_map {printer.text(d)[1:]}" for d in signature.descriptors]
         parameters += [f"{C_TYPES[scalar.dtype]} {printer.text(scalar)}" for scalar in signature.scalars]
-        return parameters + [f"unsigned long long* {STATUS_NAME}"] * signature.checks
+        return parameters + [f"unsigned long long* {STATUS_NAME}"] * bool(signature.checks)
 
     def unroll_pragma(self, loop: For) -> str:
         return f"#pragma unroll {loop.unroll or ''}".rstrip()

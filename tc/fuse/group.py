@@ -7,9 +7,10 @@ sweep offers runs of those kernels to the device as one.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
+from tc.analysis.structure import Structures
 from tc.fuse import graph, in_place, rules
 from tc.fuse.axes import kernel_of
 from tc.ir import walk
@@ -65,6 +66,14 @@ class _Grouping:
     accepts: Accepts
     enabled: bool
     outputs: frozenset[Tensor]
+    structures: Structures = field(default_factory=Structures)
+    joinable: set[Hashable] = field(default_factory=set)  # equal layers ask the same questions again and again
+    accepted: dict[Hashable, bool] = field(default_factory=dict)
+
+    def _key(self, run: Sequence[_Group], stored: Container[Tensor]) -> Hashable:
+        members = [step for g in run for step in g.steps]
+        siblings = tuple(members.index(s) for g in run for pair in g.siblings for s in pair)
+        return self.structures.key(members, stored), siblings
 
     def region(self, body: Sequence[Node], needed: Iterable[Tensor]) -> Iterator[Kernel | Repeated]:
         groups = self._groups(_with_work(body))
@@ -121,8 +130,7 @@ class _Grouping:
                 reason = "it comes after a loop"
             elif siblings or any(s.target in inputs for s in members):
                 siblings = [] if any(s.target in inputs for s in members) else siblings
-                joined = kernel_of([*candidate.steps, statement], candidate.siblings + siblings)
-                reason = rules.refusal(replace(joined, stored=self.outputs))
+                reason = self._refusal(_Group([*candidate.steps, statement], candidate.siblings + siblings))
             else:
                 reason = "it reads nothing that this kernel makes"
             if reason is None:
@@ -132,6 +140,15 @@ class _Grouping:
                 return position
             candidate.boundary = candidate.boundary or f"{statement.target.name} was not fused: {reason}"
         return None
+
+    def _refusal(self, joined: _Group) -> str | None:
+        """Refusals are not remembered, because they name tensors."""
+        key, reason = self._key([joined], self.outputs), None
+        if key not in self.joinable:
+            reason = rules.refusal(replace(kernel_of(joined.steps, joined.siblings), stored=self.outputs))
+        if reason is None:
+            self.joinable.add(key)
+        return reason
 
     def _loop_group(self, groups: list[_Group], loop: Loop) -> _Group:
         """A loop that runs inside a kernel also takes in the maps just before it that make its starting values."""
@@ -151,9 +168,12 @@ class _Grouping:
         while self.enabled and count < len(groups) and _feeds(groups[:count], groups[count]):
             count += 1
         for length in range(count, 1, -1):
-            kernel = _finished(groups[:length], readers)
-            if not rules.in_place_refusal(kernel) and self.accepts(kernel):
-                return kernel, length
+            key = self._key(groups[:length], _stored(groups[:length], readers))
+            if key not in self.accepted:
+                kernel = _finished(groups[:length], readers)
+                self.accepted[key] = not rules.in_place_refusal(kernel) and self.accepts(kernel)
+            if self.accepted[key]:
+                return _finished(groups[:length], readers), length
         return _finished(groups[:1], readers), 1
 
 
@@ -165,11 +185,15 @@ def _feeds(run: Sequence[_Group], following: _Group) -> bool:
 
 
 def _finished(run: Sequence[_Group], readers: dict[Tensor, set[Step | None]]) -> Kernel:
-    members = [step for g in run for step in g.steps]
-    stored = {t for step in members for t in writes(step) if not readers[t].issubset(members)}
+    kernel = kernel_of([step for g in run for step in g.steps], [pair for g in run for pair in g.siblings])
+    return replace(kernel, stored=_stored(run, readers), boundary=run[-1].boundary)
+
+
+def _stored(run: Sequence[_Group], readers: dict[Tensor, set[Step | None]]) -> frozenset[Tensor]:
+    members = {step for g in run for step in g.steps}
+    stored = {t for step in members for t in writes(step) if not readers[t] <= members}
     stored.update(t for s in members if isinstance(s, Update) or _checks_unread(s, readers) for t in writes(s))
-    kernel = kernel_of(members, [pair for g in run for pair in g.siblings])
-    return replace(kernel, stored=frozenset(stored), boundary=run[-1].boundary)
+    return frozenset(stored)
 
 
 def _checks_unread(step: Step, readers: dict[Tensor, set[Step | None]]) -> bool:

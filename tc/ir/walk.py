@@ -60,8 +60,9 @@ def rewrite_all(roots: Iterable[Expr], rule: Rule | None = None, given: Given | 
     roots = list(roots)
     done: dict[Expr, Expr] = dict(given.items()) if given else {}
     for node in nodes(*roots, stop=given or ()):
-        children = tuple([done[child] for child in node.children])
-        rebuilt = node if children == node.children else build.remake(node, children)
+        old = node.children
+        children = old and tuple([done[child] for child in old])
+        rebuilt = node if children == old else build.remake(node, children)
         # Folding can hand back an operand, which the rule has seen already.
         done[node] = (rule(rebuilt) or rebuilt) if rule and type(rebuilt) is type(node) else rebuilt
     return [done[root] for root in roots]

@@ -9,7 +9,7 @@ from tc.codegen import Dialect, assemble, c, cuda
 from tc.codegen.expressions import ExpressionPrinter
 from tc.codegen.names import Names
 from tc.ir.program import Layout, Program
-from tc.loops import HostLoop, Nest
+from tc.loops import HostLoop, Instance
 from tc.options import Cpu, Gpu, Options
 from tc.pipeline import lowering, passes
 from tc.plan import Plan
@@ -20,7 +20,7 @@ from tc.schedule.outline import outline
 
 def _schedule(
     program: Program, layouts: Mapping[str, Layout], target: Gpu | Cpu, options: Options
-) -> tuple[Program, list[Nest | HostLoop]]:
+) -> tuple[Program, list[Instance | HostLoop]]:
     program = passes.rewrite_program(program, Device(target, options))
     fused = fuse.group(program, lambda kernel: devices.accepts(kernel, target, options), options.fuse)
     return program, lowering.schedule(fused, layouts, target, options)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from tc.diagnostics import ArgumentError, Error, InternalError
@@ -11,52 +11,63 @@ from tc.ir import walk
 from tc.ir.expr import Tensor
 from tc.ir.kernel import Fused, Kernel, Repeated
 from tc.ir.program import Layout, Update, domain, origins, volume
-from tc.loops import HostLoop, Nest
+from tc.loops import HostLoop, Instance, Nest
 from tc.options import Cpu, Gpu, Options
 from tc.pipeline import passes
+from tc.pipeline.sharing import SharedNests
 from tc.rewrite.device import Device
 from tc.schedule import devices
 from tc.schedule.gpu import grids, merging
 from tc.schedule.memory import Memory
 
 
-def schedule(fused: Fused, layouts: Mapping[str, Layout], target: Gpu | Cpu, options: Options) -> list[Nest | HostLoop]:
-    return _region(fused.body, target, options, Memory(fused, layouts))
+def schedule(
+    fused: Fused, layouts: Mapping[str, Layout], target: Gpu | Cpu, options: Options
+) -> list[Instance | HostLoop]:
+    memory = Memory(fused, layouts)
+    return _region(fused.body, target, options, memory, SharedNests(memory))
 
 
 def _region(
-    body: Sequence[Kernel | Repeated], target: Gpu | Cpu, options: Options, memory: Memory
-) -> list[Nest | HostLoop]:
-    steps: list[Nest | HostLoop] = []
+    body: Sequence[Kernel | Repeated], target: Gpu | Cpu, options: Options, memory: Memory, shared: SharedNests
+) -> list[Instance | HostLoop]:
+    steps: list[Instance | HostLoop] = []
     for step in body:
         if isinstance(step, Repeated):
-            steps.append(HostLoop(step.range, tuple(_region(step.body, target, options, memory))))
+            steps.append(HostLoop(step.range, tuple(_region(step.body, target, options, memory, shared))))
             continue
-        nests = list(_lowered(step, target, options, memory))
+        made = _launches(step, target, options, memory, shared)
         previous = steps[-1] if steps and isinstance(target, Gpu) and options.fuse else None
-        if isinstance(previous, Nest) and merging.can_merge(previous, nests[0]):
-            if nests[0].thread.extent != previous.thread.extent and options.threads is None:
+        if isinstance(previous, Instance) and merging.can_merge(previous, made[0]):
+            threads = previous.nest.thread.extent
+            if made[0].nest.thread.extent != threads and options.threads is None:
                 with contextlib.suppress(ArgumentError):
-                    retried = list(_lowered(step, target, replace(options, threads=previous.thread.extent), memory))
-                    nests = retried if len(retried) <= len(nests) and merging.can_merge(previous, retried[0]) else nests
-            if nests[0].thread.extent == previous.thread.extent:
-                steps[-1] = merging.merge(previous, nests.pop(0))
-        steps += nests
+                    retried = _launches(step, target, replace(options, threads=threads), memory, shared)
+                    made = retried if len(retried) <= len(made) and merging.can_merge(previous, retried[0]) else made
+            if made[0].nest.thread.extent == threads:
+                steps[-1] = shared.merged(previous, made.pop(0))
+        steps += made
     return [grids.launchable(step) for step in steps] if isinstance(target, Gpu) else steps
 
 
-def _lowered(kernel: Kernel, target: Gpu | Cpu, options: Options, memory: Memory) -> Iterator[Nest]:
+def _launches(
+    kernel: Kernel, target: Gpu | Cpu, options: Options, memory: Memory, shared: SharedNests
+) -> list[Instance]:
     sources = tuple(dict.fromkeys(origins(kernel.statements)))
     try:
-        kernels = passes.rewrite_kernel(kernel, Device(target, options))
-        first, *rest = (nest for k in kernels for nest in devices.choose(k, target, options, memory).lower())
+        first, *rest = shared.lowered(kernel, options, lambda: _lowered(kernel, target, options, memory))
     except Error:
         raise
     except Exception as error:
         raise InternalError(sources[-1].describe(f"scheduling failed: {error!r}. This is a bug in tc")) from error
     boundary = "the parts of a split reduction must all be done before they are merged" if rest else kernel.boundary
-    yield replace(first, origins=sources, bytes_moved=_bytes_moved(kernel), boundary=boundary)
-    yield from (replace(nest, origins=sources, boundary=kernel.boundary) for nest in rest)
+    first = replace(first, origins=sources, bytes_moved=_bytes_moved(kernel), boundary=boundary)
+    return [first, *(replace(launch, origins=sources, boundary=kernel.boundary) for launch in rest)]
+
+
+def _lowered(kernel: Kernel, target: Gpu | Cpu, options: Options, memory: Memory) -> list[Nest]:
+    kernels = passes.rewrite_kernel(kernel, Device(target, options))
+    return [nest for k in kernels for nest in devices.choose(k, target, options, memory).lower()]
 
 
 def _bytes_moved(kernel: Kernel) -> int:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from tc.ir import build, walk
@@ -86,6 +86,12 @@ class Memory:
         if root not in self._placements:
             self._add(root, None)
         return self._placements[root]
+
+    def facts(self, tensor: Tensor) -> list[object]:
+        """The tensor's entry in each table here. With its root's, that is all that a mapping can learn about it."""
+        self.place(tensor)
+        tables = [table for table in vars(self).values() if isinstance(table, Collection)]
+        return [table.get(tensor) if isinstance(table, Mapping) else tensor in table for table in tables]
 
     def is_updated(self, tensor: Tensor) -> bool:
         """Whether its memory holds other values at other times."""

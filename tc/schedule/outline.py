@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from tc.ir.expr import Expr
-from tc.loops import Barrier, Comment, Declare, For, HostLoop, If, Instruction, Nest
+from tc.loops import Barrier, Comment, Declare, For, HostLoop, If, Instance, Instruction
 
 Show = Callable[[Expr], str]
 
 
-def outline(steps: Sequence[Nest | HostLoop], show: Show) -> str:
+def outline(steps: Sequence[Instance | HostLoop], show: Show) -> str:
     return "\n".join(_steps(steps, show)) + "\n"
 
 
@@ -18,14 +18,15 @@ def _indented(head: str, lines: Iterable[str]) -> list[str]:
     return [head, *(f"    {line}" for line in lines)]
 
 
-def _steps(steps: Sequence[Nest | HostLoop], show: Show) -> Iterator[str]:
+def _steps(steps: Sequence[Instance | HostLoop], show: Show) -> Iterator[str]:
     for step in steps:
         if isinstance(step, HostLoop):
             head = f"repeat {step.range.index.name} in {show(step.range.lo)}:{show(step.range.hi)}"
             yield from _indented(head, _steps(step.body, show))
         else:
-            head = f"launch {step.block.extent} blocks of {step.thread.extent}  # {step.mapping}"
-            yield from _indented(head, _body(step.body, show))
+            nest = step.nest
+            head = f"launch {nest.block.extent} blocks of {nest.thread.extent}  # {nest.mapping}"
+            yield from _indented(head, _body(nest.body, show))
 
 
 def _body(body: Iterable[Instruction], show: Show) -> Iterator[str]:

@@ -127,7 +127,8 @@ class _Narrowing:
                 before.append(self._stored(load.tensor, axes, build.load(load.tensor, axes)))
                 copies[load.tensor] = before[-1].target
             if load is operand:
-                given[operand] = build.cast(build.load(copies[load.tensor], load.subscripts), F32)
+                for read in (read for read in walk.loads(statement.value) if read.tensor is load.tensor):
+                    given[read] = build.cast(build.load(copies[load.tensor], read.subscripts), F32)
             elif axes := _axes_of(load, operand, statement):
                 before.append(self._stored(load.tensor, axes, operand))
                 given[operand] = build.cast(before[-1].element, F32)
@@ -154,4 +155,5 @@ def _axes_of(load: Load, operand: Expr, statement: Reduce) -> tuple[Var, ...]:
     """Those of `operand`, if it has one element for each that `load` reads and may be evaluated at them all."""
     indices = {*statement.axes, *(r.index for r in statement.ranges)}.intersection(walk.variables(operand))
     axes = tuple(dict.fromkeys(s for s in load.subscripts if isinstance(s, Var) and s in indices))
-    return axes if set(axes) == indices and extent(axes) == load.tensor.size and walk.is_harmless(operand) else ()
+    is_whole = set(axes) == indices and extent(axes) == load.tensor.size and all(a.bounds[0] == 0 for a in axes)
+    return axes if is_whole and walk.is_harmless(operand) else ()

@@ -192,6 +192,15 @@ class Comment:
 Instruction = Let | Declare | Store | Copy | Invoke | For | If | Barrier | Comment
 
 
+@dataclass(frozen=True)
+class Remark:
+    """Why a statement is slower than it might be."""
+
+    position: int  # of the statement in its kernel, so that it holds for any equal kernel
+    text: str
+    warns: bool
+
+
 @dataclass(frozen=True, eq=False)
 class Nest:
     """One function: `body` runs for each value of the axes `block` and `thread`. On the CPU a block is a task.
@@ -207,6 +216,7 @@ class Nest:
     resident_blocks: int | None = None  # that should fit on a multiprocessor; sets the registers for each thread
     needs_arch_features: bool = False  # must be built for sm_90a rather than sm_90
     vector_bytes: int = 0  # in one register of the CPU
+    remarks: tuple[Remark, ...] = ()
 
     @functools.cached_property
     def signature(self) -> Signature:
@@ -226,6 +236,7 @@ class Instance:
     origins: tuple[Origin, ...] = field(default=(), repr=False)
     bytes_moved: int = 0
     boundary: str = ""
+    remarks: tuple[tuple[Origin, Remark], ...] = ()
 
     def actual(self, formal: AnySymbol) -> AnySymbol:
         return cast(AnySymbol, self.actuals.get(formal, formal))

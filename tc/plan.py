@@ -94,6 +94,7 @@ class Explanation:
     statements: tuple[str, ...]
     bytes_moved: int  # the least: each tensor that it reads or writes, once
     boundary: str  # why the next statement was not fused
+    slow_paths: tuple[str, ...] = ()  # a statement, and what kept it from a better mapping
 
 
 @dataclass(frozen=True)
@@ -114,6 +115,7 @@ class Plan:
     checks: tuple[BoundsCheck, ...] = ()
     explanations: tuple[Explanation, ...] = ()  # one for each of `launches_of(launches)`
     temporaries: tuple[tuple[str, int], ...] = ()  # name and bytes of what lies in `SCRATCH`
+    warnings: tuple[str, ...] = ()  # of large kernels on few threads
 
     @property
     def source(self) -> str:

@@ -85,7 +85,7 @@ class Executable:
         return nvrtc.ptx(self._plan())
 
     def explain(self) -> str:
-        """Each kernel: what was fused into it, how it is mapped, and why the next statement is not in it."""
+        """Each kernel: what was fused into it, its mapping and any slow path, and why it ends where it does."""
         if isinstance(self._found, plans.Checked):
             return f"{self.name} on the reference back end: no kernels; NumPy evaluates each statement in turn\n"
         return explain.explain(self.name, self._found.plan)

@@ -34,6 +34,7 @@ def _facts(
     launch: Launch, loops: Sequence[Repeat], told: Explanation, usage: nvrtc.Usage | None, on_gpu: bool
 ) -> Mapping[str, Sequence[str]]:
     facts: dict[str, Sequence[str]] = {"statements": told.statements, "mapping": [told.mapping]}
+    facts["slow path"] = told.slow_paths
     facts["repeated"] = [f"for {loop.variable} in {_bound(loop.start)}:{_bound(loop.stop)}" for loop in loops]
     if on_gpu:
         facts["grid, block"] = [f"{launch.grid}, {launch.block}"]

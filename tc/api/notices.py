@@ -28,7 +28,7 @@ def warn_once(messages: Iterable[str], given: set[str]) -> None:
     """A warning about the same place is the same warning, whatever sizes or callers it cites."""
     for message in messages:
         place, _, words = message.partition("\n")[0].partition(": ")
-        identity = place + re.sub(r"\d+", "", words)
+        identity = place + re.sub(r"\d[\d,]*", "", words)
         if identity not in given:
             warn(message)
             given.add(identity)

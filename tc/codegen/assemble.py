@@ -111,6 +111,7 @@ class _Assembly:
             checks=tuple(self.checks),
             explanations=tuple(self.explanations),
             temporaries=tuple((array.name, array.size * array.dtype.bytes) for array in self.offsets),
+            warnings=tuple(o.describe(r.text) for i in self.instances for o, r in i.remarks if r.warns),
         )
 
     def _buffers(self, layouts: Mapping[str, Layout]) -> Iterator[Buffer]:
@@ -161,7 +162,8 @@ class _Assembly:
             self.printed[key] = self._function(nest, numbers)
         function = self.printed[key]
         statements = tuple(dict.fromkeys(map(_describe, instance.origins)))
-        told = Explanation(function.name, nest.mapping, statements, instance.bytes_moved, instance.boundary)
+        slow = tuple(f"{_describe(origin)}\n  {remark.text}" for origin, remark in instance.remarks)
+        told = Explanation(function.name, nest.mapping, statements, instance.bytes_moved, instance.boundary, slow)
         self.explanations.append(told)
         grid, block = (nest.block.extent, 1, 1), (nest.thread.extent, 1, 1)
         return Launch(function.name, grid, block, function.shared_bytes, tuple(self._arguments(instance)))

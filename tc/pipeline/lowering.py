@@ -13,7 +13,7 @@ from tc.ir.kernel import Fused, Kernel, Repeated
 from tc.ir.program import Layout, Update, domain, origins, volume
 from tc.loops import HostLoop, Instance, Nest
 from tc.options import Cpu, Gpu, Options
-from tc.pipeline import passes
+from tc.pipeline import passes, slow_paths
 from tc.pipeline.sharing import SharedNests
 from tc.rewrite.device import Device
 from tc.schedule import devices
@@ -62,12 +62,16 @@ def _launches(
         raise InternalError(sources[-1].describe(f"scheduling failed: {error!r}. This is a bug in tc")) from error
     boundary = "the parts of a split reduction must all be done before they are merged" if rest else kernel.boundary
     first = replace(first, origins=sources, bytes_moved=_bytes_moved(kernel), boundary=boundary)
-    return [first, *(replace(launch, origins=sources, boundary=kernel.boundary) for launch in rest)]
+    launches = [first, *(replace(launch, origins=sources, boundary=kernel.boundary) for launch in rest)]
+    cited = slow_paths.sources(kernel)
+    return [replace(i, remarks=tuple((cited[r.position], r) for r in i.nest.remarks)) for i in launches]
 
 
 def _lowered(kernel: Kernel, target: Gpu | Cpu, options: Options, memory: Memory) -> list[Nest]:
-    kernels = passes.rewrite_kernel(kernel, Device(target, options))
-    return [nest for k in kernels for nest in devices.choose(k, target, options, memory).lower()]
+    device, nests = Device(target, options), []
+    for part in passes.rewrite_kernel(kernel, device):
+        nests += slow_paths.remarked(devices.choose(part, target, options, memory).lower(), part, kernel, device)
+    return nests
 
 
 def _bytes_moved(kernel: Kernel) -> int:

@@ -83,7 +83,7 @@ def plan(unit: front.Unit, signature: Signature, target: Gpu | Cpu, options: Opt
             from tc.pipeline import back  # the larger half of the compiler, which a warm start does not import
 
             made = back.compile_plan(flat, signature.layouts, target, options)
-        return pickle.dumps(Planned(found.constants, found.read, found.warnings, made))
+        return pickle.dumps(Planned(found.constants, found.read, found.warnings + made.warnings, made))
 
     while True:
         values = repr([(name, signature.value_of(name)) for name in sorted(asked)])

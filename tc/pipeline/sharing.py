@@ -43,8 +43,8 @@ class SharedNests:
     def merged(self, a: Instance, b: Instance) -> Instance:
         structure = Structure(a.symbols, b.symbols)
         (both,) = self._instances(structure, lambda: [merging.merge(_own(a), _own(b))], a.nest, b.nest)
-        moved = a.bytes_moved + b.bytes_moved
-        return replace(both, origins=a.origins + b.origins, bytes_moved=moved, boundary=b.boundary)
+        moved, remarks = a.bytes_moved + b.bytes_moved, a.remarks + b.remarks
+        return replace(both, origins=a.origins + b.origins, bytes_moved=moved, boundary=b.boundary, remarks=remarks)
 
     def _instances(self, structure: Structure, make: Callable[[], Sequence[Nest]], *nests: Nest) -> list[Instance]:
         key = structure.key, *nests

@@ -1,11 +1,15 @@
 """Runs a def on a compiled back end and on the reference, and compares them."""
 
+import contextlib
+import functools
 import re
+from unittest import mock
 
 import ml_dtypes
 import numpy as np
 
 import tc
+from tc.runtime import simulator
 
 TOLERANCES = {"float16": 4e-3, "bfloat16": 3e-2, "float32": 2e-5, "float64": 1e-12}
 DTYPES = {"half": np.float16, "bfloat16": ml_dtypes.bfloat16, "float": np.float32, "double": np.float64}
@@ -44,3 +48,18 @@ def assert_agrees(function, args, backend, options=None):
 
 def for_gpu(function, args, **settings):
     return function.compile(*args, backend="cuda", arch="sm_90", **settings)
+
+
+@contextlib.contextmanager
+def in_reverse():
+    """The simulator runs blocks and threads backwards, for what is first compiled inside."""
+    with mock.patch.object(
+        simulator, "SimulatorExecutor", functools.partial(simulator.SimulatorExecutor, reverse=True)
+    ):
+        yield
+
+
+def assert_agrees_in_any_order(make, args, backend, options=None):
+    """`make` gives the function afresh. The back end `reversed` is the simulator run backwards."""
+    with in_reverse() if backend == "reversed" else contextlib.nullcontext():
+        assert_agrees(make(), args, "simulator" if backend == "reversed" else backend, options)

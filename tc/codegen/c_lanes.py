@@ -15,13 +15,32 @@ from dataclasses import replace
 from tc.ir import build, walk
 from tc.ir.dtypes import BOOL, I64
 from tc.ir.expr import Expr, Select, Var, axis
-from tc.loops import Address, Array, Declare, Element, For, If, Instruction, Invoke, Let, Store, operands
+from tc.loops import (
+    EXCHANGE,
+    Address,
+    Array,
+    Declare,
+    Element,
+    For,
+    If,
+    Instruction,
+    Intrinsic,
+    Invoke,
+    Let,
+    Store,
+    operands,
+)
 
 Symbol = Var | Array  # an array varies if it is declared in the loop, and the lanes may hold different values in it
 
 
 def varies(varying: Container[Symbol], *roots: Expr) -> bool:
-    return any((n.array if isinstance(n, Element | Address) else n) in varying for n in walk.nodes(*roots))
+    """An exchange between lanes has no scalar form, even of a value that they all share."""
+    return any(
+        (n.array if isinstance(n, Element | Address) else n) in varying
+        or (isinstance(n, Intrinsic) and n.primitive == EXCHANGE)
+        for n in walk.nodes(*roots)
+    )
 
 
 def lane_stride(e: Expr, lane: Var, varying: Container[Symbol]) -> int | None:

@@ -10,7 +10,9 @@ from tc.ir.program import Program
 from tc.pipeline.guards import disabled, verify, verify_kernels
 from tc.rewrite.contraction_order import order_contractions
 from tc.rewrite.device import Device
+from tc.rewrite.lags import carry_lags
 from tc.rewrite.narrow_operands import narrow_operands
+from tc.rewrite.prefixes import scan_prefixes
 
 ProgramPass = Callable[[Program, Device], Program]
 KernelPass = Callable[[Kernel, Device], Sequence[Kernel]]
@@ -25,9 +27,11 @@ PROGRAM_PASSES: dict[str, ProgramPass] = {
     "spread_scatters": _anywhere(fuse.spread_scatters),
     "simplify": _anywhere(fuse.simplify),
     "alias_outputs": _anywhere(fuse.alias_outputs),
+    "scan_prefixes": _anywhere(scan_prefixes),
     "inline_producers": _anywhere(fuse.inline_producers),
     "order_contractions": _anywhere(order_contractions),
     "narrow_operands": narrow_operands,
+    "carry_lags": _anywhere(carry_lags),
     "align_reshapes": _anywhere(fuse.align_reshapes),
     "make_in_place": _anywhere(fuse.make_in_place),
 }

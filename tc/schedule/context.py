@@ -25,3 +25,13 @@ class Mapping(Protocol):
 
     def lower(self) -> Sequence[Nest]:
         """One nest, or two for a reduction that is split."""
+
+
+@dataclass(frozen=True)
+class InTurn:
+    """A kernel that is run as several, one after another."""
+
+    parts: tuple[Mapping, ...]
+
+    def lower(self) -> list[Nest]:
+        return [nest for part in self.parts for nest in part.lower()]

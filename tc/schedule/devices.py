@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from tc.analysis import scans
 from tc.ir.kernel import Kernel
 from tc.options import Cpu, Gpu, Options
 from tc.schedule import cpu, matrix
-from tc.schedule.context import Context, Mapping
+from tc.schedule.context import Context, InTurn, Mapping
+from tc.schedule.cpu import scans as cpu_scans
 from tc.schedule.gpu import basic
+from tc.schedule.gpu import scans as gpu_scans
 from tc.schedule.memory import Memory
 
 
@@ -18,6 +21,14 @@ def accepts(kernel: Kernel, target: Gpu | Cpu, options: Options) -> bool:
 
 
 def choose(kernel: Kernel, target: Gpu | Cpu, options: Options, memory: Memory) -> Mapping:
+    if scan := scans.recognise(kernel):
+        parallel = (
+            cpu_scans.choose(scan, kernel, Context(target, options, memory))
+            if isinstance(target, Cpu)
+            else gpu_scans.choose(scan, Context(target, options, memory))
+        )
+        if parallel:
+            return InTurn((*(choose(start, target, options, memory) for start in scan.before), parallel))
     if isinstance(target, Cpu):
         return cpu.choose(kernel, Context(target, options, memory))
     context = Context(target, options, memory)

@@ -1,13 +1,17 @@
 """Every run starts from an empty cache and verifies the IR after each pass. Tests marked `gpu` need a device."""
 
+import importlib.util
 import os
 import shutil
 import signal
 import subprocess
 import sys
 import tempfile
+from pathlib import Path
 
 import pytest
+
+from tc.runtime import nvrtc
 
 
 def pytest_configure(config):
@@ -25,9 +29,18 @@ def gpu_backend(request):
     return request.param
 
 
+@pytest.fixture
+def simulated_gpu():
+    """The environment of a process that finds a GPU, which the simulator plays."""
+    if sys.platform != "linux" or not importlib.util.find_spec("cupy") or not nvrtc.available():
+        pytest.skip("needs Linux, CuPy and NVRTC")
+    path = [str(Path(__file__).with_name("simulated_gpu")), os.environ.get("PYTHONPATH")]
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, path))}
+
+
 def has_gpu():
     # Asked in another process, because CUDA, once initialised, does not survive the tests that fork.
-    probe = "import ctypes; assert ctypes.CDLL('libcuda.so.1').cuInit(0) == 0; import cupy; cupy.zeros(1)"
+    probe = "import ctypes; ctypes.CDLL('libcuda.so.1'); import cupy; cupy.zeros(1)"
     return subprocess.run([sys.executable, "-c", probe], capture_output=True).returncode == 0
 
 

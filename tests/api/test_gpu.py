@@ -76,10 +76,10 @@ def test_bounds_and_repeats(program, cupy):
 
 
 def test_torch_side_stream(program, cuda):
-    x = torch.zeros(1 << 20, device="cuda")
-    program.axpy(2.0, x, x)
-    cuda.synchronize()
     with cuda.stream(cuda.Stream()):
+        x = torch.empty(1 << 20, device="cuda")
+        program.axpy(2.0, x.fill_(5), x)  # loading a kernel or growing a stream's pool may wait for the device
+        cuda.synchronize()
         cuda._sleep(200_000_000)  # a launch on any other stream would overtake the fill
         z = program.axpy(2.0, x.fill_(1), x)
         assert not cuda.current_stream().query(), "the call synchronised"
@@ -96,13 +96,13 @@ def test_cupy_side_stream(program, cupy, delay):
 
 
 def test_two_libraries_on_different_streams(program, cuda, cupy):
-    total, x = cupy.zeros(1000, np.float32), torch.zeros(1000, device="cuda")
+    total, x = cupy.zeros(1000, np.float32), torch.full((1000,), -1.0, device="cuda")
     program.add(total, x)
     cuda.synchronize()
     with cuda.stream(cuda.Stream()):
         cuda._sleep(200_000_000)
-        program.add(total, x.fill_(1))
-    assert total.sum() == 1000
+        program.add(total, x.fill_(2))
+    assert total.get().sum() == 1000
 
 
 def test_torch_graph(program, cuda):
@@ -153,7 +153,7 @@ def test_cupy_graph_keeps_its_scratch_and_dropped_results(program, cupy, mode):
         a *= 2
         graph.launch(stream)
         assert_array_equal(out.get(), a.get() ** 16)
-        assert not any(array.any() for array in bystanders)
+        assert not any(array.get().any() for array in bystanders)
 
 
 def test_unloading_spares_queued_launches_and_graphs(cupy, delay, monkeypatch):

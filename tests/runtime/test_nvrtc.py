@@ -42,7 +42,7 @@ def test_ptx_is_for_the_plans_architecture():
 
 
 def test_failures_are_ours_or_name_the_remedy():
-    with pytest.raises(InternalError, match="nonsense"):
+    with pytest.raises(InternalError, match=r"kernels.cu\(2\): error"):
         nvrtc.cubins(plan(bad="nonsense"))
     with pytest.raises(BackendError, match=r"sm_999.*pip install"):
         nvrtc.cubins(plan("sm_999", swap=SHARED))

@@ -1,6 +1,6 @@
 """CuPy's real loading, pool and argument marshalling, over a driver that only records.
 
-This leans on CuPy's internals, so all of it is here. The scenarios run in one subprocess, which is this file.
+The scenarios run in one subprocess, which is this file.
 """
 
 import contextlib
@@ -10,7 +10,6 @@ import importlib.util
 import itertools
 import json
 import os
-import struct
 import subprocess
 import sys
 import traceback
@@ -25,112 +24,12 @@ import pytest
 
 import tc
 from tc.plan import Buffer, Launch, Plan, Pointer, Repeat, Scalar, TensorMap
-from tc.runtime import cuda, devices, modules, nvrtc, toolchain
+from tc.runtime import cuda, devices, modules, nvrtc
 from tc.runtime.places import HOST, CupyPlace, TorchPlace
+from tests.runtime.recording_driver import Driver
 
 HERE = Path(__file__).parent
 SCENARIOS = {}
-RECORDED = """getDevice getDeviceCount setDevice streamIsCapturing malloc memset memcpy memcpyAsync pointerGetMemoryType
-eventCreateWithFlags eventRecord streamWaitEvent streamSynchronize deviceSynchronize deviceGetAttribute"""
-RUNTIME = {
-    **{name: name for name in RECORDED.split()},
-    "memsetAsync": "memset",
-    "hostAlloc": "malloc",
-    "_ensure_context": "ensureContext",
-    **dict.fromkeys(["free", "freeHost", "eventDestroy"], "ignored"),
-}
-
-
-class RawLaunch(ctypes.Structure):
-    _fields_ = (
-        ("name", ctypes.POINTER(ctypes.c_char_p)),
-        ("sizes", ctypes.c_uint * 7),
-        ("stream", ctypes.c_ssize_t),
-        ("parameters", ctypes.POINTER(ctypes.c_void_p)),
-    )
-
-
-class Driver:
-    """`layout` has the struct format of each kernel parameter; `effect` plays the kernel's part."""
-
-    def __init__(self):
-        source = (HERE / "recording_driver.c").read_text()
-        self.library = toolchain.load_library(source, "c", ["-Wl,-soname,libcuda.so.1"])
-        self._callbacks = (
-            ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_void_p)(self._listen),
-            ctypes.PYFUNCTYPE(ctypes.py_object)(lambda: None),
-        )
-        for name, callback in zip(("listener", "none"), self._callbacks):
-            ctypes.c_void_p.in_dll(self.library, name).value = ctypes.cast(callback, ctypes.c_void_p).value
-        self.reset()
-
-        # Other modules copy these pointers when they are imported, so this must come before `import cupy`.
-        runtime = importlib.import_module("cupy_backends.cuda.api.runtime")
-        self._attributes = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_ssize_t)(
-            lambda address: runtime.PointerAttributes(self.owner, address, 0, 2)
-        )
-        self._query = ctypes.PYFUNCTYPE(ctypes.py_object)(lambda: 0 if self.idle else 600)
-        stand_ins = {name: self.library[f"tc_{stand_in}"] for name, stand_in in RUNTIME.items()}
-        stand_ins |= {"pointerGetAttributes": self._attributes, "eventQuery": self._query}
-        repoint = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_void_p)
-        for name, stand_in in stand_ins.items():
-            repoint(("PyCapsule_SetPointer", ctypes.pythonapi))(
-                runtime.__pyx_capi__[name], ctypes.cast(stand_in, ctypes.c_void_p)
-            )
-        runtime.getDevice, runtime.setDevice = self.library.tc_getDevice, self.set_device
-        runtime.deviceGetAttribute = self.library.tc_deviceGetAttribute
-        self.cupy = importlib.import_module("cupy")
-
-    def reset(self):
-        self.launches, self.loads, self.order, self.layout, self.effect = [], [], [], "", None
-        self.owner, self.idle = 0, True  # the device of any address that is looked up, and whether events are done
-        self.set(capturing=0, launch_error=0)
-        self.set_device(0)
-
-    def set_device(self, device):
-        ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_int)(("tc_setDevice", self.library))(device)
-
-    def get(self, name):
-        return ctypes.c_int.in_dll(self.library, name).value
-
-    @contextlib.contextmanager
-    def capture(self, stream):
-        self.set(capturing=stream, capture=self.get("capture") + 1)
-        try:
-            yield
-        finally:
-            self.set(capturing=0)
-
-    def calls(self, *kinds):
-        """Those of some kinds since this was last asked, each with its stream."""
-        found, self.order = [call for call in self.order if call[0] in kinds], []
-        return found
-
-    def set(self, **variables):
-        for name, value in variables.items():
-            ctypes.c_int.in_dll(self.library, name).value = value
-
-    def _listen(self, call, data):
-        if call == b"load":
-            self.loads.append(ctypes.string_at(data, 4))
-        elif call != b"launch":
-            self.order.append((call.decode(), ctypes.c_ssize_t.from_address(data).value))
-        else:
-            raw = RawLaunch.from_address(data)
-            fields = enumerate(self.layout.split())
-            args = [
-                x for n, f in fields for x in struct.unpack(f, ctypes.string_at(raw.parameters[n], struct.calcsize(f)))
-            ]
-            name, device = raw.name[0].decode(), self.library.tc_getDevice()
-            self.launches.append(
-                SimpleNamespace(name=name, sizes=raw.sizes[:], stream=raw.stream, device=device, args=args)
-            )
-            self.order.append(("launch", raw.stream))
-            if self.effect:
-                self.effect(*args)
-
-    def stream(self, pointer):
-        return self.cupy.cuda.Stream.from_external(SimpleNamespace(__cuda_stream__=lambda: (0, pointer)))
 
 
 def scenario(function):
@@ -255,10 +154,11 @@ def large_shared_memory_is_allowed_on_each_device_and_never_taken_back(driver):
 def a_tensor_map_goes_by_value_and_follows_its_pointer(driver):
     description = TensorMap("X", 128, "float16", (32, 64), (64,), (32, 8), 64)
     execute = cuda.CudaExecutor(plan_of([Launch("first", (1, 1, 1), (32, 1, 1), 0, (description,))]), 0)
-    driver.layout = "16Q"
+    driver.layout = "11Q10I"
     for address in (4096, 8192):
         execute([address, 0], [])
-        assert driver.launches[-1].args == [6, 2, address + 128, 32, 64, 64, 32, 8, 1, 1, 0, 2, 0, 0, 0, 0xE0D]
+        strides, dims, box = [2, 64, 1, 1, 1], [32, 64, 1, 1, 1], [32, 8, 1, 1, 1]
+        assert driver.launches[-1].args == [address + 128, *strides, *dims, *box, 2, 64, 6, 0, 0xE0D]
 
 
 @scenario
@@ -594,8 +494,7 @@ def main():
             results[name] = "passed"
         except (Exception, pytest.fail.Exception):
             results[name] = f"{traceback.format_exc()}\nlaunches: {driver.launches}\norder: {driver.order}"
-    print(json.dumps(results), flush=True)
-    os._exit(0)  # CuPy frees its pools at exit, after the callbacks that the driver needs are gone
+    print(json.dumps(results))
 
 
 if __name__ == "__main__":

@@ -1,12 +1,17 @@
 """Makes and runs plans around hand-written kernels."""
 
 import re
+from dataclasses import replace
 
 import numpy as np
+import pytest
 
 from tc import resources
 from tc.ir.dtypes import DType
+from tc.options import Gpu
 from tc.plan import Buffer, Launch, Plan, Pointer
+from tc.runtime import cuda
+from tc.runtime.places import CupyPlace
 from tc.runtime.simulator import SimulatorExecutor
 
 
@@ -38,9 +43,24 @@ def plan(source, buffers, *launches, headers=(), scalars=(), arch="sm_90"):
     return Plan(arch, prelude(*headers) + helpers, kernels, options, tuple(buffers), tuple(scalars), launches)
 
 
-def run(plan, *inputs, scalars=(), reverse=False, executor=None):
+def run(plan, *inputs, scalars=(), reverse=False, executor=None, backend="simulator"):
     """`inputs` are the first buffers. Returns the outputs."""
     made = [np.full(buffer.shape, 77, DType(buffer.dtype).numpy) for buffer in plan.buffers[len(inputs) :]]
     arrays = [*inputs, *made]
-    (executor or SimulatorExecutor(plan, reverse))([array.ctypes.data for array in arrays], scalars)
+    if backend == "cuda":
+        arrays = _run_on_a_gpu(plan, arrays, scalars)
+    else:
+        (executor or SimulatorExecutor(plan, reverse))([array.ctypes.data for array in arrays], scalars)
     return [array for array, buffer in zip(arrays, plan.buffers) if buffer.role == "output"]
+
+
+def _run_on_a_gpu(plan, arrays, scalars):
+    """Holds the hardware to what the twins are held to."""
+    gpu, place = cuda.target(None), CupyPlace(cuda.current_device())
+    special = plan.arch.endswith("a")
+    if gpu.capability < Gpu(plan.arch).capability or (special and f"{gpu.arch}a" != plan.arch):
+        pytest.skip(f"needs {plan.arch}")
+    copies = [place.from_numpy(array) for array in arrays]
+    execute = cuda.CudaExecutor(plan if special else replace(plan, arch=gpu.arch), place.device)
+    execute([copy.data.ptr for copy in copies], scalars)
+    return [copy.get() for copy in copies]

@@ -24,7 +24,7 @@ def swizzle_bytes(tile, swizzle):
     return tile.reshape(-1).view(np.uint8)[offsets ^ (offsets // 128 % (swizzle // 16) * 16) if swizzle else offsets]
 
 
-def gemm(source=GEMM, n=64, dtype=F16, a_transposed=False, b_transposed=False, reverse=False):
+def gemm(source=GEMM, n=64, dtype=F16, a_transposed=False, b_transposed=False, **how):
     rows, columns, depth, stages = 136, n + 8, 264, 3
     a, b = (RNG.integers(-4, 5, (extent, depth)).astype(dtype.numpy) for extent in (rows, columns))
     stored = [np.ascontiguousarray(x.T if flip else x) for x, flip in ((a, a_transposed), (b, b_transposed))]
@@ -35,7 +35,7 @@ def gemm(source=GEMM, n=64, dtype=F16, a_transposed=False, b_transposed=False, r
     maps = [tensor_map(name, x, (64, 64), 128) for name, x in zip("AB", stored)]
     launch = kit.launch(*maps, "O", kernel="gemm", blocks=4, threads=384, shared=stages * ((128 + n) * 128 + 16))
     buffers = [*map(kit.given, "AB", stored), kit.output("O", rows, columns)]
-    (got,) = kit.run(kit.plan(source, buffers, launch, **HOPPER), *stored, reverse=reverse)
+    (got,) = kit.run(kit.plan(source, buffers, launch, **HOPPER), *stored, **how)
     return got, a.astype(float) @ b.astype(float).T
 
 
@@ -44,9 +44,11 @@ def gemm(source=GEMM, n=64, dtype=F16, a_transposed=False, b_transposed=False, r
     [(64, F16, False, False), (64, BF16, True, False), (128, F16, True, True), (128, BF16, False, False),
      (256, F16, False, False), (256, BF16, False, True)],
 )  # fmt: skip
-def test_a_pipelined_product(n, dtype, a_transposed, b_transposed):
+def test_a_pipelined_product(n, dtype, a_transposed, b_transposed, gpu_backend):
     for reverse in (False, True):
-        np.testing.assert_array_equal(*gemm(GEMM, n, dtype, a_transposed, b_transposed, reverse))
+        np.testing.assert_array_equal(
+            *gemm(GEMM, n, dtype, a_transposed, b_transposed, reverse=reverse, backend=gpu_backend)
+        )
 
 
 @pytest.mark.parametrize(
@@ -74,7 +76,7 @@ def test_faults_of_a_pipeline(right, wrong, kind):
 
 
 @pytest.mark.parametrize("rank, swizzle", [(2, 0), (2, 32), (3, 64), (4, 128), (5, 128)])
-def test_tensor_copies_swizzle_and_fill_with_zeros(rank, swizzle):
+def test_tensor_copies_swizzle_and_fill_with_zeros(rank, swizzle, gpu_backend):
     x = RNG.integers(1, 1 << 16, (3, 2, 3, 9, 72)[-rank:], np.uint16)
     box, start = (2, 2, 2, 8, swizzle // 2 or 24)[-rank:], (2, 0, -1, 3, 64)[-rank:]
     tile = np.pad(x, [(1, 8)] * (rank - 1) + [(1, 64)])
@@ -94,7 +96,7 @@ def test_tensor_copies_swizzle_and_fill_with_zeros(rank, swizzle):
     buffers = [kit.given("X", x), kit.output("O", tile.nbytes, dtype="uint8")]
     launch = kit.launch(tensor_map("X", x, box, swizzle), "O", shared=tile.nbytes + 8)
     np.testing.assert_array_equal(
-        kit.run(kit.plan(source, buffers, launch, **HOPPER), x)[0], swizzle_bytes(tile, swizzle)
+        kit.run(kit.plan(source, buffers, launch, **HOPPER), x, backend=gpu_backend)[0], swizzle_bytes(tile, swizzle)
     )
 
 
@@ -120,7 +122,7 @@ KERNEL k(const uint16* X, float* O) {  // X is a swizzled tile; O is its first 1
 }"""
 
 
-def copied_operands(source, swizzle=128, transposed=False):
+def copied_operands(source, swizzle=128, transposed=False, backend="simulator"):
     x = RNG.integers(-4, 5, (64, swizzle // 2)).astype(np.float16)
     operand = np.hstack(x.reshape(4, 16, -1))[:, :64].T if transposed else x[:, :16]
     tile = swizzle_bytes(x, swizzle)
@@ -129,13 +131,15 @@ def copied_operands(source, swizzle=128, transposed=False):
         [kit.given("X", tile), kit.output("O", 64, 64)],
         kit.launch("X", "O", threads=160, shared=x.nbytes),
     )
-    return kit.run(kit.plan(settings + source, buffers, launch, **HOPPER), tile)[0], operand @ operand.T
+    return kit.run(kit.plan(settings + source, buffers, launch, **HOPPER), tile, backend=backend)[
+        0
+    ], operand @ operand.T
 
 
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize("swizzle", [32, 64, 128])
-def test_operands_that_threads_copied(swizzle, transposed):
-    np.testing.assert_array_equal(*copied_operands(COPIED_OPERANDS, swizzle, transposed))
+def test_operands_that_threads_copied(swizzle, transposed, gpu_backend):
+    np.testing.assert_array_equal(*copied_operands(COPIED_OPERANDS, swizzle, transposed, gpu_backend))
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""The twins of cp.async, ldmatrix and mma.sync mean what their headers say."""
+"""The twins of cp.async, ldmatrix and mma.sync mean what their headers say, and so does a GPU."""
 
 import numpy as np
 import pytest
@@ -25,15 +25,16 @@ KERNEL k(const float* X, float* O) {
 }"""
 
 
-def copies(source, arch="sm_90"):
+def copies(source, arch="sm_90", backend="simulator"):
     x = np.arange(1, 201, dtype=np.float32)
     buffers = [kit.given("X", x), kit.output("O", 224)]
-    return x, kit.run(kit.plan(source, buffers, kit.launch("X", "O", shared=896), headers=HEADERS, arch=arch), x)[0]
+    plan = kit.plan(source, buffers, kit.launch("X", "O", shared=896), headers=HEADERS, arch=arch)
+    return x, kit.run(plan, x, backend=backend)[0]
 
 
 @pytest.mark.parametrize("arch", ["sm_75", "sm_90"])
-def test_async_copies_fill_with_zeros(arch):
-    x, got = copies(COPIES, arch)
+def test_async_copies_fill_with_zeros(arch, gpu_backend):
+    x, got = copies(COPIES, arch, gpu_backend)
     expected = np.append(x, np.zeros(24))
     expected[:128].reshape(32, 4)[::3] = 0
     np.testing.assert_array_equal(got, expected)
@@ -55,7 +56,7 @@ def test_faults_of_async_copies(right, wrong, kind):
         copies(COPIES.replace(right, wrong))
 
 
-def test_ldmatrix_layouts():
+def test_ldmatrix_layouts(gpu_backend):
     forms = [(count, suffix) for suffix in ("", "_trans") for count in (1, 2, 4)]
     calls = "".join(f"tc_ldmatrix{suffix}<{count}>(r + {4 * n}, row);" for n, (count, suffix) in enumerate(forms))
     source = f"""
@@ -69,7 +70,8 @@ def test_ldmatrix_layouts():
     }}"""
     x = np.arange(256, dtype=np.uint16).reshape(4, 8, 8)
     buffers = [kit.given("X", x), kit.output("O", 6, 4, 32, dtype="uint32")]
-    (got,) = kit.run(kit.plan(source, buffers, kit.launch("X", "O", shared=512), headers=HEADERS), x)
+    plan = kit.plan(source, buffers, kit.launch("X", "O", shared=512), headers=HEADERS, arch="sm_75")
+    (got,) = kit.run(plan, x, backend=gpu_backend)
     for (count, suffix), matrices in zip(forms, got.view(np.uint16).reshape(6, 4, 8, 8)):
         np.testing.assert_array_equal(matrices[:count], (x.transpose(0, 2, 1) if suffix else x)[:count])
 
@@ -78,7 +80,7 @@ def test_ldmatrix_layouts():
     "name, dtype, arch",
     [("f16", F16.numpy, "sm_75"), ("f16", F16.numpy, "sm_80"), ("bf16", BF16.numpy, "sm_80"), ("tf32", "f4", "sm_80")],
 )
-def test_mma_layouts(name, dtype, arch):
+def test_mma_layouts(name, dtype, arch, gpu_backend):
     source = f"""
     KERNEL k(const unsigned* A, const unsigned* B, float* O) {{  // rows of 8 words
       int g = T / 4, t = T % 4;
@@ -90,11 +92,12 @@ def test_mma_layouts(name, dtype, arch):
     }}"""
     a, b = (RNG.integers(-9, 9, (rows, 32 // np.dtype(dtype).itemsize)).astype(dtype) for rows in (16, 8))
     buffers = [kit.given("A", a), kit.given("B", b), kit.output("O", 16, 8)]
-    (got,) = kit.run(kit.plan(source, buffers, kit.launch("A", "B", "O"), headers=HEADERS, arch=arch), a, b)
+    plan = kit.plan(source, buffers, kit.launch("A", "B", "O"), headers=HEADERS, arch=arch)
+    (got,) = kit.run(plan, a, b, backend=gpu_backend)
     np.testing.assert_array_equal(got, 1 + a.astype(float) @ b.astype(float).T)
 
 
-def test_conversions():
+def test_conversions(gpu_backend):
     source = """
     KERNEL k(const float* X, unsigned* H, unsigned* B, unsigned* R, float* E) {
       H[T] = tc_pack_f16(X[2 * T], X[2 * T + 1]);
@@ -105,10 +108,11 @@ def test_conversions():
     ends = [1 + 2**-11, -1 - 2**-11, 1 + 2**-8, np.inf, -np.inf, -130, 0, 65520, 1e-7]
     x = np.append(ends, RNG.normal(0, 9, 64 - len(ends))).astype(np.float32)
     buffers = [kit.given("X", x), *(kit.output(name, 32, dtype="uint32") for name in "HBR"), kit.output("E", 32)]
-    halves, bfloats, rounded, powers = kit.run(kit.plan(source, buffers, kit.launch(*"XHBRE"), headers=HEADERS), x)
+    plan = kit.plan(source, buffers, kit.launch(*"XHBRE"), headers=HEADERS, arch="sm_80")
+    halves, bfloats, rounded, powers = kit.run(plan, x, backend=gpu_backend)
     with np.errstate(over="ignore"):
         np.testing.assert_array_equal(halves.view(np.float16), x.astype(np.float16))
-        np.testing.assert_allclose(powers, np.where(x < -126, 0, np.exp2(x))[:32], rtol=3e-7)
+        np.testing.assert_allclose(powers, np.where(x < -126, 0, np.exp2(x))[:32], rtol=5e-7)  # 2 ulp, and NumPy's 1
     np.testing.assert_array_equal(bfloats.view(np.uint16), x.astype(BF16.numpy).view(np.uint16))
     fraction, exponent = np.frexp(x[:32].astype(float))
     away = np.ldexp(np.trunc(fraction * 2**11 + np.copysign(0.5, fraction)), exponent - 11)

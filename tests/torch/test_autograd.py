@@ -48,7 +48,8 @@ def saved_by(call):
 
 @pytest.mark.parametrize("backend", ["reference", "cpu", "simulator", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_gradients_match_pytorch(program, backend):
-    x, w, bias = inputs = leaves((5, 7), (3, 7), 3, device="cuda" if backend == "cuda" else "cpu")
+    device = "cuda" if backend == "cuda" and torch.cuda.is_available() else "cpu"  # host tensors are copied there
+    x, w, bias = inputs = leaves((5, 7), (3, 7), 3, device=device)
     for gain in (0.5, 2.0):
         got = torch.autograd.grad(program.layer(x, w, bias, gain, backend=backend).sum(), inputs)
         torch.testing.assert_close(got, torch.autograd.grad(((x @ w.T + bias).tanh() * gain).sum(), inputs))

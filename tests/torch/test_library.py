@@ -16,7 +16,7 @@ ON_THE_CPU = ("softmax", "cross_entropy", "conv2d", "linear_scan")
 
 def prepared(case, backend):
     """The def as a function of its float tensors, and those tensors."""
-    device = "cuda" if backend == "cuda" else "cpu"
+    device = "cuda" if backend == "cuda" and torch.cuda.is_available() else "cpu"  # host tensors are copied there
     values = kit.inputs(case, np.float64, "ordinary")
     values = [torch.tensor(value, device=device) if isinstance(value, np.ndarray) else value for value in values]
     values = [tc.stdlib[value] if isinstance(value, str) and value in tc.stdlib else value for value in values]

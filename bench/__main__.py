@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import argparse
 import json
-import multiprocessing
 import sys
 import tempfile
 import time
@@ -16,38 +15,9 @@ from pathlib import Path
 
 import torch
 
-from bench import measure, report
-from bench.catalogue import WORKLOADS
-
-
-class Worker:
-    """A measuring process. One that fails is replaced, since a fault spoils a CUDA context for good."""
-
-    def __init__(self, *settings: object) -> None:
-        self._settings = settings
-        self._process: multiprocessing.process.BaseProcess | None = None
-
-    def row(self, name: str, patience: float) -> measure.Row:
-        if self._process is None:
-            context = multiprocessing.get_context("spawn")
-            self._channel, theirs = context.Pipe()
-            self._process = context.Process(target=measure.serve, args=(theirs, *self._settings))
-            self._process.start()
-            theirs.close()
-        try:
-            self._channel.send(name)
-            row = self._channel.recv() if self._channel.poll(patience) else {"error": f"no answer in {patience:g} s"}
-        except (EOFError, ConnectionError):
-            row = {"error": "the process died"}
-        if "error" in row:
-            self.close()
-        return row
-
-    def close(self) -> None:
-        if self._process is not None:
-            self._process.kill()
-            self._process.join()
-            self._process = None
+from bench import report
+from bench.catalogue import WORKLOADS, workloads_for
+from bench.workers import Worker
 
 
 def _arguments(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -75,11 +45,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     options.out.mkdir(parents=True, exist_ok=True)
     saved = options.out / f"{options.device}.json"
     rows = json.loads(saved.read_text()) if options.resume and saved.exists() else {}
-    chosen = [w.name for w in WORKLOADS.values() if not options.names or {w.name, w.kind} & set(options.names)]
+    chosen = [
+        w.name for w in workloads_for(options.device) if not options.names or {w.name, w.kind} & set(options.names)
+    ]
     pending = [name for name in chosen if "kernel" not in rows.get(name, {})]
     deadline = time.monotonic() + 60 * options.minutes
     with tempfile.TemporaryDirectory() as cache:
-        worker = Worker(options.device, options.seconds, [] if options.no_compile else ["compiled"], cache)
+        worker = Worker(
+            "bench.measure", options.device, options.seconds, [] if options.no_compile else ["compiled"], cache
+        )
         try:
             for number, name in enumerate(pending):
                 if time.monotonic() > deadline:

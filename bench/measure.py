@@ -13,12 +13,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from bench import devices
-from bench.catalogue import WORKLOADS
+from bench import devices, workers
+from bench.catalogue import WORKLOADS, workloads_for
 from bench.devices import Call, Host, Inputs
+from bench.workers import Row
 from bench.workloads import Workload
-
-Row = dict[str, Any]
 
 _TOLERANCES = {torch.float32: 1e-3, torch.float16: 2e-2, torch.bfloat16: 5e-2}  # of the largest magnitude
 _MOST_COPIES = 512
@@ -47,8 +46,10 @@ def _time(device: Host, call: Call, inputs: Inputs, seconds: float) -> float:
     return device.kernel_time(call, inputs, seconds) or device.wall_time(call, inputs, seconds)
 
 
-def _rotated(device: Host, arguments: Sequence[torch.Tensor]) -> Inputs:
-    copies = min(_MOST_COPIES, math.ceil(2 * device.cache_bytes / max(1, sum(a.nbytes for a in arguments))))
+def _rotated(device: Host, arguments: Sequence[torch.Tensor], results: Sequence[torch.Tensor] = ()) -> Inputs:
+    """A graph keeps the results of every copy, so on a GPU they count too."""
+    held = [*arguments, *results] if device.kind == "cuda" else arguments
+    copies = min(_MOST_COPIES, math.ceil(2 * device.cache_bytes / max(1, sum(t.nbytes for t in held))))
     return [
         arguments,
         *([a.detach().clone().requires_grad_(a.requires_grad) for a in arguments] for _ in range(copies - 1)),
@@ -96,7 +97,7 @@ def measure(workload: Workload, device: Host, seconds: float, baselines: Sequenc
             row["failed"][name] = str(error)[:300]
             del contenders[name]
 
-    inputs = _rotated(device, arguments)
+    inputs = _rotated(device, arguments, _results(wanted))
     turns = [
         {name: device.wall_time(call, inputs, seconds / _TURNS) for name, call in contenders.items()}
         for _ in range(_TURNS)
@@ -113,14 +114,16 @@ def measure(workload: Workload, device: Host, seconds: float, baselines: Sequenc
     return row
 
 
-def serve(channel: Connection, kind: str, seconds: float, baselines: Sequence[str], cache: str) -> None:
-    """Answers each name that it is sent with a row. Empty caches make every first call a cold one."""
-    os.environ.update(TC_CACHE_DIR=os.path.join(cache, "tc"), TORCHINDUCTOR_CACHE_DIR=os.path.join(cache, "torch"))
+def work(channel: Connection, kind: str, seconds: float, baselines: Sequence[str], cache: str) -> None:
+    """For a `Worker`. Empty caches make every first call a cold one."""
+    for variable in ("TC_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"):
+        os.environ[variable] = os.path.join(cache, variable)
     device = devices.device(kind)
-    while name := channel.recv():
+
+    def answer(name: str) -> Row:
         torch.compiler.reset()
-        try:
-            row = measure(WORKLOADS[name], device, seconds, baselines)
-        except Exception as error:
-            row = {"error": f"{type(error).__name__}: {error}"[:500]}
-        channel.send({**row, "device": device.name, "torch": torch.__version__})
+        row = measure(WORKLOADS[name], device, seconds, baselines)
+        return {**row, "device": device.name, "torch": torch.__version__}
+
+    names = [workload.name for workload in workloads_for(kind)]
+    workers.serve(channel, workers.in_turn(names, lambda name: WORKLOADS[name].kind), answer)

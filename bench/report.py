@@ -43,8 +43,9 @@ def table(rows: Rows) -> str:
     lines = [f"| {' | '.join(HEADINGS)} |", "|---" + "|--:" * (len(HEADINGS) - 1) + "|"]
     lines += [*(line(name, row) for name, row in rows.items()), ""]
     measured = {name: row for name, row in rows.items() if "error" not in row}
-    forward = [row for row in measured.values() if row["kind"] != "training"]
-    groups = {"all": list(measured.values()), "float, forward": [r for r in forward if r["dtype"] == "torch.float32"]}
+    untuned = [row for row in measured.values() if row["kind"] != "wgmma"]
+    forward = [row for row in untuned if row["kind"] != "training"]
+    groups = {"all": untuned, "float, forward": [r for r in forward if r["dtype"] == "torch.float32"]}
     groups |= {
         kind: [r for r in measured.values() if r["kind"] == kind]
         for kind in sorted({r["kind"] for r in measured.values()})

@@ -51,6 +51,7 @@ class Workload:
     multiply_adds: int = 0  # that the mathematics needs
     host_multiply_adds: int = 0
     numpy: Callable[..., Any] | None = None  # another baseline on the CPU
+    options: tc.Options | None = None
 
     @property
     def source(self) -> str:
@@ -59,7 +60,7 @@ class Workload:
     def contenders(self, torch: Any) -> dict[str, Callable[..., Any]]:
         """Functions of PyTorch tensors. `tc` does not wait for bounds checks, which PyTorch does not either."""
         eager = functools.partial(self.eager, torch)
-        ours = functools.partial(tc.define(self.source).f, unchecked=True)
+        ours = functools.partial(tc.define(self.source).f, options=self.options, unchecked=True)
         return {"tc": ours, "eager": eager, "compiled": torch.compile(eager, dynamic=False)}
 
     def work(self, device: str) -> int:

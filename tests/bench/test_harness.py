@@ -2,8 +2,10 @@
 
 import json
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
+import torch
 
 from bench import __main__ as command
 from bench import devices, measure, report
@@ -28,6 +30,13 @@ def test_a_wrong_result_is_not_timed():
     wrong = replace(WORKLOADS["tmm_small"], eager=lambda torch, a, b: 1.01 * a @ b.T)
     with pytest.raises(ValueError, match="wrong result"):
         measure.measure(wrong, devices.Host(), 0.01, [])
+
+
+def test_a_graph_of_large_results_has_few_copies():
+    """Counting only the arguments, 200 results of 64 MB would be held at once."""
+    gpu = SimpleNamespace(kind="cuda", cache_bytes=50 << 20)
+    argument, result = torch.empty(1 << 17, device="meta"), torch.empty(1 << 24, device="meta")
+    assert len(measure._rotated(gpu, [argument], [result])) == 2
 
 
 def test_the_best_baseline_is_the_faster_one():

@@ -10,6 +10,8 @@ import operator
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from tc import forks
 from tc.api import backends, notices, runners
 from tc.api.backends import Backend
@@ -25,16 +27,23 @@ from tc.tune import records
 
 MOST_RUNNERS = 256  # for each function; one that is dropped comes back from the disk cache
 
+Admit = Callable[[plans.Signature], None]
+
 
 class Dispatcher:
-    """`admit` may refuse a signature. With `fixed`, the back end and target are not chosen by the call."""
+    """`admit` may refuse a signature. With `fixed`, the back end and target are not chosen by the call.
+
+    Unless it is `traceable`, it runs the kernels whatever PyTorch is tracing, as the operator itself must.
+    """
 
     def __init__(
-        self, unit: Unit, fixed: Backend | None = None, admit: Callable[[plans.Signature], None] | None = None
+        self, unit: Unit, fixed: Backend | None = None, admit: Admit | None = None, traceable: bool = True
     ) -> None:
         self._unit = unit
         self._fixed = fixed
         self._admit = admit
+        self._traceable = traceable
+        self._watching: Callable[[], object] | None = None  # until a tensor comes, a call need not ask about tracers
         # Where some arguments are constants, the entry has their positions, and a second is keyed by their values.
         self._runners: dict[Hashable, Runner | tuple[int, ...]] = {}
         self._recompilations = notices.Recompilations(unit.name)
@@ -49,6 +58,8 @@ class Dispatcher:
         unchecked: bool,
     ) -> Any:
         values = arrange(self._unit, args, named or {}, outputs) if named or outputs is not None else args
+        if self._watching is not None and self._watching() and self._is_traced(values):
+            return self._record(arrange(self._unit, args, named or {}, outputs), backend, options, unchecked)
         parts, words = [backend, options, outputs is None], []
         for value in values:
             part, word = READERS[type(value)](value)
@@ -63,6 +74,8 @@ class Dispatcher:
             runner = self._runners.get(_with_constants(key, runner, values))
         if runner is None:
             arranged = arrange(self._unit, args, named or {}, outputs)
+            if self._is_traced(values):
+                return self._record(arranged, backend, options, unchecked)
             constants: tuple[int, ...] = ()
             if any(map(operator.is_not, values, arranged)):
                 runner = self._spreading(arranged, backend, options)
@@ -72,6 +85,23 @@ class Dispatcher:
                 self._remember(key, constants)
             self._remember(_with_constants(key, constants, values) if constants else key, runner)
         results = runner(values, words, unchecked)  # type: ignore[operator]
+        return results[0] if len(results) == 1 else tuple(results) or None
+
+    def _is_traced(self, values: Sequence[Any]) -> bool:
+        if not (self._traceable and any(map(libraries.is_tensor, values))):
+            return False
+        with forks.postponed():
+            from tc.api import tracers  # it imports PyTorch, as the caller has already
+
+        self._watching = tracers.watching
+        return tracers.need_operator(self._unit.name, values)
+
+    def _record(self, values: Sequence[Any], backend: str | None, options: Options | None, unchecked: bool) -> Any:
+        with forks.postponed():
+            from tc.api import torch_operator
+
+        settings = torch_operator.Settings(self._fixed.name if self._fixed else backend, options, unchecked)
+        results = torch_operator.record(self._unit, values, settings, self._admit)
         return results[0] if len(results) == 1 else tuple(results) or None
 
     def forget(self) -> None:
@@ -111,7 +141,7 @@ class Dispatcher:
         with forks.postponed():
             from tc.api import torch_autograd  # it imports PyTorch, as the caller has already
 
-        dispatcher = functools.cache(lambda half: Dispatcher(half, self._fixed))
+        dispatcher = functools.cache(lambda half: Dispatcher(half, self._fixed, traceable=self._traceable))
 
         def run(half: Hashable, values: Sequence[Any], unchecked: bool) -> list[Any]:
             return as_list(dispatcher(half).call(values, None, None, backend, options, unchecked))
@@ -133,19 +163,30 @@ class Dispatcher:
 
     def _adopting(self, backend: str | None, options: Options | None) -> Runner:
         """Views the arrays of other libraries, and calls again."""
-        count = len(self._unit.parameters)
+        unit, count = self._unit, len(self._unit.parameters)
+        updates = any(parameter.inout for parameter in unit.parameters)
+        blanks: dict[Hashable, list[Any]] = {}  # empty arrays of the results' types, by those of the arguments
+
+        def give_back(results: Sequence[Any], like: Any) -> list[Any]:
+            return [foreign.give_back(r, like, f"{unit.name}: the result {n}") for r, n in zip(results, unit.results)]
 
         def run(values: Sequence[Any], words: list[Any], unchecked: bool) -> list[Any]:
-            views = adopted(self._unit, values)
+            views = adopted(unit, values)
+            first = next(value for value, view in zip(values, views) if libraries.reader(type(view)))
+            converts = len(values) == count and foreign.is_foreign(first)
+            if converts and updates:  # a result that will be refused must be, before anything is written
+                types = tuple(view.dtype if hasattr(view, "dtype") else READERS[type(view)](view)[0] for view in views)
+                if types not in blanks:
+                    checked = notices.check(unit, bind(unit, views).signature(views))
+                    blanks[types] = [np.empty(0, result.dtype.numpy) for result in runners.result_types(checked)]
+                give_back(blanks[types], first)
             try:
                 returned = self.call(views[:count], None, views[count:] or None, backend, options, unchecked)
             finally:
                 foreign.release((value, view) for value, view in zip(values, views) if value is not view)
             if len(values) > count:
                 return list(values[count:])
-            results = as_list(returned)
-            first = next(value for value, view in zip(values, views) if libraries.reader(type(view)))
-            return [foreign.give_back(r, first) for r in results] if foreign.is_foreign(first) else results
+            return give_back(as_list(returned), first) if converts else as_list(returned)
 
         return run
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 import threading
 from collections.abc import Iterable, Iterator
 from types import SimpleNamespace
@@ -17,6 +18,11 @@ from tc.runtime.places import CupyPlace, capturing_on
 _DLPACK_GPU = (2, 13)  # kDLCUDA, kDLCUDAManaged
 _HOST_PROTOCOLS = ("__array_interface__", "__array_struct__", "__array__")
 _PROTOCOLS = ("__dlpack__", "__cuda_array_interface__", *_HOST_PROTOCOLS)
+_JAX_TRANSFORMS = {
+    "BatchTracer": "jax.vmap",
+    "JVPTracer": "jax.grad or jax.jvp",
+    "LinearizeTracer": "jax.grad or jax.vjp",
+}
 
 _in_use: list[tuple[Any, Any]] = []  # an event, and a view that the work before it uses
 _lock = threading.Lock()
@@ -30,6 +36,10 @@ def is_foreign(value: object) -> bool:
 
 def adopt(array: Any, what: str, writing: bool = False) -> Any:
     """A NumPy or CuPy array over the same memory. On a GPU, it is ready on CuPy's current stream."""
+    if isinstance(array, getattr(sys.modules.get("jax.core"), "Tracer", ())):
+        transform = _JAX_TRANSFORMS.get(type(array).__name__, "jax.jit, or another transform of JAX")
+        remedy = "Call it on concrete arrays, or through jax.pure_callback"
+        raise ArgumentError(f"{what} is being traced by {transform}, which tc does not support. {remedy}")
     with _reading(what):
         on_gpu = _on_gpu(array)
     view, writable = _view_on_gpu(array, what) if on_gpu else _view_on_host(array, what)
@@ -104,13 +114,29 @@ def release(adopted: Iterable[tuple[Any, Any]]) -> None:
                 _in_use[:] = [*(entry for entry in _in_use if not entry[0].done), (driver.mark(place.stream()), view)]
 
 
-def give_back(result: Any, like: Any) -> Any:
+def give_back(result: Any, like: Any, what: str) -> Any:
     """A NumPy or CuPy result in the library of the foreign array `like`, if that follows the array API standard."""
     if not hasattr(like, "__array_namespace__"):
         return result
     namespace = like.__array_namespace__()
+    given, wanted = _converted(result, namespace), getattr(namespace, result.dtype.name, None)
+    if given is None or (wanted is not None and given.dtype != wanted):
+        library = type(like).__module__.partition(".")[0]
+        remedy = "Cast it in the def, or pass NumPy or CuPy arrays"
+        if library.startswith("jax"):
+            library, remedy = "JAX", f'{remedy}, or turn 64 bits on: jax.config.update("jax_enable_x64", True)'
+        fate = "cannot hold" if given is None else f"would narrow to {given.dtype}"
+        raise ArgumentError(f"{what} has type {result.dtype.name}, which {library} {fate}. {remedy}")
+    return given
+
+
+def _converted(result: Any, namespace: Any) -> Any:
+    """`None` if the library has no such type."""
     if isinstance(result, np.ndarray):
-        return namespace.asarray(result)
+        try:
+            return namespace.asarray(result)
+        except TypeError:
+            return None
     # CuPy orders an export after the stream of the current device, whichever the array is on.
-    with CupyPlace(result.data.device_id).current(f"make a result a {type(like).__name__}"):
+    with CupyPlace(result.data.device_id).current("hand a result over"):
         return namespace.from_dlpack(result)

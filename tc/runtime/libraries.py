@@ -6,8 +6,8 @@ that `describe` would describe alike.
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Hashable
+from sys import modules
 from typing import Any
 
 import numpy as np
@@ -15,13 +15,13 @@ import numpy as np
 from tc.diagnostics import ArgumentError, BackendError
 from tc.ir.dtypes import DType
 from tc.runtime.arrays import Array
-from tc.runtime.places import HOST, CupyPlace, Place, TorchPlace, numpy_address
+from tc.runtime.places import DATA_OFFSET, HOST, CupyPlace, Place, TorchPlace, pointer_at
 
 Reader = Callable[[Any], tuple[Hashable, Any]]
 
 
 def _read_numpy(array: Any) -> tuple[Hashable, int]:
-    address = numpy_address(array)
+    address = pointer_at(id(array) + DATA_OFFSET).value
     return (array.dtype, array.shape, array.strides, address & 15), address
 
 
@@ -38,11 +38,19 @@ def _read_torch(tensor: Any) -> tuple[Hashable, int]:
         return None, 0
     if not address and tensor.numel():
         return None, 0
-    forward = sys.modules["torch.autograd.forward_ad"]
+    forward = modules["torch.autograd.forward_ad"]
     if forward._current_level >= 0 and forward.unpack_dual(tensor).tangent is not None:
         raise ArgumentError("a tensor has a forward-mode tangent, which tc would lose; use reverse mode, or detach it")
-    tracked = tensor.requires_grad and sys.modules["torch"].is_grad_enabled()
+    tracked = tensor.requires_grad and modules["torch"].is_grad_enabled()
     return (tensor.dtype, tensor.shape, strides, address & 15, tensor.device, tracked, tensor.is_neg()), address
+
+
+def _read_fake(tensor: Any) -> tuple[Hashable, int]:
+    return None, 0
+
+
+def is_tensor(value: object) -> bool:
+    return isinstance(value, getattr(modules.get("torch"), "Tensor", ()))
 
 
 def reader(kind: type) -> Reader | None:
@@ -51,9 +59,11 @@ def reader(kind: type) -> Reader | None:
         ("numpy.ma", "MaskedArray", None),
         ("numpy", "ndarray", _read_numpy),
         ("cupy", "ndarray", _read_cupy),
+        ("torch._subclasses.fake_tensor", "FakeTensor", _read_fake),  # asking for its address would warn
+        ("torch._subclasses.functional_tensor", "FunctionalTensor", _read_fake),
         ("torch", "Tensor", _read_torch),
     ):
-        if issubclass(kind, getattr(sys.modules.get(module), name, ())):
+        if issubclass(kind, getattr(modules.get(module), name, ())):
             return found
     return None
 
@@ -71,15 +81,18 @@ def describe(array: Any, what: str) -> Array:
     read = reader(type(array))
     assert read is not None
     key, address = read(array)
-    if read is not _read_torch:
+    if not is_tensor(array):
         dtype = element_type(array.dtype.name, what)
         return Array(dtype, array.shape, array.strides, address & 15, place_of(array), array.dtype.isnative)
     if key is None or array.device.type not in ("cpu", "cuda"):
         found = f"its layout is {array.layout} and its device {array.device}"
+        if array.layout is modules["torch"].strided and array.device.type in ("cpu", "cuda"):
+            kind = "nested tensor" if array.is_nested else type(array).__name__
+            found = f"this {kind} has no memory of its own, as under a tracer or a torch.func transform"
         raise ArgumentError(f"{what} must be a dense tensor in the memory of the CPU or a CUDA device, but {found}")
     dtype = element_type(str(array.dtype), what)
     strides = tuple(stride * dtype.bytes for stride in array.stride())
-    tracked = array.requires_grad and sys.modules["torch"].is_grad_enabled()
+    tracked = array.requires_grad and modules["torch"].is_grad_enabled()
     return Array(dtype, tuple(array.shape), strides, address & 15, place_of(array), not array.is_neg(), tracked)
 
 

@@ -20,14 +20,10 @@ Allocator = Callable[[], tuple[Any, int]]  # gives a new dense array, and its ad
 
 # NumPy's C ABI puts the data pointer right after the object header. Reading it there is ten times quicker than
 # `array.ctypes.data`, which alone would cost more than a whole call to a small kernel.
-_pointer_at = ctypes.c_size_t.from_address
-_HEADER = object.__basicsize__
+pointer_at = ctypes.c_size_t.from_address
+DATA_OFFSET = object.__basicsize__
 
 _COPY = "copy an array"
-
-
-def numpy_address(array: np.ndarray[Any, Any]) -> int:
-    return _pointer_at(id(array) + _HEADER).value
 
 
 @dataclass(frozen=True)
@@ -60,7 +56,7 @@ class Place:
 
         def allocate() -> tuple[Any, int]:
             array = make(shape, kind)
-            return array, _pointer_at(id(array) + _HEADER).value
+            return array, pointer_at(id(array) + DATA_OFFSET).value
 
         return allocate
 
@@ -126,12 +122,12 @@ class TorchPlace(Place):
         return bool(self._torch.cuda.current_device() == self.device == driver.cupy().cuda.runtime.getDevice())
 
     def allocator(self, shape: tuple[int, ...], dtype: DType, zeroed: bool) -> Allocator:
-        # `empty_strided` parses its arguments faster than `empty`.
-        make, kind, device = self._torch.empty_strided, getattr(self._torch, dtype.value), self._device
+        # Of the ways to make a tensor, this has the arguments that are quickest to parse.
+        make = self._torch.empty(0, dtype=getattr(self._torch, dtype.value), device=self._device).new_empty_strided
         strides = dense_strides([max(length, 1) for length in shape])
 
         def allocate() -> tuple[Any, int]:
-            tensor = make(shape, strides, dtype=kind, device=device)
+            tensor = make(shape, strides)
             return tensor.zero_() if zeroed else tensor, tensor.data_ptr()
 
         return allocate
@@ -159,8 +155,12 @@ class TorchPlace(Place):
         with self.current(_COPY):
             return array.detach().clone(memory_format=self._torch.contiguous_format)
 
+    @forks.cached_property
+    def _increment_version(self) -> Any:
+        return self._torch.autograd.graph.increment_version
+
     def claim(self, array: Any) -> bool:
-        self._torch.autograd.graph.increment_version(array)  # so that autograd notices if it had saved the old value
+        self._increment_version(array)  # so that autograd notices if it had saved the old value
         return True
 
     @forks.cached_property

@@ -3,14 +3,13 @@ from numpy.lib.stride_tricks import as_strided
 
 from tc.ir.program import Layout
 from tc.runtime.arrays import overlap_test
-from tc.runtime.libraries import describe
-from tc.runtime.places import numpy_address
+from tc.runtime.libraries import describe, reader
 
 
 def test_the_quick_address_is_numpys_own():
     base = np.zeros((4, 6), np.float32)
     for view in (base, base[1:, ::-2], np.broadcast_to(base[2, 3:4], (5,)), np.array(1.0), base.view(np.recarray)):
-        assert numpy_address(view) == view.ctypes.data
+        assert reader(np.ndarray)(view)[1] == view.ctypes.data
 
 
 def test_layouts():

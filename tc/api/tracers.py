@@ -54,4 +54,7 @@ def need_operator(name: str, values: Sequence[Any]) -> bool:
         raise ArgumentError(f"{name} cannot be called under the vmap of is_grads_batched or vectorize; leave that off")
     modes = [torch._C._get_dispatch_mode(key) for key in (_MODES.PROXY, _MODES.FAKE, _MODES.FUNCTIONAL)]
     modes.append(torch._ops._get_dispatch_mode_pre_dispatch(_MODES.PROXY))
-    return mapping() or any(mode is not None for mode in modes) or any_fake(values)
+    needed = mapping() or any(mode is not None for mode in modes) or any_fake(values)
+    if needed and torch.autograd.forward_ad._current_level >= 0:  # the operator would lose the tangents
+        raise ArgumentError(f"{name} cannot be traced in forward mode, as by torch.func.linearize; use reverse mode")
+    return needed

@@ -40,6 +40,8 @@ def adopt(array: Any, what: str, writing: bool = False) -> Any:
         transform = _JAX_TRANSFORMS.get(type(array).__name__, "jax.jit, or another transform of JAX")
         remedy = "Call it on concrete arrays, or through jax.pure_callback"
         raise ArgumentError(f"{what} is being traced by {transform}, which tc does not support. {remedy}")
+    if isinstance(array, getattr(sys.modules.get("torch.fx"), "Proxy", ())):
+        raise ArgumentError(f"{what} is being traced by torch.fx.symbolic_trace; use make_fx or torch.export")
     with _reading(what):
         on_gpu = _on_gpu(array)
     view, writable = _view_on_gpu(array, what) if on_gpu else _view_on_host(array, what)

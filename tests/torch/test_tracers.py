@@ -108,6 +108,8 @@ def test_vmap(program):
         ("torch.func.grad", lambda f, x: torch.vmap(torch.func.grad(f))(x[None])),
         ("jacrev", lambda f, x: torch.func.jacrev(f)(x)),
         ("torch.func.jvp", lambda f, x: torch.func.jvp(f, (x,), (x,))),
+        ("torch.func.linearize", lambda f, x: torch.func.linearize(f, x)),
+        ("torch.fx.symbolic_trace", lambda f, x: torch.fx.symbolic_trace(lambda y: f(y))),
         ("jacfwd", lambda f, x: torch.func.jacfwd(f)(x)),
         ("torch.func.functionalize", lambda f, x: torch.func.functionalize(f)(x)),
         ("vectorize", lambda f, x: torch.autograd.functional.jacobian(f, x, vectorize=True)),

@@ -59,9 +59,13 @@ GROWTH = {perceptron: (20, 200, 12), transformer: (2, 20, 3), gathers: (6, 30, 1
 
 
 def seconds(case: Case, target: str) -> float:
-    """The processor's time, with an empty cache."""
+    """The processor's time, with an empty cache, and stopping short of machine code."""
     source, specs = case
-    with tempfile.TemporaryDirectory() as cache, mock.patch.dict(os.environ, TC_CACHE_DIR=cache, TC_VERIFY=""):
+    with (
+        tempfile.TemporaryDirectory() as cache,
+        mock.patch.dict(os.environ, TC_CACHE_DIR=cache, TC_VERIFY=""),
+        mock.patch.object(tc.Executable, "build"),
+    ):
         start = time.process_time()
         assert tc.define(source).f.compile(*specs, **TARGETS[target]).source
         return time.process_time() - start

@@ -71,6 +71,7 @@ NEAR = {
 def lowered(monkeypatch, tmp_path):
     """The kernels that reach a mapping."""
     monkeypatch.setenv("TC_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(tc.Executable, "build", lambda *args: None)
     kernels, choose = [], devices.choose
 
     def recording(kernel, *args, **named):

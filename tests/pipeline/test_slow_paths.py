@@ -9,6 +9,11 @@ from bench.compile_time import TARGETS
 from tc.pipeline import back
 
 
+@pytest.fixture(autouse=True)
+def no_machine_code(monkeypatch):
+    monkeypatch.setattr(tc.Executable, "build", lambda *args: None)
+
+
 def product(statement, dtype="float16", rows=256, columns=256):
     source = f"def f<T>(T(M, K) A, T(K, N) B) -> (C) {{\n{statement}\n}}"
     return source, [tc.Spec((rows, 256), dtype), tc.Spec((256, columns), dtype)]

@@ -19,7 +19,6 @@ from tc.ir.program import (
     Update,
     domain,
     reads,
-    statements,
     steps,
 )
 
@@ -39,7 +38,7 @@ def loaded(step: Step) -> list[Tensor]:
 
 
 def is_checked(step: Step) -> bool:
-    return any(walk.has_checks(*s.expressions) for s in statements([step]))
+    return any(map(is_checked, steps(step.body))) if isinstance(step, Loop) else walk.has_checks(*step.expressions)
 
 
 def visits_once(statement: Statement, load: Load) -> bool:

@@ -67,7 +67,7 @@ class _Grouping:
     enabled: bool
     outputs: frozenset[Tensor]
     structures: Structures = field(default_factory=Structures)
-    joinable: set[Hashable] = field(default_factory=set)  # equal layers ask the same questions again and again
+    refused: dict[Hashable, str | None] = field(default_factory=dict)  # equal layers ask the same questions again
     accepted: dict[Hashable, bool] = field(default_factory=dict)
 
     def _key(self, run: Sequence[_Group], stored: Container[Tensor]) -> Hashable:
@@ -142,13 +142,11 @@ class _Grouping:
         return None
 
     def _refusal(self, joined: _Group) -> str | None:
-        """Refusals are not remembered, because they name tensors."""
-        key, reason = self._key([joined], self.outputs), None
-        if key not in self.joinable:
-            reason = rules.refusal(replace(kernel_of(joined.steps, joined.siblings), stored=self.outputs))
-        if reason is None:
-            self.joinable.add(key)
-        return reason
+        names = [s.target.name for s in statements(joined.steps) if isinstance(s, Update)]  # a reason may cite them
+        key = self._key([joined], self.outputs), *names
+        if key not in self.refused:
+            self.refused[key] = rules.refusal(replace(kernel_of(joined.steps, joined.siblings), stored=self.outputs))
+        return self.refused[key]
 
     def _loop_group(self, groups: list[_Group], loop: Loop) -> _Group:
         """A loop that runs inside a kernel also takes in the maps just before it that make its starting values."""

@@ -58,7 +58,7 @@ class _Simplifier:
         self.constant = {p for p in program.parameters if isinstance(p, Tensor) and p not in inout}
         self.standard_axis = functools.cache(lambda position, extent: axis("i", extent))
 
-    def region(self, body: Iterable[Node], computed: dict[Hashable, Tensor]) -> Iterator[Step]:
+    def region(self, body: Iterable[Node], computed: dict[Hashable, Statement]) -> Iterator[Step]:
         maps: set[Tensor] = set()
         for step in steps(body):
             step = graph.reading(step, self.same)
@@ -80,7 +80,7 @@ class _Simplifier:
                     self.filled[step.target] = step.value
             yield step
 
-    def _loop(self, loop: Loop, computed: dict[Hashable, Tensor]) -> Iterator[Step]:
+    def _loop(self, loop: Loop, computed: dict[Hashable, Statement]) -> Iterator[Step]:
         if volume([loop.range]) == 0:
             self.same.update({carry.final: carry.initial for carry in loop.carries})
             return
@@ -88,16 +88,27 @@ class _Simplifier:
         carries = tuple(replace(carry, next=self.same.get(carry.next, carry.next)) for carry in loop.carries)
         yield replace(loop, carries=carries, body=body)
 
-    def _earlier(self, statement: Statement, computed: dict[Hashable, Tensor]) -> Tensor | None:
+    def _earlier(self, statement: Statement, computed: dict[Hashable, Statement]) -> Tensor | None:
         """An earlier tensor with the same definition. Filling a tensor twice is cheaper than copying it."""
         if isinstance(statement, Update) or not reads(statement):
             return None
+        first = computed.setdefault(frozenset(reads(statement)), statement)
+        if first is statement:  # as most are, which spares spelling them out
+            return None
+        computed.setdefault(self._definition(first), first)
+        found = computed.setdefault(self._definition(statement), statement)
+        return None if found is statement else found.target
+
+    def _definition(self, statement: Statement) -> Hashable:
         indices = [r.index for r in domain(statement) if r.constant]
         standard: dict[Expr, Expr] = {index: self.standard_axis(n, index.extent) for n, index in enumerate(indices)}
         op = statement.op if isinstance(statement, Reduce) else None
-        key = (op, statement.target.shape, *standard.values(), *walk.rewrite_all(statement.expressions, given=standard))
-        found = computed.setdefault(key, statement.target)
-        return None if found is statement.target else found
+        return (
+            op,
+            statement.target.shape,
+            *standard.values(),
+            *walk.rewrite_all(statement.expressions, given=standard),
+        )
 
 
 def _renamed(statement: Statement) -> Tensor | None:
@@ -140,7 +151,8 @@ def _known(filled: Mapping[Tensor, Expr], e: Expr) -> Expr | None:
     tensor = e.tensor
     value = filled.get(tensor) if tensor.size else build.const(0, e.dtype)
     if value is None:
-        value = build.load(tensor, (0 if n == 1 else s for s, n in zip(e.subscripts, tensor.shape)))
+        subscripts = (0 if n == 1 else s for s, n in zip(e.subscripts, tensor.shape))
+        value = build.load(tensor, subscripts) if 1 in tensor.shape else e
     if value is e or not e.checked:
         return value
     # The subscripts' own checks must still be made.

@@ -367,7 +367,9 @@ def conjuncts(condition: Expr) -> list[Expr]:
 
 def subscript(value: Operand) -> Expr:
     """An axis of length 1 can only be 0, and saying so spares every analysis a case."""
-    return const(0) if isinstance(value, Var) and value.bounds == (0, 0) else cast(as_expr(value), I64)
+    if isinstance(value, Var) and value.bounds == (0, 0):
+        return const(0)
+    return value if isinstance(value, Expr) and value.dtype is I64 else cast(as_expr(value), I64)
 
 
 def in_bounds(subscripts: Sequence[Expr], shape: Sequence[int]) -> bool:

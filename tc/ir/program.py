@@ -19,6 +19,8 @@ from tc.ir.expr import Const, Expr, Load, Tensor, Var, extents
 Combiner = Literal["add", "mul", "min", "max"]  # each is also the name of its `Op`
 Reducer = Literal["add", "mul", "min", "max", "argmin", "argmax"]
 
+_ZERO = build.const(0)
+
 
 def identity(op: Reducer, dtype: DType) -> Const:
     least, most = (-math.inf, math.inf) if dtype.is_float else dtype.limits
@@ -38,7 +40,7 @@ class Range:
 
     @classmethod
     def of(cls, index: Var) -> Range:
-        return cls(index, build.const(0), build.const(index.extent))
+        return cls(index, _ZERO, build.const(index.extent))
 
     @classmethod
     def between(cls, name: str, lo: Expr, hi: Expr) -> Range:
@@ -57,7 +59,7 @@ class Range:
 
 def volume(over: Iterable[Range]) -> int:
     """At most how many points there are."""
-    return math.prod(max(0, build.sub(r.hi, r.lo).bounds[1]) for r in over)
+    return math.prod([max(0, (r.hi if r.lo is _ZERO else build.sub(r.hi, r.lo)).bounds[1]) for r in over])
 
 
 def bounds_of(ranges: Iterable[Range]) -> list[Expr]:
@@ -316,6 +318,13 @@ def expressions(members: Iterable[Statement]) -> list[Expr]:
 
 def reads(node: Node) -> list[Tensor]:
     """The tensors from outside `node` that it needs."""
+    memo = vars(node)  # every pass asks, and most leave most statements as they are
+    if "_reads" not in memo:
+        memo["_reads"] = _reads(node)
+    return list(memo["_reads"])
+
+
+def _reads(node: Node) -> list[Tensor]:
     if isinstance(node, Call):
         views = [a for a in node.arguments if isinstance(a, View)]
         scalars = [e for a in node.arguments for e in (a.subscripts if isinstance(a, View) else (a,))]

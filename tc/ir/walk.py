@@ -59,6 +59,8 @@ def rewrite_all(roots: Iterable[Expr], rule: Rule | None = None, given: Given | 
     """
     roots = list(roots)
     done: dict[Expr, Expr] = dict(given.items()) if given else {}
+    if rule is None and not any(root.children for root in roots):  # most subscripts are bare indices
+        return [done.get(root, root) for root in roots]
     for node in nodes(*roots, stop=given or ()):
         old = node.children
         children = old and tuple([done[child] for child in old])

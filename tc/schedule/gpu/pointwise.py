@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import dataclass
 
 from tc.ir import build, walk
@@ -67,7 +68,8 @@ def choose(work: Work, context: Context[Gpu]) -> Pointwise:
     tiling = Tiling.of(axes, widest_vector(memory, accesses, axes, min(options.vector or 16, affordable)))
     most = min(affordable, work.points // (RESIDENT_THREADS * context.target.multiprocessors))
     # Broadcast operands come from the cache, so only a stencil's overlap is worth a larger tile.
-    overlapping = [a for a in accesses if sum(a.tensor is other.tensor for other in accesses) > 1]
+    counts = Counter(a.tensor for a in accesses)
+    overlapping = [a for a in accesses if counts[a.tensor] > 1]
     tiling = tiling.grown(memory, overlapping, {}, min(16, most), fixed=1)
     tile_bytes = tiling.size * max(a.tensor.dtype.bytes for a in accesses) * max(1, len(accesses) - 1)
     unroll = options.unroll or max(1, min(_BYTES_IN_FLIGHT // tile_bytes, most // tiling.size))

@@ -103,7 +103,7 @@ class Binding:
 
 
 def bind(unit: Unit, values: Sequence[Any], specs: bool = False) -> Binding:
-    """Of values that are arranged and adopted. With `specs`, a `Spec` may stand for an array."""
+    """The binding of values that are arranged and adopted. With `specs`, a `Spec` may stand for an array."""
     missing = [p.name for p, value in zip(unit.parameters, values) if value is OMITTED and not p.has_default]
     if missing:
         raise ArgumentError(f"{unit.name} is missing its argument{'s' * (len(missing) > 1)} {', '.join(missing)}")

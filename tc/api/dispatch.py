@@ -105,7 +105,7 @@ class Dispatcher:
         return results[0] if len(results) == 1 else tuple(results) or None
 
     def forget(self) -> None:
-        """So that the next call looks for a tuning record again."""
+        """Drops the runners, so that the next call looks for a tuning record again."""
         self._runners.clear()
 
     def _remember(self, key: Hashable, entry: Runner | tuple[int, ...]) -> None:

@@ -141,7 +141,7 @@ def _may_be_float(parameter: front.Parameter) -> bool:
 
 
 def _integer_results(unit: front.Unit) -> set[str]:
-    """Those that the source shows to be so, with no arguments."""
+    """The integer results that the source shows to be so, with no arguments."""
     if not isinstance(unit, front.Def):
         return set()
     syntax = unit.definition.syntax

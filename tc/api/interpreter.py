@@ -42,7 +42,7 @@ def _evaluating(program: Program) -> Iterator[None]:
 
 
 def _tensors(program: Program) -> Iterator[Tensor]:
-    """Those of its loops and callees too."""
+    """The tensors of a program, those of its loops and callees too."""
     yield from program.outputs
     pending, seen = list(program.body), {program}
     while pending:
@@ -56,7 +56,7 @@ def _tensors(program: Program) -> Iterator[Tensor]:
 
 
 def runner(program: Program, positions: Mapping[str, int]) -> Runner:
-    """For NumPy arrays."""
+    """A runner that evaluates the program on NumPy arrays."""
     with forks.postponed():
         from tc import reference
 

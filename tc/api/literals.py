@@ -112,7 +112,7 @@ def drawn(values: Sequence[Any], seed: int) -> list[Any]:
 
 
 def options(settings: Sequence[str]) -> Options | None:
-    """From words such as `tf32` and `tile=64,64,8`."""
+    """The options, from words such as `tf32` and `tile=64,64,8`."""
     known = [field.name for field in dataclasses.fields(Options)]
     chosen: dict[str, Any] = {}
     for name, _, text in (setting.partition("=") for setting in settings):

@@ -47,7 +47,7 @@ def apply(training: Training, run: Run, values: Sequence[Any], unchecked: bool) 
 
 
 def require_no_writes(unit: Unit, tracked: Sequence[int], count: int) -> None:
-    """Of a call with `count` values, of which those at `tracked` require gradients."""
+    """Refuses a call with `count` values that writes to an array, when those at `tracked` require gradients."""
     written = [f"updates its inout parameter {p.name}" for p in unit.parameters if p.inout]
     if count > len(unit.parameters):
         written.append("writes to outputs=")
@@ -57,7 +57,7 @@ def require_no_writes(unit: Unit, tracked: Sequence[int], count: int) -> None:
 
 
 def runner(binding: Binding, values: Sequence[Any], run: Run) -> tuple[Runner, frozenset[str]]:
-    """Also the names of the constants that it was made for."""
+    """A runner that records the call for autograd, and the names of the constants that it was made for."""
     unit, arrays = binding.unit, binding.arrays
     tracked = [n for n, array in arrays.items() if array.needs_gradient]
     require_no_writes(unit, tracked, len(values))

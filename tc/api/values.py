@@ -80,7 +80,7 @@ def number_type(kind: type) -> type[Number] | None:
 
 
 def number(value: Any) -> Number:
-    """Of a scalar, or an array of rank 0."""
+    """The value of a scalar, or of an array of rank 0."""
     if type(value) is int:
         return value
     convert = number_type(type(value))

@@ -1,4 +1,4 @@
-"""Which values depend on which: what needs a gradient, and what has to be computed at all."""
+"""Activity analysis and dead-code elimination: what needs an adjoint, and what has to be computed at all."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ Graph = Mapping[Tensor, Sequence[Tensor]]
 
 
 def smooth_operands(node: Expr) -> tuple[Expr, ...]:
-    """Those that a gradient can reach."""
+    """The operands that a gradient can reach."""
     if isinstance(node, Load) or (isinstance(node, Op) and node.name in FLAT):
         return ()
     operands = node.children[1:] if isinstance(node, Select) else node.children

@@ -1,11 +1,11 @@
-"""Turns a share inside out, so that each element fetches what is added to it."""
+"""Scatter-to-gather: inverts the subscripts of an adjoint term, so that each element fetches what is added to it."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tc.autodiff.shares import Share, is_plain, pruned
+from tc.autodiff.addends import AdjointTerm, is_plain, pruned
 from tc.ir import build, walk
 from tc.ir.expr import Expr, Op, Var, axis, extent
 from tc.ir.program import Range, volume
@@ -15,15 +15,15 @@ from tc.poly.model import follows
 _MOST_WASTE = 16  # points visited for each one that counts, past which a scatter is better
 
 
-def gathered(share: Share, element: Sequence[Var]) -> Share | None:
-    """The same share with the axes `element` as its subscripts, or `None` if it has to be scattered."""
-    if not all(r.constant for r in share.ranges):
+def gathered(addend: AdjointTerm, element: Sequence[Var]) -> AdjointTerm | None:
+    """The same term with the axes `element` as its subscripts, or `None` if it has to be scattered."""
+    if not all(r.constant for r in addend.ranges):
         return None
     positions = tuple(map(build.subscript, element))
-    unknown = [r.index for r in share.kept]
-    solved = _read_off(share.subscripts, positions, unknown)
+    unknown = [r.index for r in addend.kept]
+    solved = _read_off(addend.subscripts, positions, unknown)
     unknown = [index for index in unknown if index not in solved]
-    equations = [build.eq(s, at) for s, at in zip(walk.rewrite_all(share.subscripts, given=solved), positions)]
+    equations = [build.eq(s, at) for s, at in zip(walk.rewrite_all(addend.subscripts, given=solved), positions)]
     steps: Sequence[Var] = ()
     if unknown:
         open_ = [equation for equation in equations if walk.mentions(equation, unknown)]
@@ -31,26 +31,26 @@ def gathered(share: Share, element: Sequence[Var]) -> Share | None:
             return None
         found = inverse.preimage(unknown, open_)
         if found is None:
-            return replace(share, ranges=(), subscripts=positions, guards=(build.FALSE,))
+            return replace(addend, ranges=(), subscripts=positions, guards=(build.FALSE,))
         steps, solved = found.steps, solved | found.indices
         size = extent(element)
-        if size * extent(steps) > _MOST_WASTE * (size + volume(share.kept)):
+        if size * extent(steps) > _MOST_WASTE * (size + volume(addend.kept)):
             return None
-    inside = [c for r in share.kept for c in build.within(solved[r.index], r.lo, r.hi)]
+    inside = [c for r in addend.kept for c in build.within(solved[r.index], r.lo, r.hi)]
     equations = list(map(_by_remainder, walk.rewrite_all(equations, given={i: solved[i] for i in unknown})))
     # An equation that reads data is tested last, as the read was, under the statement's own guards.
     late = [equation for equation in equations if not walk.is_harmless(equation) or walk.loads(equation)]
     early = [equation for equation in equations if equation not in late]
-    moved = share.changed(solved, [*element, *steps])
+    moved = addend.changed(solved, [*element, *steps])
     guards = (part for guard in (*inside, *early, *moved.guards, *late) for part in build.conjuncts(guard))
     turned = replace(moved, subscripts=positions, guards=tuple(dict.fromkeys(guards)))
     return pruned(turned) if turned.guards else turned
 
 
-def is_injective(share: Share, shape: Sequence[int], steps: Var) -> bool:
+def is_injective(addend: AdjointTerm, shape: Sequence[int], steps: Var) -> bool:
     """Whether no element is met twice, over all the iterations of a loop whose variable is the axis `steps`."""
-    whole = replace(share, ranges=(Range.of(steps), *share.ranges))
-    turned = gathered(whole, [axis("e", extent) for extent in shape]) if all(map(is_plain, share.subscripts)) else None
+    whole = replace(addend, ranges=(Range.of(steps), *addend.ranges))
+    turned = gathered(whole, [axis("e", extent) for extent in shape]) if all(map(is_plain, addend.subscripts)) else None
     return turned is not None and not turned.summed
 
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
+from tc.autodiff.addends import AdjointTerm
 from tc.autodiff.adjoint import Writer
-from tc.autodiff.chain import Guarded
+from tc.autodiff.chain_rule import Guarded
 from tc.autodiff.derivatives import reaches
-from tc.autodiff.shares import Share
 from tc.ir.build import const, div, eq, load, mul, select, sub
 from tc.ir.expr import Expr, Tensor, axes_for
 from tc.ir.program import Combiner, Reduce, Update
@@ -72,4 +72,6 @@ def _again(
     axes = axes_for(statement.base.shape)
     first = writer.map(name, axes, of(load(statement.base, axes), axes))
     terms = of(statement.value, statement.subscripts)
-    return writer.update(first, Share(statement.ranges, statement.subscripts, (statement.predicate,), terms), combiner)
+    return writer.update(
+        first, AdjointTerm(statement.ranges, statement.subscripts, (statement.predicate,), terms), combiner
+    )

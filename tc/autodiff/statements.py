@@ -1,4 +1,4 @@
-"""Passes the gradient of a statement's target on to what the statement reads."""
+"""The vector-Jacobian product of one statement: passes its target's adjoint on to what it reads."""
 
 from __future__ import annotations
 
@@ -6,10 +6,10 @@ from dataclasses import dataclass, field, replace
 
 from tc.analysis import contraction
 from tc.autodiff import reducers
+from tc.autodiff.addends import AdjointTerm
 from tc.autodiff.adjoint import Adjoint, Writer
-from tc.autodiff.chain import Chain, Guarded
+from tc.autodiff.chain_rule import ChainRule, Guarded
 from tc.autodiff.flow import smooth_operands
-from tc.autodiff.shares import Share
 from tc.diagnostics import Origin
 from tc.ir import build, walk
 from tc.ir.expr import Const, Expr, Load, Op, Tensor, axes_for
@@ -62,14 +62,16 @@ class _Step:
 
     def through_value(self, seed: Guarded, stored: dict[Expr, Expr]) -> None:
         keep = self._keep if isinstance(self.statement, Map) else None
-        chain = Chain(self.region.active, stored, self._part_of_tie, keep)
+        chain = ChainRule(self.region.active, stored, self._part_of_tie, keep)
         for load, gradient in chain.pull(self.statement.value, seed):
-            self._give(load.tensor, Share(domain(self.statement), load.subscripts, gradient.guards, gradient.value))
+            self._give(
+                load.tensor, AdjointTerm(domain(self.statement), load.subscripts, gradient.guards, gradient.value)
+            )
 
     def through_update(self, update: Update) -> None:
         region, writer, base = self.region, self.region.writer, update.base
         conditions = tuple(build.conjuncts(update.predicate))
-        written = Share(update.ranges, update.subscripts, conditions, self.arriving(update.subscripts))
+        written = AdjointTerm(update.ranges, update.subscripts, conditions, self.arriving(update.subscripts))
         if region.in_loop and all(r.constant for r in update.ranges):
             # Read out now, because the gradient's memory is about to become that of the base's.
             self.incoming = build.load(writer.map(self.gradient.name, update.axes, written.term), update.axes)
@@ -84,28 +86,28 @@ class _Step:
             axes = axes_for(base.shape)
             part = divide(build.load(base, axes), axes, self.arriving(axes))
             everywhere = tuple(map(Range.of, axes))
-            self._give(base, Share(everywhere, tuple(map(build.subscript, axes)), part.guards, part.value))
+            self._give(base, AdjointTerm(everywhere, tuple(map(build.subscript, axes)), part.guards, part.value))
         elif conditions or not written.covers(base.shape):
             erased = replace(written, value=build.const(0, self.gradient.dtype))
             region.adjoint(base).absorb(writer.update(self.gradient, erased))
 
-    def _give(self, tensor: Tensor, share: Share) -> None:
+    def _give(self, tensor: Tensor, addend: AdjointTerm) -> None:
         adjoint = self.region.adjoint(tensor)
-        adjoint.dense |= self.dense and not share.guards and share.covers(tensor.shape)
-        if not self.dense and self._has_data(share.value) and not self._is_contraction(share):
-            share = replace(share, value=_without_false_nan(self.incoming, share.value))
-        adjoint.add(share)
+        adjoint.dense |= self.dense and not addend.guards and addend.covers(tensor.shape)
+        if not self.dense and self._has_data(addend.value) and not self._is_contraction(addend):
+            addend = replace(addend, value=_without_false_nan(self.incoming, addend.value))
+        adjoint.add(addend)
 
     def _has_data(self, value: Expr) -> bool:
-        """Whether it is more than the incoming gradient times a constant."""
+        """Whether the value is more than the incoming gradient times a constant."""
         parts = walk.nodes(value, stop={self.incoming}, children=smooth_operands)
         leaves = (node for node in parts if not smooth_operands(node) and not isinstance(node, Const))
         return any(not (isinstance(leaf, Load) and leaf.tensor in self.kept) for leaf in leaves)
 
-    def _is_contraction(self, share: Share) -> bool:
-        """There the language lets a guarded term be computed as 0 times its other factors."""
-        axes = tuple(r.index for r in share.kept if r.constant)
-        total = Reduce(replace(self.gradient), axes, "add", share.summed, share.value, self.statement.origin)
+    def _is_contraction(self, addend: AdjointTerm) -> bool:
+        """Whether the term sums products, where a guarded one may be computed as 0 times its other factors."""
+        axes = tuple(r.index for r in addend.kept if r.constant)
+        total = Reduce(replace(self.gradient), axes, "add", addend.summed, addend.value, self.statement.origin)
         found = contraction.contraction_of([total], axes)
         return found is not None and bool(found.accumulations[0].products)
 
@@ -134,7 +136,7 @@ class _Step:
 
 
 def _source(statement: Statement) -> Origin:
-    """Equal for the parts of one statement of one call."""
+    """A key that is equal for the parts of one source statement of one call."""
     return replace(statement.origin, name="")
 
 

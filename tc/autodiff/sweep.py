@@ -1,4 +1,4 @@
-"""Walks a region from its last statement to its first. A loop becomes one that runs the other way."""
+"""The reverse sweep: walks a region from its last statement to its first. A loop becomes one that runs backwards."""
 
 from __future__ import annotations
 
@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from tc.autodiff import tapes
+from tc.autodiff.addends import AdjointTerm
 from tc.autodiff.adjoint import Writer
 from tc.autodiff.gather import is_injective
-from tc.autodiff.shares import Share
 from tc.autodiff.statements import Region, pull_back
 from tc.diagnostics import CompileError
 from tc.ir import build, trips, walk
@@ -54,7 +54,7 @@ def _reverse(region: Region, loop: Loop, recorded: Mapping[Tensor, Tensor], oute
         node.target
         for node in body
         if isinstance(node, Update) and node.base in blanks and copies.get(blanks[node.base].next) is node.target
-        if is_injective(Share(node.ranges, node.subscripts, (), node.value), node.base.shape, steps.index)
+        if is_injective(AdjointTerm(node.ranges, node.subscripts, (), node.value), node.base.shape, steps.index)
     }
 
     # It carries the gradients of what the loop carried, and those of what it read from outside, which only grow.
@@ -99,7 +99,7 @@ def _replay(
 
 
 def _taken(region: Region, tensor: Tensor) -> Tensor:
-    """The gradient so far, which the caller takes charge of."""
+    """The adjoint so far, which the caller takes charge of."""
     total = region.adjoint(tensor).total(tensor.dtype.wide, region.in_loop)
     del region.adjoints[tensor]
     return total

@@ -1,12 +1,12 @@
-"""Gives the backward pass of a loop the values that each forward iteration saw."""
+"""Tapes, which give the backward pass of a loop the values that each forward iteration saw."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from tc.autodiff.addends import AdjointTerm
 from tc.autodiff.adjoint import Writer
-from tc.autodiff.shares import Share
 from tc.ir import build, walk
 from tc.ir.expr import Expr, Tensor, axes_for
 from tc.ir.program import Carry, Loop, Node, Range, Statement, Update, reads, volume
@@ -34,7 +34,7 @@ def _taped(loop: Loop, recording: Recording) -> Loop:
     for value in (carry.current for carry in loop.carries):
         blank = before.zeros(f"{value.name}_tape", value.dtype, (volume([loop.range]), *value.shape))
         axes, current = axes_for(value.shape), replace(blank)
-        row = Share(tuple(map(Range.of, axes)), (step, *map(build.subscript, axes)), (), build.load(value, axes))
+        row = AdjointTerm(tuple(map(Range.of, axes)), (step, *map(build.subscript, axes)), (), build.load(value, axes))
         carries.append(Carry(blank, current, inside.update(current, row), replace(blank)))
         recording.tapes[value] = carries[-1].final
     return replace(loop, carries=tuple(carries), body=(*inside.body, *loop.body))

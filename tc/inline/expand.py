@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tc.diagnostics import Origin
-from tc.inline import chains
+from tc.inline import lineages
 from tc.inline.loops import flatten_loop
 from tc.inline.scope import Scope, Window, fresh
 from tc.inline.statements import define, overwrite, place, solid, updatable
@@ -18,7 +18,7 @@ from tc.ir.program import Call, Loop, Map, Node, Program, View, copied
 
 def inline(program: Program) -> Program:
     """The same program with no `Call`, and with the same parameters."""
-    scope = Scope([], in_place=chains.in_place(program))
+    scope = Scope([], in_place=lineages.in_place(program))
     for parameter in program.parameters:
         if isinstance(parameter, Var):
             scope.scalars[parameter] = parameter
@@ -73,7 +73,7 @@ def _call(scope: Scope, call: Call) -> Descent[None]:
         scope.windows[update] = updatable(scope, view.tensor, update, origin)
     guard = build.both(*build.conjuncts(scope.guard), *build.conjuncts(predicate))
     caller = replace(scope, mapped=(*scope.mapped, *axes), guard=guard)
-    inner = Scope(scope.body, (*scope.calls, call.site), caller.mapped, guard, in_place=chains.in_place(callee))
+    inner = Scope(scope.body, (*scope.calls, call.site), caller.mapped, guard, in_place=lineages.in_place(callee))
     inner.names.update({own: scope.names[r] for r, (_, own) in zip(call.results, callee.results) if r in scope.names})
     written = {parameter: update for (parameter, _), update in zip(callee.updates, call.updates)}
     for parameter, argument in zip(callee.parameters, call.arguments):

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from tc.diagnostics import CompileError, Origin
-from tc.inline import chains
+from tc.inline import lineages
 from tc.inline.scope import Scope, Window, fresh
 from tc.inline.statements import define, solid, updatable, widened
 from tc.ir import build, trips, walk
@@ -43,7 +43,7 @@ def flatten_loop(scope: Scope, loop: Loop, expand: Callable[[Scope, Sequence[Nod
     yield expand(inner, loop.body)
 
     carries = []
-    parent = {} if exact else chains.parents(inner.body)
+    parent = {} if exact else lineages.parents(inner.body)
     for carry, start in zip(loop.carries, starts):
         current, after = scope.windows[carry.current], scope.windows[carry.next]
         if carry.final in scope.in_place:

@@ -50,7 +50,7 @@ class Window:
 
 @dataclass(frozen=True)
 class Scope:
-    """One call, or the body of one loop in it."""
+    """The symbol table for inlining one call, or the body of one loop in it."""
 
     body: list[Node]  # where its statements go
     calls: tuple[CallSite, ...] = ()

@@ -1,4 +1,4 @@
-"""Prints a flat program as TC that computes the same."""
+"""Prints a flat program as TC that computes the same, which takes it out of SSA form."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 
 from tc.ir import walk
 from tc.ir.expr import Op, Tensor, Var
+from tc.ir.legalize import legalize
 from tc.ir.program import (
     Loop,
     Map,
@@ -27,7 +28,6 @@ from tc.ir.program import (
     statements,
     writes,
 )
-from tc.ir.sayable import sayable
 from tc.ir.spelling import Speller, is_function
 from tc.ir.words import BUILT_INS, CONSTANTS, DISCARD, ELEMENTS, KEYWORDS
 
@@ -42,7 +42,7 @@ def to_source(program: Program) -> str:
     The one case of a changed name is a def or parameter that hides a built-in which the text cannot do without.
     """
     own = {program.name, *(parameter.name for parameter in program.parameters)}
-    body = sayable(program.body, own)
+    body = legalize(program.body, own)
     roots = expressions(statements(body))
     needed = {node.name for node in walk.nodes(*roots) if isinstance(node, Op) and is_function(node)}
     printer = _Printer(hidden=own - needed, taken={*KEYWORDS, *ELEMENTS, DISCARD, *needed})
@@ -166,7 +166,7 @@ class _Printer:
         self.assign(outputs, depth)
 
     def assign(self, outputs: Sequence[tuple[str, Tensor]], depth: int) -> None:
-        """All at once: two carried tensors may change places."""
+        """A parallel copy, since two carried tensors may change places."""
         moves = [(name, tensor) for name, tensor in outputs if self.names[tensor] != name]
         overwritten = {name for name, _ in moves}
         for _, tensor in moves:

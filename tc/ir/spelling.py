@@ -123,7 +123,7 @@ class Speller:
         return self.texts[node].typed(node.dtype)
 
     def address(self, node: Expr) -> Text:
-        """As a subscript or bound, where sums of indices and scalars never overflow and so need no casts."""
+        """The text of a subscript or bound, where sums of indices and scalars never overflow and so need no casts."""
         form = build.linear(node)
         widened: dict[Expr, Var] = {t: t.value for t in form.terms if isinstance(t, Cast) and isinstance(t.value, Var)}
         plain = all(isinstance(t, Var) or (t in widened and widened[t].dtype.is_signed) for t in form.terms)
@@ -210,5 +210,5 @@ class Speller:
 
 
 def is_function(node: Expr) -> bool:
-    """Whether it is spelled by a built-in's name."""
+    """Whether the node is spelled by a built-in's name."""
     return isinstance(node, Op) and node.name not in _BINARY and node.name not in _PREFIX

@@ -53,7 +53,7 @@ def check_body(frame: Frame) -> Instance:
 
 
 def _evaluator(frame: Frame) -> Evaluator:
-    """For expressions that may have no indices and emit nothing."""
+    """An evaluator for expressions that may have no indices and emit nothing."""
     return Evaluator(frame, Survey(), Memo())
 
 

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 
 def results(ev: Evaluator, node: TK_CALL, guard: Guard) -> list[Value]:
-    """They are labelled if any argument is."""
+    """The results of a call. They are labelled if any argument is."""
     if (node, guard) not in ev.memo.results:
         callee = _function(ev.frame, node)
         if isinstance(callee, str):

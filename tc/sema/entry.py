@@ -76,7 +76,7 @@ def _function(definition: Definition, parameter: tree.Parameter, argument: Argum
 
 
 def _signature(use: Use, arguments: Mapping[str, Argument]) -> Signature:
-    """With every integer as a constant."""
+    """The signature of the call, with every integer as a constant."""
     parameters = {p.name: p for p in use.definition.parameters if p.type and p.name in arguments}
     declared = [ELEMENTS.get(p.type.element.id) for p in use.definition.parameters if p.type]
     arrays = [argument.dtype for argument in arguments.values() if isinstance(argument, ArrayArgument)]

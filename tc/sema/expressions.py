@@ -103,8 +103,8 @@ class Evaluator:
                 return self.settled(calls.results(self, node, guard)[0], node.span, guard)
             case Builtin(name=name) | Conversion(name=name):
                 return self.apply(node, [self.scalar(item, guard, f"`{name}`") for item in node.items])
-            case tree.Chain():
-                return self._logical(node, guard) if node.ops[0] in ("&&", "||") else self._chain(node, guard)
+            case tree.Infix():
+                return self._logical(node, guard) if node.ops[0] in ("&&", "||") else self._infix(node, guard)
             case tree.Unary(op=op, operand=operand):
                 return operators.unary(frame, op, self.scalar(operand, guard, f"`{op}`"), operand.span)
             case tree.Conditional():
@@ -123,7 +123,7 @@ class Evaluator:
             return operators.convert(operands[0], dtype)
         return builtins.apply(self.frame, node.name, operands, node.span)
 
-    def _chain(self, node: tree.Chain, guard: Guard) -> Scalar:
+    def _infix(self, node: tree.Infix, guard: Guard) -> Scalar:
         total = self.scalar(node.operands[0], guard, f"`{node.ops[0]}`")
         for op, operand in zip(node.ops, node.operands[1:]):
             span = node.span if operand is node.operands[-1] else replace(node.span, end=operand.span.end)
@@ -135,7 +135,7 @@ class Evaluator:
                 total = replace(total, wrapped=span)
         return total
 
-    def _logical(self, node: tree.Chain, guard: Guard) -> Scalar:
+    def _logical(self, node: tree.Infix, guard: Guard) -> Scalar:
         is_and = node.ops[0] == "&&"
         tests, uses = [], NOTHING
         for operand in node.operands:

@@ -73,7 +73,7 @@ class Graph:
         return True
 
     def _measure(self, use: Use, path: list[Use], sites: list[CallSite]) -> tuple[int, int]:
-        """Its statements after inlining, and its levels of calls."""
+        """A def's number of statements after inlining, and its levels of calls."""
         if use in self._measures:
             return self._measures[use]
         path, name = [*path, use], use.definition.name

@@ -13,7 +13,7 @@ from tc.syntax import tree
 
 
 def bare_indices(items: Sequence[tree.Node]) -> tuple[str, ...] | None:
-    """Their names, if the items are distinct bare indices."""
+    """The names of the items, if they are distinct bare indices."""
     names = tuple(item.name for item in items if isinstance(item, Index))
     return names if len(set(names)) == len(items) else None
 

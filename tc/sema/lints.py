@@ -28,7 +28,7 @@ def check(ev: Evaluator, store: Store, selections: Sequence[Selection]) -> None:
 
 def _terms(root: tree.Node) -> Iterator[tree.Node]:
     def is_sum(node: tree.Node) -> bool:
-        return isinstance(node, tree.Chain) and node.ops[0] in "+-"
+        return isinstance(node, tree.Infix) and node.ops[0] in "+-"
 
     pending, seen = [root], set()
     while pending and is_sum(root):

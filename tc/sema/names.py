@@ -29,7 +29,7 @@ WRITABLE = (Kind.INOUT, Kind.RESULT, Kind.TEMPORARY)
 
 
 def assignments(statements: Iterable[tree.Statement]) -> Iterator[tree.Assignment]:
-    """In order, those inside loops too."""
+    """The assignments in order, those inside loops too."""
     pending = list(statements)[::-1]
     while pending:
         statement = pending.pop()

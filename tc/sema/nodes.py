@@ -46,7 +46,7 @@ class _Application(Node):
 
 
 class Access(_Application):
-    """Of a tensor."""
+    """An element or a view of a tensor."""
 
 
 class Builtin(_Application):

@@ -33,7 +33,7 @@ _UNBOUNDED: dict[str, Callable[..., int]] = {
 
 
 def common_type(operands: Sequence[Scalar]) -> DType | None:
-    """`None` for a float with no width of its own."""
+    """The type that the operands promote to; `None` for a float with no width of its own."""
     firm = [x.dtype for x in operands if not x.is_loose]
     if len(firm) < len(operands) and not any(dtype.is_float for dtype in firm):
         return None

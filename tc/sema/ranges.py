@@ -19,7 +19,7 @@ _FAR = 1 << 61
 
 @dataclass(frozen=True)
 class Subscript:
-    """It is in bounds if `lo <= value < hi`."""
+    """A subscript that may propose a range. It is in bounds if `lo <= value < hi`."""
 
     value: Scalar
     lo: int
@@ -32,7 +32,7 @@ class Subscript:
 
 @dataclass(frozen=True)
 class Clause:
-    """`where name in lo:hi`"""
+    """The evaluated ends of a clause `where name in lo:hi`."""
 
     lo: Scalar
     hi: Scalar

@@ -20,7 +20,7 @@ _error = CompileError.at
 
 
 def resolve(definition: tree.Def, scope: Mapping[str, Definition]) -> Body:
-    """`scope` has the defs that it can see."""
+    """The body of a def, with its names resolved. `scope` has the defs that it can see."""
     return _Resolver(definition, scope).body()
 
 
@@ -225,7 +225,7 @@ class _Resolver:
                 return self.apply(node, depth)
             case tree.Parenthesised(inner=inner):
                 return self.expression(inner, depth + 1)
-            case tree.Chain(operands=operands):
+            case tree.Infix(operands=operands):
                 return replace(node, operands=tuple([self.expression(operand, depth) for operand in operands]))
             case tree.Unary(op="-", operand=tree.Literal(value=int(value))) if value <= 1 << 63:
                 return tree.Literal(node.span, -value)  # so that the least int32 is an int32

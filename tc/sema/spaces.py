@@ -43,7 +43,7 @@ class Guard:
 
     @property
     def conditions(self) -> list[Expr]:
-        """Outermost first, which is the order in which it is safe to evaluate them."""
+        """The conditions, outermost first, which is the order in which it is safe to evaluate them."""
         return [part for guard in list(self.chain())[::-1] for part in build.conjuncts(guard.condition)]
 
 
@@ -90,7 +90,7 @@ def index_value(name: str, value: Expr, dtype: DType) -> Scalar:
 
 
 def counter_type(lo: Scalar, hi: Scalar) -> DType:
-    """Of an index or a loop variable that runs over `lo:hi`."""
+    """The type of an index or a loop variable that runs over `lo:hi`."""
     if lo.constant is not None and hi.constant is not None:
         return I32 if I32.holds(lo.constant, hi.constant - 1) else I64
     return I64 if any(end.dtype.bits == 64 for end in (lo, hi)) else I32

@@ -1,4 +1,4 @@
-"""Turns the write of one target into `Map`, `Reduce` and `Update` statements."""
+"""Turns the write of one target into SSA: `Map`, `Reduce` and `Update` statements."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _ARG_REDUCERS: dict[str, Reducer] = {"argmin=!": "argmin", "argmax=!": "argmax"}
 
 
 def _undetermined(indices: set[Var], subscripts: Sequence[Expr]) -> set[Var]:
-    """Those that cannot be read off the subscripts in turn, as `b` and then `i` can off `(b, start(b) + i)`."""
+    """The indices that cannot be read off the subscripts in turn, as `b` and `i` can off `(b, start(b) + i)`."""
     unknown = set(indices)
     while True:
         varying = [[t for t in build.linear(s).terms if unknown.intersection(walk.variables(t))] for s in subscripts]

@@ -44,7 +44,7 @@ class Uses:
         )
 
     def bent(self) -> Uses:
-        """After an operation that is not affine."""
+        """The uses after an operation that is not affine."""
         return replace(self, curved=True) if self.indices else self
 
     @property
@@ -100,7 +100,7 @@ class Scalar:
 
     @property
     def index(self) -> Expr:
-        """As an int64 that does not overflow."""
+        """The value as an int64 that does not overflow."""
         return self.exact or build.cast(self.expr, I64)
 
     def fits(self, dtype: DType) -> bool:
@@ -108,7 +108,7 @@ class Scalar:
         return dtype.holds(least, most)
 
     def to(self, dtype: DType) -> Expr:
-        """Converted."""
+        """The value, converted to `dtype`."""
         if self.double is not None:
             precise = dtype is F64 or (not dtype.is_float and self.dtype is F64)
             return build.cast(self.double if precise else self.expr, dtype)

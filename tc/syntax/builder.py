@@ -64,7 +64,7 @@ def _grouped(operands: Sequence[tree.Node], ops: Sequence[Word]) -> tree.Node:
         raise CompileError.at(ops[cuts[1]].span, f"comparisons do not chain; write `a {first} b && b {second} c`")
     starts, ends = [0, *(cut + 1 for cut in cuts)], [*cuts, len(ops)]
     groups = tuple(_grouped(operands[a : b + 1], ops[a:b]) for a, b in zip(starts, ends))
-    return tree.Chain(_span(operands), groups, tuple(ops[cut].text for cut in cuts))
+    return tree.Infix(_span(operands), groups, tuple(ops[cut].text for cut in cuts))
 
 
 class Builder:

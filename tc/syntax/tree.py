@@ -30,7 +30,7 @@ class Name(Node):
 
 @dataclass(frozen=True, eq=False)
 class AxisLength(Node):
-    """`X.0`"""
+    """The length of an axis: `X.0`."""
 
     tensor: Name
     axis: int
@@ -56,7 +56,7 @@ class Unary(Node):
 
 
 @dataclass(frozen=True, eq=False)
-class Chain(Node):
+class Infix(Node):
     """Binary operators of one precedence, applied from the left. It is flat, so that a long sum is not deep."""
 
     operands: tuple[Node, ...]
@@ -112,7 +112,7 @@ class Named(Node):
 
 @dataclass(frozen=True, eq=False)
 class Apply(Node):
-    """`name(items)`"""
+    """An access or a call, not yet told apart: `name(items)`."""
 
     name: Name
     items: tuple[Node, ...]
@@ -124,7 +124,7 @@ class Apply(Node):
 
 @dataclass(frozen=True, eq=False)
 class Subscripted(Node):
-    """`call(items)`"""
+    """An element or view of a call's result: `call(items)`."""
 
     call: Node
     items: tuple[Node, ...]
@@ -146,7 +146,7 @@ class Target(Node):
 
 @dataclass(frozen=True, eq=False)
 class In(Node):
-    """`where name in lo:hi`"""
+    """The clause `where name in lo:hi`."""
 
     name: Name
     lo: Node
@@ -159,7 +159,7 @@ class In(Node):
 
 @dataclass(frozen=True, eq=False)
 class Exists(Node):
-    """`where exists access`"""
+    """The clause `where exists access`."""
 
     access: Node
 
@@ -214,7 +214,7 @@ class Type(Node):
 
 @dataclass(frozen=True, eq=False)
 class Parameter(Node):
-    """Its span is the name."""
+    """A parameter of a def. Its span is the name."""
 
     name: str
     type: Type | None  # None for a `def` parameter
@@ -236,7 +236,7 @@ class Parameter(Node):
 
 @dataclass(frozen=True, eq=False)
 class Result(Node):
-    """Its span is the name."""
+    """A result of a def. Its span is the name."""
 
     name: str
     type: Type | None

@@ -13,7 +13,7 @@ def body(text):
 
 
 def bracketed(node):
-    if isinstance(node, tree.Chain):
+    if isinstance(node, tree.Infix):
         rest = [f" {op} {bracketed(operand)}" for op, operand in zip(node.ops, node.operands[1:])]
         return f"[{bracketed(node.operands[0])}{''.join(rest)}]"
     return node.span.text

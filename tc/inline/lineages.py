@@ -1,4 +1,4 @@
-"""Follows tensors back through the updates that made them."""
+"""Follows SSA values back through the updates that made them."""
 
 from collections.abc import Iterable
 

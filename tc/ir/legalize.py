@@ -1,4 +1,4 @@
-"""Rewrites a flat program into the part of the IR that TC can say.
+"""Legalization for the printer: rewrites a flat program into the part of the IR that TC can express.
 
 TC has no checks to write down, no predicate on a write, no bounds on a written index that depend on other indices or
 on data, and wants to see for itself that `=` writes no element twice.
@@ -18,23 +18,25 @@ from tc.ir.program import Loop, Map, Node, Range, Reduce, Statement, Update, bou
 _ARITHMETIC = frozenset({"add", "sub", "mul", "div", "mod", "neg", "min", "max"})
 
 
-def sayable(body: Sequence[Node], hidden: Container[str]) -> list[Node]:
-    """`hidden` has the names of built-ins that cannot be used; `min` and `max` can be done without."""
-    said: list[Node] = []
+def legalize(body: Sequence[Node], hidden: Container[str]) -> list[Node]:
+    """The statements in printable form. `hidden` names the built-ins that cannot be used, such as `min` and `max`."""
+    legal: list[Node] = []
     for node in body:
         if isinstance(node, Loop):
-            said.append(replace(node, body=tuple(sayable(node.body, hidden))))
+            legal.append(replace(node, body=tuple(legalize(node.body, hidden))))
             continue
         assert isinstance(node, Statement), "only an inlined program can be printed"
         statement = _rectangular(node) if isinstance(node, Update) else node
-        tables = {(check.site, check.extent): Tensor("inside", BOOL, (check.extent,)) for check in _unsaid(statement)}
-        said += [Map(table, numbered_axes(table.shape), build.TRUE, node.origin) for table in tables.values()]
+        tables = {
+            (check.site, check.extent): Tensor("inside", BOOL, (check.extent,)) for check in _unrepeated(statement)
+        }
+        legal += [Map(table, numbered_axes(table.shape), build.TRUE, node.origin) for table in tables.values()]
         plain = _unchecked(statement, hidden, tables)
-        said += _update(plain) if isinstance(plain, Update) else _bounded(plain)
-    return said
+        legal += _update(plain) if isinstance(plain, Update) else _bounded(plain)
+    return legal
 
 
-def _unsaid(statement: Statement) -> list[Check]:
+def _unrepeated(statement: Statement) -> list[Check]:
     """The checks that no access of the statement would make again, such as those against the end of a view."""
     places = [(load.tensor, load.subscripts) for load in walk.loads(*statement.expressions)]
     places += [(statement.base, statement.subscripts)] if isinstance(statement, Update) else []
@@ -179,7 +181,7 @@ def _by_scatter(update: Update) -> Iterator[Statement]:
 
 
 def _affine(update: Update) -> bool:
-    """Then whether an element is written twice can be decided, and the IR promises that none is."""
+    """Whether the subscripts are affine. Sema can then prove, as the IR promises, that no element is written twice."""
 
     def affine(node: Expr) -> bool:
         if isinstance(node, Op):

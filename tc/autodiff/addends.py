@@ -1,7 +1,7 @@
-"""What one read adds to the gradient of its tensor, and the changes of variables that make that a plain sum.
+"""The term that one read adds to the adjoint of its tensor, and the changes of variables that make it a plain sum.
 
 A convolution reads `X(y + p)`, so many points add to one element. With `h = y + p` as an index in place of `y`, the
-subscript no longer mentions `p`, and the share is a sum over `p` for each `h`: another convolution.
+subscript no longer mentions `p`, and the term is a sum over `p` for each `h`: another convolution.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ _MOST_FORKS = 6  # both edges of three axes, which is 27 pieces
 
 
 @dataclass(frozen=True)
-class Share:
+class AdjointTerm:
     """Adds `value` to the element at `subscripts`, for each point of `ranges` where all of `guards` hold."""
 
     ranges: tuple[Range, ...]
@@ -58,8 +58,8 @@ class Share:
         whole = all(isinstance(s, Var) and s in axes and s.extent == n for s, n in long)
         return whole and len(dict(long)) == len(long)
 
-    def changed(self, given: Mapping[Expr, Expr], axes: Iterable[Var] = (), guards: Iterable[Expr] = ()) -> Share:
-        """With the indices in `given` written in terms of new `axes`, at the points where `guards` hold as well."""
+    def changed(self, given: Mapping[Expr, Expr], axes: Iterable[Var] = (), guards: Iterable[Expr] = ()) -> AdjointTerm:
+        """The term with the indices in `given` written over new `axes`, at the points where `guards` hold too."""
         given, ranges = dict(given), [Range.of(a) for a in axes if a.extent != 1]
         units: dict[Expr, Expr] = {a: build.const(0) for a in axes if a.extent == 1}
         given = dict(zip(given, walk.rewrite_all(given.values(), given=units))) | units
@@ -80,67 +80,69 @@ class Share:
         conditions = dict.fromkeys(part for guard in rest[rank:] for part in build.conjuncts(guard))
         order = {index.name: n for n, index in enumerate(self.indices)}
         ranges.sort(key=lambda r: order.get(r.index.name, len(order)))
-        return Share((*ranges, *varying), tuple(rest[:rank]), tuple(conditions), value)
+        return AdjointTerm((*ranges, *varying), tuple(rest[:rank]), tuple(conditions), value)
 
 
 def _unchecked(e: Expr) -> Expr:
-    """Without its checks, if that lets isl follow it. The forward statement is then kept for their sake."""
+    """The expression without its checks, if that lets isl follow it. The forward statement then makes them."""
     return e if walk.loads(e) else walk.rewrite(e, walk.unchecked)
 
 
 def is_plain(e: Expr) -> bool:
-    """Whether it may be evaluated anywhere."""
+    """Whether the expression has no read and no check, and so may be evaluated anywhere."""
     return not walk.reads_or_checks(e)
 
 
-def simplified(share: Share) -> Share | None:
-    """With no guard that always holds and no axis longer than the guards allow. `None` if it has no points."""
-    if any(r.constant and not r.index.extent for r in share.ranges) or build.FALSE in share.guards:
+def simplified(addend: AdjointTerm) -> AdjointTerm | None:
+    """The term with no guard that always holds and no axis longer than they allow. `None` if it has no points."""
+    if any(r.constant and not r.index.extent for r in addend.ranges) or build.FALSE in addend.guards:
         return None
-    plain = [guard for guard in share.guards if is_plain(guard)]
+    plain = [guard for guard in addend.guards if is_plain(guard)]
     tested = set(walk.variables(*plain))
-    axes = [r.index for r in share.ranges if r.constant and (r.index in tested or r.index.extent == 1)]
+    axes = [r.index for r in addend.ranges if r.constant and (r.index in tested or r.index.extent == 1)]
     if not axes:
-        return share
-    ends = inverse.hull(share.ranges, plain, axes)
+        return addend
+    ends = inverse.hull(addend.ranges, plain, axes)
     if ends is None:
         return None
     shorter = {a: (axis(a.name, hi - lo + 1), lo) for a, (lo, hi) in zip(axes, ends) if hi - lo + 1 < max(2, a.extent)}
     given: dict[Expr, Expr] = {old: build.add(new, lo) for old, (new, lo) in shorter.items()}
-    return pruned(share.changed(given, [new for new, _ in shorter.values()]))
+    return pruned(addend.changed(given, [new for new, _ in shorter.values()]))
 
 
-def pruned(share: Share) -> Share:
-    """With the guards that read nothing first, and as few of them as will do."""
-    plain = inverse.essential(share.ranges, [guard for guard in share.guards if is_plain(guard)])
-    return replace(share, guards=(*plain, *(guard for guard in share.guards if not is_plain(guard))))
+def pruned(addend: AdjointTerm) -> AdjointTerm:
+    """The term with the guards that read nothing first, and as few of them as will do."""
+    plain = inverse.essential(addend.ranges, [guard for guard in addend.guards if is_plain(guard)])
+    return replace(addend, guards=(*plain, *(guard for guard in addend.guards if not is_plain(guard))))
 
 
-def separated(share: Share) -> Iterator[Share]:
-    """Shares that add up to this one, in which few indices are left in the subscripts, and those few are axes."""
-    ranges = tuple(Range(r.index, _unchecked(r.lo), _unchecked(r.hi)) for r in share.ranges)
-    worked = [e for e in share.subscripts if e.children] + bounds_of(r for r in ranges if not r.constant)
-    if worked and all(map(is_plain, worked)) and follows(worked, share.indices):
-        tests = tuple(map(_unchecked, share.guards))
-        if boxed := _boxed(replace(share, ranges=ranges, guards=tests).changed({})):
+def separated(addend: AdjointTerm) -> Iterator[AdjointTerm]:
+    """Terms that add up to this one, in which few indices are left in the subscripts, and those few are axes."""
+    ranges = tuple(Range(r.index, _unchecked(r.lo), _unchecked(r.hi)) for r in addend.ranges)
+    worked = [e for e in addend.subscripts if e.children] + bounds_of(r for r in ranges if not r.constant)
+    if worked and all(map(is_plain, worked)) and follows(worked, addend.indices):
+        tests = tuple(map(_unchecked, addend.guards))
+        if boxed := _boxed(replace(addend, ranges=ranges, guards=tests).changed({})):
             yield from _skewed(boxed)
             return
-    if simple := simplified(share):
+    if simple := simplified(addend):
         yield simple
 
 
-def by_cases(share: Share) -> Iterator[Share]:
-    """One share for each piece of subscripts that clamp or reflect, so that the interior pays nothing for the edges."""
-    indices = set(share.indices)
-    forks = [(node, sides) for node in walk.nodes(*share.subscripts) if (sides := _sides(node))]
+def by_cases(addend: AdjointTerm) -> Iterator[AdjointTerm]:
+    """One term for each piece of subscripts that clamp or reflect, so that the interior pays nothing for the edges."""
+    indices = set(addend.indices)
+    forks = [(node, sides) for node in walk.nodes(*addend.subscripts) if (sides := _sides(node))]
     forks = [(node, sides) for node, sides in forks if walk.mentions(node, indices)]
-    if not 0 < len(forks) <= _MOST_FORKS or not all(map(is_plain, share.subscripts)):
-        yield share
+    if not 0 < len(forks) <= _MOST_FORKS or not all(map(is_plain, addend.subscripts)):
+        yield addend
         return
     node, (condition, then, otherwise) = forks[0]
     for guard, value in ((condition, then), (build.op("not", condition), otherwise)):
-        subscripts = tuple(walk.rewrite_all(share.subscripts, given={node: value}))
-        if piece := simplified(replace(share, subscripts=subscripts, guards=(*build.conjuncts(guard), *share.guards))):
+        subscripts = tuple(walk.rewrite_all(addend.subscripts, given={node: value}))
+        if piece := simplified(
+            replace(addend, subscripts=subscripts, guards=(*build.conjuncts(guard), *addend.guards))
+        ):
             yield from by_cases(piece)
 
 
@@ -156,29 +158,29 @@ def _sides(node: Expr) -> tuple[Expr, Expr, Expr] | None:
     return None
 
 
-def _boxed(share: Share) -> Share | None:
+def _boxed(addend: AdjointTerm) -> AdjointTerm | None:
     """Makes an axis of each index of the subscripts, and a guard of its bounds. `None` if one has no useful limit."""
-    while varying := [r for r in share.kept if not r.constant]:
+    while varying := [r for r in addend.kept if not r.constant]:
         r = varying[-1]
         starts = (build.const(0), r.lo)  # a window that slides is shorter when it is counted from its own start
-        plain = [guard for guard in share.guards if is_plain(guard)]
-        ends = inverse.hull(share.ranges, plain, [build.sub(r.index, start) for start in starts])
+        plain = [guard for guard in addend.guards if is_plain(guard)]
+        ends = inverse.hull(addend.ranges, plain, [build.sub(r.index, start) for start in starts])
         if ends is None:
-            return replace(share, guards=(build.FALSE,))
+            return replace(addend, guards=(build.FALSE,))
         start, (lo, hi) = min(zip(starts, ends), key=lambda choice: choice[1][1] - choice[1][0])
         if hi - lo > _LONGEST_AXIS:
             return None
         new = axis(r.index.name, hi - lo + 1)
-        others = {earlier.index for earlier in share.ranges if not earlier.constant}
+        others = {earlier.index for earlier in addend.ranges if not earlier.constant}
         if others.intersection(walk.variables(r.lo, r.hi)):
             return None
         value = build.add(start, new, lo)
-        share = share.changed({r.index: value}, [new], build.within(value, r.lo, r.hi))
-    return share
+        addend = addend.changed({r.index: value}, [new], build.within(value, r.lo, r.hi))
+    return addend
 
 
-def _skewed(share: Share) -> Iterator[Share]:
-    simple = simplified(share)
+def _skewed(addend: AdjointTerm) -> Iterator[AdjointTerm]:
+    simple = simplified(addend)
     if simple is None:
         return
     for long, short, period, shift in _collisions(simple):
@@ -190,10 +192,10 @@ def _skewed(share: Share) -> Iterator[Share]:
     yield simple
 
 
-def _collisions(share: Share) -> Iterator[tuple[Var, Var, int, int]]:
+def _collisions(addend: AdjointTerm) -> Iterator[tuple[Var, Var, int, int]]:
     """Pairs of axes such that `period` more of the shorter and `shift` less of the longer read the same element."""
-    axes = sorted((r.index for r in share.kept), key=lambda index: -index.extent)
-    for node in walk.nodes(*share.subscripts):
+    axes = sorted((r.index for r in addend.kept), key=lambda index: -index.extent)
+    for node in walk.nodes(*addend.subscripts):
         terms = build.linear(node).terms if node.dtype is I64 else {}
         for long, short in itertools.combinations([a for a in axes if a in terms], 2):
             period = abs(terms[long]) // math.gcd(terms[long], terms[short])
@@ -204,12 +206,12 @@ def _collisions(share: Share) -> Iterator[tuple[Var, Var, int, int]]:
                     long: build.sub(long, build.mul(step, shift)),
                     short: build.add(short, build.mul(step, period)),
                 }
-                if tuple(walk.rewrite_all(share.subscripts, given=moved)) == share.subscripts:
+                if tuple(walk.rewrite_all(addend.subscripts, given=moved)) == addend.subscripts:
                     yield long, short, period, shift
 
 
-def _by_residue(share: Share, long: Var, short: Var, period: int, shift: int) -> Iterator[Share]:
-    """Writes `short` as `period * tap + residue`. The residues that have one tap more get a share of their own."""
+def _by_residue(addend: AdjointTerm, long: Var, short: Var, period: int, shift: int) -> Iterator[AdjointTerm]:
+    """Writes `short` as `period * tap + residue`. The residues that have one tap more get a term of their own."""
     taps, longer = divmod(short.extent, period)
     for first, last, count in ((0, longer, taps + 1), (longer, period, taps)):
         if first < last:
@@ -218,4 +220,4 @@ def _by_residue(share: Share, long: Var, short: Var, period: int, shift: int) ->
             position = axis(long.name, long.extent + abs(reach))
             old = build.sub(build.add(position, min(0, reach)), build.mul(tap, shift))
             given: dict[Expr, Expr] = {long: old, short: build.add(build.mul(tap, period), residue, first)}
-            yield share.changed(given, [position, residue, tap], build.within(old, 0, long.extent))
+            yield addend.changed(given, [position, residue, tap], build.within(old, 0, long.extent))

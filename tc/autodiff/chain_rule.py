@@ -57,7 +57,7 @@ def _sum(parts: Sequence[Guarded]) -> Guarded:
 
 
 @dataclass(frozen=True)
-class Chain:
+class ChainRule:
     active: Container[Tensor]
     stored: Mapping[Expr, Expr] = field(default_factory=dict)  # reads that give the values of nodes
     ties: Callable[[Op, Expr], Expr | None] = lambda node, operand: None  # its part of a tie, if that is not half

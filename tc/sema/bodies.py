@@ -11,12 +11,13 @@ from tc.ir.dtypes import F32, F64, DType
 from tc.ir.expr import Expr, Tensor, Var
 from tc.ir.program import Carry, Loop, Map, Program, Range, reads
 from tc.ir.words import DISCARD, ELEMENTS
-from tc.sema import binding, operators
+from tc.sema import binding, calls, operators
+from tc.sema.accesses import ALWAYS
 from tc.sema.context import Frame, Inconclusive, Instance, Mismatch, ScalarType, TensorType
 from tc.sema.expressions import Evaluator, Memo
 from tc.sema.names import assignments
 from tc.sema.nodes import Access, Index, Read
-from tc.sema.spaces import ALWAYS, Survey, counter_type
+from tc.sema.spaces import Survey, counter_type
 from tc.sema.statements import assign
 from tc.sema.values import DATA, Array, Scalar, Uses
 from tc.sema.wording import listed, quoted
@@ -54,7 +55,7 @@ def check_body(frame: Frame) -> Instance:
 
 def _evaluator(frame: Frame) -> Evaluator:
     """An evaluator for expressions that may have no indices and emit nothing."""
-    return Evaluator(frame, Survey(), Memo())
+    return calls.evaluator(frame, Survey(), Memo())
 
 
 def _scalar_parameter(name: str, dtype: DType, expr: Expr) -> Scalar:

@@ -5,25 +5,27 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from tc.diagnostics import CallSite, Origin
 from tc.ir import build
 from tc.ir.expr import Expr, Tensor, Var, axis
 from tc.ir.program import Call, Map, View
 from tc.sema import binding, builtins, hoisting, inout, labels, matching, operators
+from tc.sema.accesses import Guard
 from tc.sema.context import Fault, Frame, Inconclusive, Instance, Mismatch, NeedsConstant, ScalarType, TensorType
 from tc.sema.definitions import Definition, Function
+from tc.sema.expressions import Evaluator, Memo
 from tc.sema.graph import Use
 from tc.sema.nodes import TK_CALL, Access, Builtin, Conversion, DefParameter, Index, bound
 from tc.sema.ranges import warn_of_lengths
-from tc.sema.spaces import Domain, Guard, Survey
+from tc.sema.spaces import Domain, Space, Survey
 from tc.sema.values import DATA, Array, Axis, Scalar, Tie, Value, shifted, union
 from tc.sema.wording import count, listed, quoted, shown
 from tc.syntax import tree
 
-if TYPE_CHECKING:
-    from tc.sema.expressions import Evaluator
+
+def evaluator(frame: Frame, space: Space, memo: Memo) -> Evaluator:
+    return Evaluator(frame, space, memo, results)
 
 
 def results(ev: Evaluator, node: TK_CALL, guard: Guard) -> list[Value]:

@@ -5,20 +5,17 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 from tc.diagnostics import MAX_RANK, CallSite, CompileError, Origin, Span
 from tc.ir.dtypes import F32, DType
 from tc.ir.expr import Tensor
 from tc.ir.program import Node, Program, Range
 from tc.ir.words import ELEMENTS
+from tc.sema.accesses import Doubt
 from tc.sema.definitions import Definition, Function
 from tc.sema.graph import Graph, Use
 from tc.sema.values import Array, Scalar
 from tc.sema.wording import quoted, suggestion, typed
-
-if TYPE_CHECKING:
-    from tc.sema.spaces import Doubt
 
 _MOST_ELEMENTS = 1 << 56
 

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 from tc.diagnostics import Span
 from tc.ir import build, walk
 from tc.ir.expr import Expr, Var, axis
-from tc.sema import builtins, calls, operators, precision
+from tc.sema import builtins, operators, precision
+from tc.sema.accesses import ALWAYS, Guard, Reach
 from tc.sema.context import Frame
 from tc.sema.nodes import TK_CALL, Access, Builtin, Conversion, Index, Read
-from tc.sema.spaces import ALWAYS, Domain, Guard, Reach, Space
+from tc.sema.spaces import Domain, Space
 from tc.sema.values import NOTHING, Array, Axis, Scalar, Tie, Uses, Value, union
 from tc.sema.wording import count, quoted, subscripted, with_indices
 from tc.syntax import tree
@@ -48,13 +49,18 @@ class Memo:
 
 
 class Evaluator:
-    def __init__(self, frame: Frame, space: Space, memo: Memo) -> None:
+    """Made by `calls.evaluator`: the arguments of a call are expressions in turn, so `call` is handed in."""
+
+    def __init__(
+        self, frame: Frame, space: Space, memo: Memo, call: Callable[[Evaluator, TK_CALL, Guard], list[Value]]
+    ) -> None:
         self.frame = frame
         self.space = space
         self.memo = memo
+        self.call = call
 
     def within(self, space: Space) -> Evaluator:
-        return Evaluator(self.frame, space, self.memo)
+        return Evaluator(self.frame, space, self.memo, self.call)
 
     def value(self, node: tree.Node, guard: Guard = ALWAYS) -> Value:
         """An `Array` here has at least one axis, and no labels."""
@@ -100,7 +106,7 @@ class Evaluator:
                 view = self.view(base, self.selections(base, node.items, node.span, guard))
                 return self.settled(view, node.span, guard)
             case TK_CALL():
-                return self.settled(calls.results(self, node, guard)[0], node.span, guard)
+                return self.settled(self.call(self, node, guard)[0], node.span, guard)
             case Builtin(name=name) | Conversion(name=name):
                 return self.apply(node, [self.scalar(item, guard, f"`{name}`") for item in node.items])
             case tree.Infix():

@@ -10,8 +10,9 @@ from tc.ir import build, walk
 from tc.ir.dtypes import BOOL
 from tc.ir.expr import Check, Expr, Load, Tensor, Var, axis
 from tc.ir.program import Call, Map, Program, Range, Reduce
+from tc.sema.accesses import Guard, Reach
 from tc.sema.range_checks import interval
-from tc.sema.spaces import Domain, Guard, Reach
+from tc.sema.spaces import Domain
 from tc.sema.values import Array, Axis, Uses, shifted
 from tc.sema.wording import quoted
 

@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 
 from tc.ir import build, walk
 from tc.ir.expr import Expr
+from tc.sema.accesses import ALWAYS
 from tc.sema.expressions import Evaluator, Selection
 from tc.sema.nodes import Access, Index, Read
-from tc.sema.spaces import ALWAYS
 from tc.sema.stores import Store
 from tc.sema.values import Scalar
 from tc.sema.wording import one_slip, quoted, shown

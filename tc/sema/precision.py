@@ -9,8 +9,9 @@ from tc.diagnostics import Span
 from tc.ir import build, walk
 from tc.ir.dtypes import F32, F64, I32, DType
 from tc.ir.expr import Const, Expr, Op, Select
+from tc.sema.accesses import Guard
 from tc.sema.context import Frame
-from tc.sema.spaces import Domain, Guard
+from tc.sema.spaces import Domain
 from tc.sema.values import Scalar
 from tc.sema.wording import quoted
 

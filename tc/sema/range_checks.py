@@ -15,7 +15,8 @@ from tc.diagnostics import Origin
 from tc.ir import build, trips, walk
 from tc.ir.expr import Expr, Op, Var
 from tc.ir.program import Range, bounds_of, needed_for
-from tc.sema.spaces import Domain, Doubt, index_value
+from tc.sema.accesses import Doubt
+from tc.sema.spaces import Domain, index_value
 
 _FAR = 1 << 32  # an end this far outside is out of bounds, and a multiple of it does not yet overflow
 

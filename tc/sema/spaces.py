@@ -6,15 +6,16 @@ a `Domain` they have, each subscript is proved or checked, and calls are emitted
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 from tc.diagnostics import CallSite, Origin, Span
 from tc.ir import build, walk
 from tc.ir.dtypes import I32, I64, DType
-from tc.ir.expr import Check, Expr, Site, Var, axis
+from tc.ir.expr import Check, Expr, Var, axis
 from tc.ir.program import Range
 from tc.poly import proofs
+from tc.sema.accesses import Doubt, Guard, Reach
 from tc.sema.context import Fault, Frame
 from tc.sema.ranges import Clause, Subscript
 from tc.sema.values import Axis, Scalar, Uses, shifted
@@ -22,66 +23,6 @@ from tc.sema.wording import listed, quoted
 
 _UNKNOWN = (-(1 << 30), 1 << 30)
 _MOST_DOUBTS = 16  # for each def; the rest are left to their run-time checks
-
-
-@dataclass(frozen=True, eq=False)
-class Guard:
-    """The conditions under which part of an expression is evaluated."""
-
-    outer: Guard | None = None
-    condition: Expr = build.TRUE
-    tested: frozenset[str] = frozenset()
-
-    def under(self, condition: Expr, uses: Uses) -> Guard:
-        return Guard(self, condition, self.tested | uses.tested)
-
-    def chain(self) -> Iterator[Guard]:
-        guard: Guard | None = self
-        while guard:
-            yield guard
-            guard = guard.outer
-
-    @property
-    def conditions(self) -> list[Expr]:
-        """The conditions, outermost first, which is the order in which it is safe to evaluate them."""
-        return [part for guard in list(self.chain())[::-1] for part in build.conjuncts(guard.condition)]
-
-
-ALWAYS = Guard()
-
-
-@dataclass(frozen=True)
-class Reach:
-    """`length` elements from `value`, on one axis of a tensor."""
-
-    value: Scalar
-    length: int
-    tensor: str
-    number: int
-    axis: Axis
-    span: Span
-    bare: bool
-    guard: Guard
-
-    @property
-    def position(self) -> Expr:
-        return shifted(self.value.index, -self.axis.start)
-
-    @property
-    def site(self) -> Site:
-        return Site(Origin(self.span), self.tensor, self.number, self.axis.start)
-
-
-@dataclass(frozen=True, eq=False)
-class Doubt:
-    """An access that may leave `0:extent`. If that depends on its def's integer parameters, a caller may tell."""
-
-    reach: Reach
-    position: Expr
-    extent: int
-    ranges: tuple[Range, ...]
-    conditions: tuple[Expr, ...]
-    calls: tuple[CallSite, ...] = ()
 
 
 def index_value(name: str, value: Expr, dtype: DType) -> Scalar:

@@ -8,12 +8,13 @@ from dataclasses import dataclass, replace
 from tc.ir.program import Range
 from tc.ir.words import DISCARD
 from tc.sema import calls, labels, lints, operators
+from tc.sema.accesses import ALWAYS
 from tc.sema.context import Frame
 from tc.sema.expressions import Evaluator, Memo, Selection
 from tc.sema.nodes import TK_CALL, Access, Index
 from tc.sema.range_checks import with_checked_ends
 from tc.sema.ranges import Clause, Inference
-from tc.sema.spaces import ALWAYS, Domain, Survey
+from tc.sema.spaces import Domain, Survey
 from tc.sema.stores import Store, rebind
 from tc.sema.values import Array, Axis, Scalar, Value
 from tc.sema.wording import count, listed, quoted, shown, subscripted, suggestion, typed, with_indices
@@ -45,7 +46,7 @@ class _Assignment:
 
     def run(self) -> None:
         frame, statement, survey = self.frame, self.statement, self.survey
-        ev = Evaluator(frame, survey, Memo(statement))
+        ev = calls.evaluator(frame, survey, Memo(statement))
         values = self.values(ev)
         mapped = frozenset(survey.indices)
         kept = [
@@ -66,7 +67,7 @@ class _Assignment:
         found = Inference(frame, survey.indices, survey.subscripts, clauses, left).run(needed)
 
         def evaluate(domain: Domain) -> tuple[Evaluator, list[tuple[Store, list[Selection], list[Axis]]]]:
-            ev = Evaluator(frame, domain.only(needed if len(writes) == 1 else mapped | counting), Memo(statement))
+            ev = calls.evaluator(frame, domain.only(needed if len(writes) == 1 else mapped | counting), Memo(statement))
             values = self.values(ev)
             return ev, [self.prepare(ev, domain, w, values[w.number], names) for w, names in zip(writes, reductions)]
 
@@ -193,7 +194,7 @@ class _Assignment:
             if name in found:
                 domain.add_constant(name, *found[name], self.survey.indices[name][1])
             else:
-                ev = Evaluator(self.frame, domain.only(() if name in left else left), Memo())
+                ev = calls.evaluator(self.frame, domain.only(() if name in left else left), Memo())
                 domain.add_clause(name, self.clause(ev, self.ranged[name]))
         return domain
 

@@ -12,9 +12,10 @@ from tc.ir.expr import Expr, Tensor, Var
 from tc.ir.program import Combiner, Map, Range, Reduce, Reducer, Update, identity
 from tc.poly import proofs
 from tc.sema import hoisting, operators, precision, types
+from tc.sema.accesses import ALWAYS
 from tc.sema.context import Frame, NeedsConstant
 from tc.sema.expressions import Selection
-from tc.sema.spaces import ALWAYS, Domain, is_empty
+from tc.sema.spaces import Domain, is_empty
 from tc.sema.values import Array, Axis, Scalar, shifted, union
 from tc.sema.wording import listed, quoted
 from tc.syntax import tree

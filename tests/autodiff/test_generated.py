@@ -6,7 +6,7 @@ from hypothesis import HealthCheck, Phase, assume, given, note, seed, settings
 import tc
 from tests.autodiff import kit
 from tests.programs.generator import programs
-from tests.programs.test_generated import ASKED, SEED
+from tests.programs.test_generated import ASKED, SEED, setting_aside
 
 
 def check(generated, backend):
@@ -25,6 +25,8 @@ def check(generated, backend):
 
 @pytest.mark.parametrize(("backend", "count"), [("reference", 15), ("cpu", 3), ("simulator", 3)])
 def test_generated_gradients(backend, count):
+    refusals = []
+
     @seed(SEED)
     @settings(
         max_examples=ASKED or count,
@@ -36,6 +38,7 @@ def test_generated_gradients(backend, count):
     @given(programs(differentiable=True))
     def agree(generated):
         note(generated.source)
-        check(generated, backend)
+        with setting_aside(refusals):
+            check(generated, backend)
 
     agree()

@@ -137,9 +137,9 @@ class Body:
     def layout(self):
         return self.random.choice(["dense"] * 8 + ["transposed", "offset", "stepped", "reversed"])
 
-    def input(self):
+    def input(self, inout=False):
         dtype, shape = self.random.choice(self.unit.types), self.shape()
-        inout = self.chance(0.2) and not self.unit.differentiable and bool(shape)
+        inout = (inout or self.chance(0.2)) and not self.unit.differentiable and bool(shape)
         low, high = (0, 2) if dtype == "bool" else (0, 4) if dtype in UNSIGNED else (-3, 4)
         low, high = (low, high) if self.unit.exact else (-1, 1)
         self.tensors.append(self.declare(Tensor(self.name("X"), dtype, shape, max(-low, high - 1), inout)))
@@ -213,6 +213,11 @@ class Body:
         value = self.value(terms, dtype, LIMIT)
         tensor = self.add(dtype, shape, value.bound)
         self.say(f"{access(tensor.name, names(terms.indices))} = {value.text}{self.where(terms, value.text)}")
+        return tensor
+
+    def negated(self, source):
+        tensor, indices = self.add(source.dtype, source.shape, source.bound), names(indices_for(source.shape))
+        self.say(f"{access(tensor.name, indices)} = {source.dtype}(-{access(source.name, indices)})")
         return tensor
 
     def varying(self, index, outer):
@@ -309,7 +314,15 @@ class Body:
         steps = min(self.random.choice(self.unit.extents), 7)
         end = self.counter(steps + 1)
         end = self.random.choice([str(steps), str(steps), end, f"min({end} + 1, {steps})", f"({end} + 1) / 2"])
-        carried = list({id(t): t for t in (self.writable(), self.writable())}.values())
+        # Fusion moves the maps just before a loop into its kernel, and a later update must still wait for their reads.
+        earlier = self.writable()
+        if self.chance(0.4):
+            if self.is_entry and not self.loops and not self.unit.differentiable:
+                self.input(inout=True)  # a temporary would be inlined into its reader
+                earlier = self.writable() if self.tensors[-1].dtype == "bool" else self.tensors[-1]
+            carried = [self.map(earlier.shape, earlier.dtype), self.negated(earlier)]
+        else:
+            carried = list({id(t): t for t in (earlier, self.writable())}.values())
         outer = (list(self.tensors), list(self.counters), self.budget, [(t.writable, t.cap) for t in self.tensors])
         for tensor in self.tensors:
             tensor.writable = any(tensor is t for t in carried)
@@ -327,6 +340,8 @@ class Body:
         self.tensors, self.counters, self.budget, states = outer
         for tensor, (writable, cap) in zip(self.tensors, states):
             tensor.writable, tensor.cap = writable, cap
+        if earlier.writable and self.chance(0.7):
+            self.update(earlier)
 
     def view(self, tensor, terms, conditions):
         """Some of a tensor, as text, and its shape."""

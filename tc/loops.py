@@ -256,6 +256,7 @@ class Instance:
 class HostLoop:
     range: Range
     body: tuple[Instance | HostLoop, ...]
+    period: int = 1  # see `plan.Repeat`
 
 
 def instructions(body: Iterable[Instruction]) -> Iterator[Instruction]:

@@ -73,10 +73,13 @@ class Launch:
 
 @dataclass(frozen=True)
 class Repeat:
+    """Only every `period`-th iteration has any effect. The JSON omits that: running them all is right too."""
+
     variable: str
     start: Bound
     stop: Bound
     launches: tuple[Launch | Repeat, ...]
+    period: int = 1
 
 
 @dataclass(frozen=True)

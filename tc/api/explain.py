@@ -35,7 +35,10 @@ def _facts(
 ) -> Mapping[str, Sequence[str]]:
     facts: dict[str, Sequence[str]] = {"statements": told.statements, "mapping": [told.mapping]}
     facts["slow path"] = told.slow_paths
-    facts["repeated"] = [f"for {loop.variable} in {_bound(loop.start)}:{_bound(loop.stop)}" for loop in loops]
+    facts["repeated"] = [
+        f"for {loop.variable} in {_bound(loop.start)}:{_bound(loop.stop)}" + f" by {loop.period}" * (loop.period > 1)
+        for loop in loops
+    ]
     if on_gpu:
         facts["grid, block"] = [f"{launch.grid}, {launch.block}"]
         shared = launch.shared_bytes + (usage.shared_bytes if usage else 0)

@@ -137,7 +137,8 @@ class _Assembly:
         while name in self.scalar_names.values() or name in (p.name for p in self.program.parameters):
             name += "'"
         self.scalar_names[loop.range.index] = name
-        repeat = Repeat(name, self._bound(loop.range.lo), self._bound(loop.range.hi), self._entries(loop.body))
+        start, stop = self._bound(loop.range.lo), self._bound(loop.range.hi)
+        repeat = Repeat(name, start, stop, self._entries(loop.body), loop.period)
         del self.scalar_names[loop.range.index]
         return repeat
 

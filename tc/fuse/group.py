@@ -7,9 +7,10 @@ sweep offers runs of those kernels to the device as one.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Container, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
+from tc.analysis import stencils
 from tc.analysis.structure import Structures
 from tc.fuse import graph, in_place, rules
 from tc.fuse.axes import kernel_of
@@ -22,6 +23,7 @@ Accepts = Callable[[Kernel], bool]
 
 _RECENT = 8  # kernels searched for a sibling
 _LONGEST_RUN = 6
+_LONGEST_PIPELINE = 32
 
 
 @dataclass(eq=False)
@@ -41,24 +43,25 @@ def group(program: Program, accepts: Accepts, enabled: bool = True) -> Fused:
     return Fused(program, tuple(body), in_place.storage(program))
 
 
-def _with_work(body: Sequence[Node]) -> Iterator[Step]:
+def _with_work(body: Sequence[Node], needed: Collection[Tensor]) -> Iterator[Step]:
     """Leaves out the definitions of empty tensors, and of those that are overwritten unread."""
     readers = defaultdict(list)
     for step in steps(body):
         for tensor in reads(step):
             readers[tensor].append(step)
+
+    def is_overwritten(statement: Statement) -> bool:
+        if len(readers[statement.target]) != 1 or reads(statement) or graph.is_checked(statement):
+            return False
+        target, (reader,) = statement.target, readers[statement.target]
+        consumed = target in graph.consumed(reader)
+        return consumed and in_place.is_overwritten_unread(target, reader, lambda t: t in needed or bool(readers[t]))
+
     for step in steps(body):
         if isinstance(step, Loop):
-            yield replace(step, body=tuple(_with_work(step.body)))
-        elif isinstance(step, Update) or (step.target.size and not _is_overwritten(step, readers[step.target])):
+            yield replace(step, body=tuple(_with_work(step.body, [carry.next for carry in step.carries])))
+        elif isinstance(step, Update) or (step.target.size and not is_overwritten(step)):
             yield step
-
-
-def _is_overwritten(statement: Statement, readers: Sequence[Step]) -> bool:
-    if len(readers) != 1 or reads(statement) or graph.is_checked(statement):
-        return False
-    target, (reader,) = statement.target, readers
-    return target in graph.consumed(reader) and in_place.is_overwritten_unread(target, reader)
 
 
 @dataclass(frozen=True)
@@ -75,8 +78,8 @@ class _Grouping:
         siblings = tuple(members.index(s) for g in run for pair in g.siblings for s in pair)
         return self.structures.key(members, stored), siblings
 
-    def region(self, body: Sequence[Node], needed: Iterable[Tensor]) -> Iterator[Kernel | Repeated]:
-        groups = self._groups(_with_work(body))
+    def region(self, body: Sequence[Node], needed: Collection[Tensor]) -> Iterator[Kernel | Repeated]:
+        groups = self._groups(_with_work(body, needed))
         readers: dict[Tensor, set[Step | None]] = defaultdict(set, {tensor: {None} for tensor in needed})
         for step in (step for g in groups for step in g.steps):
             for tensor in reads(step):
@@ -90,7 +93,7 @@ class _Grouping:
                 yield Repeated(loop.range, tuple(self.region(loop.body, [carry.next for carry in loop.carries])))
                 position += 1
                 continue
-            kernel, count = self._longest_run(groups[position : position + _LONGEST_RUN], readers)
+            kernel, count = self._longest_run(groups[position : position + _LONGEST_PIPELINE], readers)
             yield kernel
             position += count
 
@@ -163,9 +166,9 @@ class _Grouping:
 
     def _longest_run(self, groups: Sequence[_Group], readers: dict[Tensor, set[Step | None]]) -> tuple[Kernel, int]:
         count = 1
-        while self.enabled and count < len(groups) and _feeds(groups[:count], groups[count]):
+        while self.enabled and count < min(len(groups), _LONGEST_RUN) and _feeds(groups[:count], groups[count]):
             count += 1
-        for length in range(count, 1, -1):
+        for length in sorted({*range(2, count + 1), *(_pipelines(groups) if self.enabled else ())}, reverse=True):
             key = self._key(groups[:length], _stored(groups[:length], readers))
             if key not in self.accepted:
                 kernel = _finished(groups[:length], readers)
@@ -180,6 +183,21 @@ def _feeds(run: Sequence[_Group], following: _Group) -> bool:
         return False
     made = {tensor for g in run for step in g.steps for tensor in writes(step)}
     return any(tensor in made for step in following.steps for tensor in reads(step))
+
+
+def _pipelines(groups: Sequence[_Group]) -> list[int]:
+    """Some lengths at which the first groups may be a pipeline of stencils, which can be longer than other runs."""
+    made: set[Tensor] = set()
+    updated: set[Tensor] = set()
+    lengths: list[int] = []
+    for length, g in enumerate(groups, 1):
+        if not all(stencils.is_stage(step) and updated.isdisjoint(reads(step)) for step in g.steps):
+            break
+        if lengths or any(stencils.reads_neighbours(s, made) for s in statements(g.steps)):
+            lengths.append(length)
+        made.update(s.target for s in statements(g.steps))
+        updated.update(s.target for s in g.steps if isinstance(s, Update))
+    return lengths[:-4:4] + lengths[-4:]
 
 
 def _finished(run: Sequence[_Group], readers: dict[Tensor, set[Step | None]]) -> Kernel:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from tc.diagnostics import Origin
@@ -128,15 +128,27 @@ def storage(program: Program) -> dict[Tensor, Tensor]:
     return first
 
 
-def is_overwritten_unread(tensor: Tensor, step: Step) -> bool:
+def is_overwritten_unread(tensor: Tensor, step: Step, is_needed: Callable[[Tensor], bool]) -> bool:
     """Whether the step writes every element of a value that it starts from, and looks at none."""
     if isinstance(step, Update):
         whole = all(r.constant for r in step.ranges) and volume(step.ranges) == tensor.size
         return whole and not step.op and step.predicate is build.TRUE and tensor not in graph.loaded(step)
     assert isinstance(step, Loop)
+    if _is_spare(tensor, step, is_needed):
+        return True
     updates = _blind_updates(tensor, step, ())
     moving = updates and all(step.range.index in walk.variables(*u.subscripts) for _, u in updates)
     return bool(updates and moving and dependences.write_everything(updates))
+
+
+def _is_spare(tensor: Tensor, loop: Loop, is_needed: Callable[[Tensor], bool]) -> bool:
+    """Whether the first iteration overwrites it unread, and nothing looks at it after the loop."""
+    (carry,) = (carry for carry in loop.carries if carry.initial is tensor)
+    match [step for step in loop.body if carry.current in reads(step)]:
+        case [Update() as update] if update.base is carry.current and not is_needed(carry.final):
+            first = replace(update, predicate=walk.substitute(update.predicate, {loop.range.index: loop.range.lo}))
+            return is_overwritten_unread(carry.current, first, is_needed)
+    return False
 
 
 def _blind_updates(tensor: Tensor, loop: Loop, outer: tuple[Range, ...]) -> list[tuple[Sequence[Range], Update]] | None:

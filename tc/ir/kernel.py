@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from tc.diagnostics import Origin
 from tc.ir import build, walk
-from tc.ir.expr import Expr, Load, Tensor, Var, extent
+from tc.ir.expr import Expr, Load, Op, Tensor, Var, extent
 from tc.ir.program import (
     Loop,
     Map,
@@ -160,6 +160,16 @@ class Repeated:
 
     range: Range
     body: tuple[Kernel | Repeated, ...]
+
+    @property
+    def period(self) -> int:
+        """Only one iteration in so many has any effect."""
+        members = [s for kernel in kernels(self.body) for s in kernel.statements]
+        guards = [build.conjuncts(s.predicate) for s in members if isinstance(s, Update)]
+        if not guards or walk.has_checks(*expressions(members)):
+            return 1
+        divisors = [build.known(e.args[1]) for e in walk.nodes(*guards[0]) if isinstance(e, Op) and e.name == "mod"]
+        return next((n for n in divisors if n and n > 0 and all(self.range.every(n) in own for own in guards)), 1)
 
 
 @dataclass(frozen=True, eq=False)

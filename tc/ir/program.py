@@ -56,6 +56,10 @@ class Range:
         """For its index to lie in it."""
         return build.within(self.index, self.lo, self.hi)
 
+    def every(self, period: int) -> Expr:
+        """Whether its index is a multiple of `period` past its start."""
+        return build.eq(build.mod(build.sub(self.index, self.lo), period), 0)
+
 
 def volume(over: Iterable[Range]) -> int:
     """At most how many points there are."""

@@ -34,7 +34,7 @@ def _region(
     steps: list[Instance | HostLoop] = []
     for step in body:
         if isinstance(step, Repeated):
-            steps.append(HostLoop(step.range, tuple(_region(step.body, target, options, memory, shared))))
+            steps.append(HostLoop(step.range, tuple(_region(step.body, target, options, memory, shared)), step.period))
             continue
         made = _launches(step, target, options, memory, shared)
         previous = steps[-1] if steps and isinstance(target, Gpu) and options.fuse else None

@@ -13,6 +13,7 @@ from tc.rewrite.device import Device
 from tc.rewrite.lags import carry_lags
 from tc.rewrite.narrow_operands import narrow_operands
 from tc.rewrite.prefixes import scan_prefixes
+from tc.rewrite.time_tiles import tile_time
 
 ProgramPass = Callable[[Program, Device], Program]
 KernelPass = Callable[[Kernel, Device], Sequence[Kernel]]
@@ -32,6 +33,7 @@ PROGRAM_PASSES: dict[str, ProgramPass] = {
     "order_contractions": _anywhere(order_contractions),
     "narrow_operands": narrow_operands,
     "carry_lags": _anywhere(carry_lags),
+    "tile_time": tile_time,
     "align_reshapes": _anywhere(fuse.align_reshapes),
     "make_in_place": _anywhere(fuse.make_in_place),
 }

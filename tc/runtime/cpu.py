@@ -117,7 +117,7 @@ class _Table:
         return words
 
     def _repeat(self, repeat: Repeat) -> list[int]:
-        head = [0, self.slots, *self._bound(repeat.start), *self._bound(repeat.stop)]
+        head = [0, self.slots, repeat.period, *self._bound(repeat.start), *self._bound(repeat.stop)]
         self.scalars[repeat.variable] = self.slots
         self.slots += 1
         return head + self.steps(repeat.launches)

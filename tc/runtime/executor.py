@@ -21,4 +21,4 @@ def trips(repeat: Repeat, scalars: Mapping[str, int | float]) -> range:
             return bound
         return sum(factor * (1 if name == "1" else int(scalars[name])) for name, factor in bound.items())
 
-    return range(value(repeat.start), value(repeat.stop))
+    return range(value(repeat.start), value(repeat.stop), repeat.period)

@@ -5,22 +5,30 @@ from __future__ import annotations
 from tc.analysis import scans
 from tc.ir.kernel import Kernel
 from tc.options import Cpu, Gpu, Options
-from tc.schedule import cpu, matrix
+from tc.schedule import cpu, matrix, stencils
 from tc.schedule.context import Context, InTurn, Mapping
 from tc.schedule.cpu import scans as cpu_scans
+from tc.schedule.cpu.stencils import TaskTiles
 from tc.schedule.gpu import basic
 from tc.schedule.gpu import scans as gpu_scans
+from tc.schedule.gpu.stencils import BlockTiles
 from tc.schedule.memory import Memory
 
 
 def accepts(kernel: Kernel, target: Gpu | Cpu, options: Options) -> bool:
     """Whether the device has a mapping for a kernel that fusion would not make by itself."""
+    if stencils.tiles_of(kernel, target):
+        return True
     if isinstance(target, Cpu):
         return cpu.accepts(kernel)
     return basic.accepts(kernel) or matrix.accepts(kernel, target, options)
 
 
 def choose(kernel: Kernel, target: Gpu | Cpu, options: Options, memory: Memory) -> Mapping:
+    if tiles := stencils.tiles_of(kernel, target):
+        if isinstance(target, Cpu):
+            return TaskTiles(tiles, kernel, Context(target, options, memory))
+        return BlockTiles(tiles, Context(target, options, memory))
     if scan := scans.recognise(kernel):
         parallel = (
             cpu_scans.choose(scan, kernel, Context(target, options, memory))

@@ -22,6 +22,7 @@ def _steps(steps: Sequence[Instance | HostLoop], show: Show) -> Iterator[str]:
     for step in steps:
         if isinstance(step, HostLoop):
             head = f"repeat {step.range.index.name} in {show(step.range.lo)}:{show(step.range.hi)}"
+            head += f" by {step.period}" if step.period > 1 else ""
             yield from _indented(head, _steps(step.body, show))
         else:
             nest = step.nest

@@ -128,7 +128,7 @@ CASES = {
     "a recurrence": (
         """def f(float(L, D) a) -> (float(L, D) H) { h(d) = 0.0 where d in 0:D
             for t in 0:L { h(d) = 0.5 * h(d) + a(t, d)  H(t, *) = h } }""",
-        [random(4096, 5)],
+        [random(100, 4096)],
         1,
         False,
     ),

@@ -1,0 +1,85 @@
+"""The cost model: what an operation costs, how long a range is likely to be, and how much work fills a device.
+
+The figures only rank choices. The unit is one addition on one element.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator
+
+from tc.ir import build, walk
+from tc.ir.expr import Cast, Const, Expr, Load, Op, Select, Var
+from tc.ir.kernel import Kernel
+from tc.ir.program import Loop, Node, Range, domain, steps, volume
+from tc.ir.words import MATH
+
+SLOW = 12  # a division or a transcendental function
+FREE = 2  # operations that are worth doing however often the value is read
+HIDDEN = 48  # operations that the time to move one element to memory and back would hide
+ENOUGH_ROWS = 64  # to keep a device busy with each row done in one place
+LONGEST_ROW = 1 << 17  # that is done in one place sooner than another launch would start
+COLUMNS_TOGETHER = 32  # neighbouring columns are read as one, so they count as one row
+LIGHT_ITERATION = 256  # operations in one iteration of a loop that cost less than a launch
+SHORT_RANGE = 32  # terms; skipping some of fewer saves less than unrolling them all does
+
+_SLOW_NAMES = MATH.keys() - {"fabs", "fmax", "fmin", "fma", "floor", "ceil", "trunc", "copysign"} | {"div", "mod"}
+_UNKNOWN_LENGTH = 64  # assumed of a range that nothing bounds, and the least assumed of one read from data
+_UNBOUNDED = 1 << 30
+
+
+def data_nodes(*roots: Expr) -> Iterator[Expr]:
+    """Leaves out subscripts, whose arithmetic loops mostly do once."""
+    return walk.nodes(*roots, children=walk.outside_subscripts)
+
+
+def _costs(*roots: Expr) -> Iterator[tuple[int, bool]]:
+    """For each node, its cost and whether it is arithmetic on data, rather than part of any access."""
+    data: set[Expr] = set()
+    for node in data_nodes(*roots):
+        if isinstance(node, Load) or node.dtype.is_float or not data.isdisjoint(node.children):
+            data.add(node)
+        computes = isinstance(node, Op | Select) or (isinstance(node, Cast) and node.dtype.bits < node.value.dtype.bits)
+        on_data = computes and not data.isdisjoint(walk.always_evaluated(node))
+        if not isinstance(node, Const | Var):
+            yield SLOW if on_data and isinstance(node, Op) and node.name in _SLOW_NAMES else 1, on_data
+
+
+def arithmetic(*roots: Expr) -> int:
+    """What computing the values again costs, beyond reading their operands through a view or a padding."""
+    return sum(cost for cost, on_data in _costs(*roots) if on_data)
+
+
+def expression_work(*roots: Expr) -> int:
+    """With the loads, conversions and guards."""
+    return max(1, sum(cost for cost, _ in _costs(*roots)))
+
+
+def likely_length(over: Range) -> int:
+    """Ends that are read from data probably share out what they bound. Those that follow an index leave half."""
+    most = volume([over])
+    if over.constant or most >= _UNBOUNDED:
+        return most if over.constant else _UNKNOWN_LENGTH
+    if segments := [load.tensor.size for load in walk.loads(over.lo) if walk.variables(load)]:
+        return min(most, max(_UNKNOWN_LENGTH, most // max(segments)))
+    middle = {v: build.const(sum(v.bounds) // 2) for v in walk.variables(over.lo, over.hi) if v.within}
+    lo, hi = walk.rewrite_all([over.lo, over.hi], given=middle)
+    return min(most, max(1, build.sub(hi, lo).bounds[1]))
+
+
+def likely_volume(ranges: Iterable[Range]) -> int:
+    return math.prod(map(likely_length, ranges))
+
+
+def point_work(kernel: Kernel) -> int:
+    """For one outer point."""
+
+    def work(body: Iterable[Node]) -> Iterator[int]:
+        for node in steps(body):
+            if isinstance(node, Loop):
+                yield likely_length(node.range) * sum(work(node.body))
+            else:
+                inner = (r for r in domain(node) if r.index not in kernel.outer)
+                yield likely_volume(inner) * (1 + expression_work(*node.expressions))
+
+    return max(1, sum(work(kernel.phases)))

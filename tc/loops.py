@@ -217,6 +217,8 @@ class Nest:
     needs_arch_features: bool = False  # must be built for sm_90a rather than sm_90
     vector_bytes: int = 0  # in one register of the CPU
     remarks: tuple[Remark, ...] = ()
+    waves: Range | None = None  # the launch is repeated for each of these wavefronts
+    tree: str = ""  # isl's schedule tree, if the nest came from one
 
     @functools.cached_property
     def signature(self) -> Signature:
@@ -237,6 +239,7 @@ class Instance:
     bytes_moved: int = 0
     boundary: str = ""
     remarks: tuple[tuple[Origin, Remark], ...] = ()
+    order: tuple[str, ...] = ()  # what keeps its loops in order
 
     def actual(self, formal: AnySymbol) -> AnySymbol:
         return cast(AnySymbol, self.actuals.get(formal, formal))

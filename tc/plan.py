@@ -98,6 +98,7 @@ class Explanation:
     bytes_moved: int  # the least: each tensor that it reads or writes, once
     boundary: str  # why the next statement was not fused
     slow_paths: tuple[str, ...] = ()  # a statement, and what kept it from a better mapping
+    order: tuple[str, ...] = ()  # for each loop, the dependence that keeps it in order
 
 
 @dataclass(frozen=True)

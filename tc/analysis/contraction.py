@@ -13,7 +13,7 @@ from tc.ir import build, walk
 from tc.ir.expr import Cast, Check, Const, Expr, Load, Op, Select, Var, extent
 from tc.ir.factors import Factor, accumulate, factors_of, multiply_add, product_of, scaled
 from tc.ir.kernel import Kernel
-from tc.ir.program import Reduce
+from tc.ir.program import Reduce, Statement
 
 _MOST_OPERANDS = 12
 _MOST_NODES = 600  # also bounds the recursion over a value
@@ -56,6 +56,17 @@ class Contraction:
     def transposed(self) -> Contraction:
         swapped = tuple(replace(a, products=tuple((r, l) for l, r in a.products)) for a in self.accumulations)
         return Contraction(self.batch, self.columns, self.rows, self.depth, self.right, self.left, swapped)
+
+
+def is_contraction(statement: Statement) -> bool:
+    """Whether two operands are each used again along an axis of the result that the other varies with."""
+    if not isinstance(statement, Reduce):
+        return False
+    operands = [
+        load for load in walk.loads(statement.value) if walk.mentions(load, [r.index for r in statement.ranges])
+    ]
+    axes = {frozenset(walk.variables(load)).intersection(statement.axes) for load in operands}
+    return any(a - b and b - a for a in axes for b in axes) and frozenset().union(*axes) not in axes
 
 
 def recognise(kernel: Kernel) -> Contraction | None:

@@ -34,6 +34,7 @@ def _facts(
     launch: Launch, loops: Sequence[Repeat], told: Explanation, usage: nvrtc.Usage | None, on_gpu: bool
 ) -> Mapping[str, Sequence[str]]:
     facts: dict[str, Sequence[str]] = {"statements": told.statements, "mapping": [told.mapping]}
+    facts["loops"] = told.order
     facts["slow path"] = told.slow_paths
     facts["repeated"] = [
         f"for {loop.variable} in {_bound(loop.start)}:{_bound(loop.stop)}" + f" by {loop.period}" * (loop.period > 1)

@@ -164,8 +164,8 @@ class _Assembly:
         function = self.printed[key]
         statements = tuple(dict.fromkeys(map(_describe, instance.origins)))
         slow = tuple(f"{_describe(origin)}\n  {remark.text}" for origin, remark in instance.remarks)
-        told = Explanation(function.name, nest.mapping, statements, instance.bytes_moved, instance.boundary, slow)
-        self.explanations.append(told)
+        told = function.name, nest.mapping, statements, instance.bytes_moved, instance.boundary, slow, instance.order
+        self.explanations.append(Explanation(*told))
         grid, block = (nest.block.extent, 1, 1), (nest.thread.extent, 1, 1)
         return Launch(function.name, grid, block, function.shared_bytes, tuple(self._arguments(instance)))
 

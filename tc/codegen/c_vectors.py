@@ -27,6 +27,10 @@ def _call(name: str, dtype: DType, *args: str) -> Code:
     return Code(f"{name}({', '.join(args)})", ATOM, dtype)
 
 
+def _is_widened(e: Expr) -> bool:
+    return isinstance(e, Cast) and e.dtype is I64 and e.value.dtype is I32
+
+
 def _is_number(e: Expr) -> bool:
     return isinstance(e, Const) and not math.isnan(e.value)
 
@@ -177,6 +181,8 @@ class VectorPrinter:
                 UNARY,
                 dtype,
             )
+        if stride == -1 and whole and e.dtype.bits >= 32:
+            return self._load_backwards(e, dtype)
         if stride != 1:
             return None
         stored = self.in_memory(e.array, e.offset)  # to gcc an unaligned vector is a type of its own
@@ -185,6 +191,16 @@ class VectorPrinter:
         if masks:
             return Code(f"tc_all({masks[0]}) ? {loaded.text} : {self._by_lane(e, dtype).text}", TERNARY, dtype)
         return loaded
+
+    def _load_backwards(self, e: Element, dtype: DType) -> Code:
+        last, kind = self.width - 1, self.type_name(dtype)
+        address, order = f"{self.first_address(e.array, e.offset)} - {last}", ", ".join(map(str, range(last, -1, -1)))
+        loaded = f"*({kind}_at*)({address})"
+        if self.mask:
+            loaded = f"tc_load_masked({address}, (tc_ints)tc_shuffle({self.mask.name}, {self.mask.name}, {order}))"
+        return Code(
+            f"({{ const {kind} tc_ahead = ({kind}){loaded}; tc_shuffle(tc_ahead, tc_ahead, {order}); }})", ATOM, dtype
+        )
 
     def _select(self, e: Select, dtype: DType) -> Code:
         sides = (e.then, e.otherwise)
@@ -300,6 +316,8 @@ class VectorPrinter:
                 return self._bits(infix(name, self.typed(a, unsigned), self.typed(b, unsigned)), dtype)
             case "add" | "sub" | "mul" | "and" | "or" | "xor":
                 return infix(name, self.typed(a, dtype), self.typed(b, dtype))
+            case "lt" | "le" | "eq" | "ne" if all(map(_is_widened, e.args)):
+                return self.code(Op(name, (a.children[0], b.children[0])))
             case "lt" | "le" | "eq" | "ne" if dtype is I64 and (narrow := self._narrow_comparison(e)):
                 return self.code(narrow)
             case "lt" | "le" | "eq" | "ne":

@@ -16,10 +16,11 @@ from tc.fuse import graph, in_place, rules
 from tc.fuse.axes import kernel_of
 from tc.ir import walk
 from tc.ir.expr import Tensor
-from tc.ir.kernel import Fused, Kernel, Repeated
+from tc.ir.kernel import Fused, Kernel, Repeated, Ruling
 from tc.ir.program import Loop, Map, Node, Program, Statement, Step, Update, reads, statements, steps, writes
 
 Accepts = Callable[[Kernel], bool]
+Rules = Callable[[Kernel], Ruling]  # on a kernel that is one loop
 
 _RECENT = 8  # kernels searched for a sibling
 _LONGEST_RUN = 6
@@ -32,14 +33,15 @@ class _Group:
     siblings: list[tuple[Statement, Statement]] = field(default_factory=list)
     boundary: str = ""
     repeated: bool = False  # a loop that repeats its launches
+    order: tuple[str, ...] = ()
 
     @property
     def is_open(self) -> bool:
         return not isinstance(self.steps[-1], Loop)
 
 
-def group(program: Program, accepts: Accepts, enabled: bool = True) -> Fused:
-    body = _Grouping(accepts, enabled, frozenset(program.outputs)).region(program.body, program.outputs)
+def group(program: Program, accepts: Accepts, rule: Rules, enabled: bool = True) -> Fused:
+    body = _Grouping(accepts, rule, enabled, frozenset(program.outputs)).region(program.body, program.outputs)
     return Fused(program, tuple(body), in_place.storage(program))
 
 
@@ -67,6 +69,7 @@ def _with_work(body: Sequence[Node], needed: Collection[Tensor]) -> Iterator[Ste
 @dataclass(frozen=True)
 class _Grouping:
     accepts: Accepts
+    rule: Rules
     enabled: bool
     outputs: frozenset[Tensor]
     structures: Structures = field(default_factory=Structures)
@@ -78,7 +81,9 @@ class _Grouping:
         siblings = tuple(members.index(s) for g in run for pair in g.siblings for s in pair)
         return self.structures.key(members, stored), siblings
 
-    def region(self, body: Sequence[Node], needed: Collection[Tensor]) -> Iterator[Kernel | Repeated]:
+    def region(
+        self, body: Sequence[Node], needed: Collection[Tensor], order: tuple[str, ...] = ()
+    ) -> Iterator[Kernel | Repeated]:
         groups = self._groups(_with_work(body, needed))
         readers: dict[Tensor, set[Step | None]] = defaultdict(set, {tensor: {None} for tensor in needed})
         for step in (step for g in groups for step in g.steps):
@@ -90,11 +95,12 @@ class _Grouping:
             if first.repeated:
                 (loop,) = first.steps
                 assert isinstance(loop, Loop)
-                yield Repeated(loop.range, tuple(self.region(loop.body, [carry.next for carry in loop.carries])))
+                inner = self.region(loop.body, [carry.next for carry in loop.carries], order + first.order)
+                yield Repeated(loop.range, tuple(inner))
                 position += 1
                 continue
             kernel, count = self._longest_run(groups[position : position + _LONGEST_PIPELINE], readers)
-            yield kernel
+            yield replace(kernel, order=order + first.order)
             position += count
 
     def _groups(self, body: Iterable[Step]) -> list[_Group]:
@@ -155,14 +161,18 @@ class _Grouping:
         """A loop that runs inside a kernel also takes in the maps just before it that make its starting values."""
         if groups:
             groups[-1].boundary = groups[-1].boundary or "a loop comes next"
-        if not self.enabled or not any(statements([loop])) or not rules.runs_inside(kernel := kernel_of([loop])):
+        if not self.enabled or not any(statements([loop])):
             return _Group([loop], repeated=True)
+        ruling = self.rule(kernel := kernel_of([loop]))
+        if not ruling.runs_inside:
+            return _Group([loop], repeated=True, order=ruling.order)
         members: list[Step] = [loop]
-        while groups and all(isinstance(s, Map) and s.target in graph.consumed(loop) for s in groups[-1].steps):
+        starts = graph.consumed(loop) if ruling.takes_starts else []
+        while groups and all(isinstance(s, Map) and s.target in starts for s in groups[-1].steps):
             if kernel_of([*groups[-1].steps, *members]).points < kernel.points:
                 break
             members = [*groups.pop().steps, *members]
-        return _Group(members)
+        return _Group(members, order=ruling.order)
 
     def _longest_run(self, groups: Sequence[_Group], readers: dict[Tensor, set[Step | None]]) -> tuple[Kernel, int]:
         count = 1

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from tc.analysis.contraction import is_contraction
 from tc.fuse import graph
 from tc.ir import walk
 from tc.ir.expr import Expr, Load, Var, extent
@@ -12,24 +13,14 @@ from tc.ir.program import Map, Reduce, Statement, Update, bounds_of, domain, exp
 
 _MOST_STATEMENTS = 48
 _MOST_NODES = 2000
-_MOST_SIBLING_CONTRACTIONS = 3
+_MOST_SIBLING_CONTRACTIONS = 4
 _ENOUGH_ROWS = 64  # to keep a device busy with each row done in one place
 _LONGEST_ROW = 1 << 17  # that is done in one place sooner than another launch would start
 _COLUMNS_TOGETHER = 32  # neighbouring columns are read as one, so they count as one row
-_LIGHT_ITERATION = 256  # operations in one iteration of a loop that cost less than a launch
 
 
 def _streamed(statement: Statement, over: Sequence[Var]) -> list[Load]:
     return [load for load in walk.loads(statement.value) if walk.mentions(load, over)]
-
-
-def is_contraction(statement: Statement) -> bool:
-    """Whether two operands are each used again along an axis of the result that the other varies with."""
-    if not isinstance(statement, Reduce):
-        return False
-    operands = _streamed(statement, [r.index for r in statement.ranges])
-    axes = {frozenset(walk.variables(load)).intersection(statement.axes) for load in operands}
-    return any(a - b and b - a for a in axes for b in axes) and frozenset().union(*axes) not in axes
 
 
 def are_siblings(a: Statement, b: Statement) -> bool:
@@ -118,11 +109,3 @@ def _runs_along(subscripts: Sequence[Expr], indices: Sequence[Var]) -> bool:
     """Whether neighbours in memory differ in one of `indices`."""
     moving = [s for s in subscripts if s.bounds[0] != s.bounds[1]]
     return not moving or walk.mentions(moving[-1], indices)
-
-
-def runs_inside(kernel: Kernel) -> bool:
-    """Whether a loop is better run by each point on its own than by launching each iteration."""
-    work = sum(volume(domain(s)) for s in kernel.statements) // kernel.points
-    if any(map(is_contraction, kernel.reductions)) or kernel.points < _ENOUGH_ROWS**2:
-        return work <= _LIGHT_ITERATION
-    return work <= 16 * _LIGHT_ITERATION

@@ -43,6 +43,7 @@ class Kernel:
     phases: tuple[Step, ...]
     stored: frozenset[Tensor]  # what has to reach memory; the rest lives only in the kernel
     boundary: str = ""  # why the next statement is not in it
+    order: tuple[str, ...] = ()  # what keeps each loop in it, or around it, in order
 
     @property
     def points(self) -> int:
@@ -152,6 +153,15 @@ def written_out(maps: Mapping[Tensor, Map]) -> walk.Rule:
         return walk.substitute(maker.value, {a: s for a, s in zip(maker.axes, node.subscripts) if a is not s})
 
     return expand
+
+
+@dataclass(frozen=True)
+class Ruling:
+    """What a device makes of a loop."""
+
+    runs_inside: bool  # one kernel, rather than repeating its launches
+    takes_starts: bool  # that kernel should also make the values that the loop starts from
+    order: tuple[str, ...]
 
 
 @dataclass(frozen=True, eq=False)

@@ -14,7 +14,7 @@ from tc.options import Cpu, Gpu, Options
 from tc.pipeline import lowering, passes
 from tc.plan import Plan
 from tc.rewrite.device import Device
-from tc.schedule import devices
+from tc.schedule import devices, polyhedral
 from tc.schedule.outline import outline
 
 
@@ -22,7 +22,12 @@ def _schedule(
     program: Program, layouts: Mapping[str, Layout], target: Gpu | Cpu, options: Options
 ) -> tuple[Program, list[Instance | HostLoop]]:
     program = passes.rewrite_program(program, Device(target, options))
-    fused = fuse.group(program, lambda kernel: devices.accepts(kernel, target, options), options.fuse)
+    fused = fuse.group(
+        program,
+        lambda kernel: devices.accepts(kernel, target, options),
+        lambda loop: polyhedral.rule(loop, target),
+        options.fuse,
+    )
     return program, lowering.schedule(fused, layouts, target, options)
 
 

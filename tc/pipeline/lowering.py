@@ -20,6 +20,8 @@ from tc.schedule import devices
 from tc.schedule.gpu import grids, merging
 from tc.schedule.memory import Memory
 
+_SPLIT = "the parts of a split reduction must all be done before they are merged"
+
 
 def schedule(
     fused: Fused, layouts: Mapping[str, Layout], target: Gpu | Cpu, options: Options
@@ -46,7 +48,7 @@ def _region(
                     made = retried if len(retried) <= len(made) and merging.can_merge(previous, retried[0]) else made
             if made[0].nest.thread.extent == threads:
                 steps[-1] = shared.merged(previous, made.pop(0))
-        steps += made
+        steps += (HostLoop(i.nest.waves, (i,)) if i.nest.waves else i for i in made)
     return [grids.launchable(step) for step in steps] if isinstance(target, Gpu) else steps
 
 
@@ -60,11 +62,14 @@ def _launches(
         raise
     except Exception as error:
         raise InternalError(sources[-1].describe(f"scheduling failed: {error!r}. This is a bug in tc")) from error
-    boundary = "the parts of a split reduction must all be done before they are merged" if rest else kernel.boundary
+    early = "isl runs its statements in separate nests" if first.nest.tree else _SPLIT
+    boundary = early if rest else kernel.boundary
     first = replace(first, origins=sources, bytes_moved=_bytes_moved(kernel), boundary=boundary)
     launches = [first, *(replace(launch, origins=sources, boundary=kernel.boundary) for launch in rest)]
     cited = slow_paths.sources(kernel)
-    return [replace(i, remarks=tuple((cited[r.position], r) for r in i.nest.remarks)) for i in launches]
+    return [
+        replace(i, order=kernel.order, remarks=tuple((cited[r.position], r) for r in i.nest.remarks)) for i in launches
+    ]
 
 
 def _lowered(kernel: Kernel, target: Gpu | Cpu, options: Options, memory: Memory) -> list[Nest]:

@@ -33,7 +33,7 @@ class SharedNests:
 
     def lowered(self, kernel: Kernel, options: Options, lower: Callable[[], Sequence[Nest]]) -> list[Instance]:
         """`lower` may depend on the kernel, the options, the target, and what memory knows of the kernel's tensors."""
-        structure = Structure(replace(kernel, boundary=""))
+        structure = Structure(replace(kernel, boundary="", order=()))
         for symbol in structure.symbols:  # the list grows by the tensors whose memory these share
             if isinstance(symbol, Tensor):
                 structure.add(self._memory.facts(symbol))
@@ -44,14 +44,17 @@ class SharedNests:
         structure = Structure(a.symbols, b.symbols)
         (both,) = self._instances(structure, lambda: [merging.merge(_own(a), _own(b))], a.nest, b.nest)
         moved, remarks = a.bytes_moved + b.bytes_moved, a.remarks + b.remarks
+        both = replace(both, order=tuple(dict.fromkeys(a.order + b.order)))
         return replace(both, origins=a.origins + b.origins, bytes_moved=moved, boundary=b.boundary, remarks=remarks)
 
     def _instances(self, structure: Structure, make: Callable[[], Sequence[Nest]], *nests: Nest) -> list[Instance]:
         key = structure.key, *nests
         symbols = [symbol for symbol in structure.symbols if not isinstance(symbol, Tensor)]
         if key not in self._made or not self._enabled:
-            self._made[key] = symbols, make()
-            return [Instance(nest) for nest in self._made[key][1]]
+            made = make()
+            if not any(nest.waves for nest in made):  # whose bounds are in this kernel's own scalars
+                self._made[key] = symbols, made
+            return [Instance(nest) for nest in made]
         formals, made = self._made[key]
         actuals = dict(zip(formals, symbols, strict=True))
         for symbol in (symbol for nest in made for symbol in nest.signature.symbols):

@@ -8,9 +8,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from tc.analysis.contraction import recognise, unwidened
+from tc.analysis.contraction import is_contraction, recognise, unwidened
 from tc.diagnostics import Origin
-from tc.fuse.rules import is_contraction
 from tc.ir import walk
 from tc.ir.dtypes import BF16, F16, F32
 from tc.ir.expr import Var, extent

@@ -176,3 +176,10 @@ def follows(roots: Sequence[Expr], indices: Sequence[Var]) -> bool:
     for root in roots:
         model.value(root)
     return set(indices).isdisjoint(walk.variables(*model.opaque))
+
+
+def is_affine(*roots: Expr) -> bool:
+    """Whether isl can follow all of these expressions, which make no check."""
+    return all(
+        (isinstance(n, Var) and not n.dtype.is_float) or (_is_affine(n) and not n.checked) for n in walk.nodes(*roots)
+    )

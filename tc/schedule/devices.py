@@ -5,7 +5,7 @@ from __future__ import annotations
 from tc.analysis import scans
 from tc.ir.kernel import Kernel
 from tc.options import Cpu, Gpu, Options
-from tc.schedule import cpu, matrix, stencils
+from tc.schedule import cpu, matrix, polyhedral, stencils
 from tc.schedule.context import Context, InTurn, Mapping
 from tc.schedule.cpu import scans as cpu_scans
 from tc.schedule.cpu.stencils import TaskTiles
@@ -37,6 +37,11 @@ def choose(kernel: Kernel, target: Gpu | Cpu, options: Options, memory: Memory) 
         )
         if parallel:
             return InTurn((*(choose(start, target, options, memory) for start in scan.before), parallel))
+    tuned = _tuned(kernel, target, options, memory)
+    return polyhedral.choose(kernel, target, options, memory, tuned) if kernel.has_loop else tuned
+
+
+def _tuned(kernel: Kernel, target: Gpu | Cpu, options: Options, memory: Memory) -> Mapping:
     if isinstance(target, Cpu):
         return cpu.choose(kernel, Context(target, options, memory))
     context = Context(target, options, memory)

@@ -27,7 +27,7 @@ def _steps(steps: Sequence[Instance | HostLoop], show: Show) -> Iterator[str]:
         else:
             nest = step.nest
             head = f"launch {nest.block.extent} blocks of {nest.thread.extent}  # {nest.mapping}"
-            yield from _indented(head, _body(nest.body, show))
+            yield from _indented(head, [*(f"| {line}" for line in nest.tree.splitlines()), *_body(nest.body, show)])
 
 
 def _body(body: Iterable[Instruction], show: Show) -> Iterator[str]:

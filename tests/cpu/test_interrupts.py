@@ -16,7 +16,7 @@ LONG = 2_000_000_000
 BODIES = {
     "host_loop": (8, "Y = X  for t in 0:steps { Y(i) = Y(N - 1 - i) + 1 }"),
     "host_loop_on_the_pool": (1 << 19, "Y = X  for t in 0:steps { Y(i) = Y(N - 1 - i) + 1 }"),
-    "host_loop_of_nothing": (8, "Y = X  for t in 0:4 * steps { for s in steps:0 { Y(i) = Y(N - 1 - i) + 1 } }"),
+    "host_loop_of_nothing": (4096, "Y = X  for t in 0:4 * steps { for s in steps:0 { Y(i) = Y(N - 1 - i) + 1 } }"),
     "kernel_loop": (8, "Y = X  for t in 0:steps { Y(i) = sin(Y(i)) + 1 }"),
     "kernel_loop_on_the_pool": (1 << 16, "Y = X  for t in 0:steps { Y(i) = lgamma(Y(i) + 2) }"),
     "short_loop_in_a_long_one": (8, "Y = X  for t in 0:steps { for s in steps - 2:steps { Y(i) = sin(Y(i)) + 1 } }"),

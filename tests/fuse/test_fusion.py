@@ -140,7 +140,7 @@ CASES = {
         False,
     ),
     "a loop that leaves part of its result": (
-        "def f(float(L, D) a, int n) -> (float(L, D) H) { for t in 1:n { H(t, d) = a(t, d) } }",
+        "def f(float(L, D) a, int n) -> (float(L, D) H) { for t in 1:n { H(t, d) = tanh(H(t - 1, d)) + a(t, d) } }",
         [MATRIX, 7],
         1,
         False,
@@ -181,9 +181,10 @@ def test_values_without_fusion(name):
     assert_agrees(last_def(source), args, "simulator", unfused)
 
 
-def test_a_loop_whose_points_depend_on_each_other_repeats_its_launches():
+def test_a_large_loop_whose_points_depend_on_each_other_repeats_its_launches():
     relax = last_def("def f(float(N) X, int n) -> (U) { U = X  for s in 0:2 * n { U(i) = (U(i - 1) + U(i + 1)) / 2 } }")
-    (repeat,) = (entry for entry in for_gpu(relax, [random(1000), 3]).plan["launches"] if "repeat" in entry)
+    launches = for_gpu(relax, [tc.Spec((1 << 20,), "float32"), 3]).plan["launches"]
+    (repeat,) = (entry for entry in launches if "repeat" in entry)
     assert repeat["to"] == {"n": 2, "1": 0}
     assert_agrees(relax, [random(1000), 3], "simulator")
 

@@ -129,7 +129,7 @@ CASES = {
         """def f(float(L, N) X, int n) -> (s) {
             s = 0.0  for t in 0:L { s = s / 2  s += X(t, j) where j in 0:n } }""",
         lambda: [random(3, 300), 290],
-        "reduction|loop",
+        "polyhedral",
     ),
     "a very long range beside another": (
         "def f(float(A, N) X, int n) -> (s) { s +=! X(a, j) where j in 0:n }",

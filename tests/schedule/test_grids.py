@@ -18,7 +18,7 @@ CASES = {  # the source, shapes that need 2**31 blocks or more, and small ones
     "in a loop": (
         "def f(float(M,N) X) -> (U) { U = X  for t in 0:3 { U(i,j) = U(i - 1,j) + U(i,j + 1) } }",
         [(N, N)],
-        [(70, 75)],
+        [(400, 410)],
     ),
 }
 

@@ -18,6 +18,8 @@ def can_merge(first: Instance, second: Instance) -> bool:
     a, b, later = first.nest, second.nest, second.arrays
     if a.block.extent + b.block.extent > _MOST_BLOCKS or a.needs_arch_features or b.needs_arch_features:
         return False
+    if a.waves or b.waves:
+        return False
     if any(written or later[array] for array, written in first.arrays.items() if array in later):
         return False
     body = list(instructions((*a.body, *b.body)))
@@ -36,5 +38,6 @@ def merge(a: Nest, b: Nest) -> Nest:
         thread=a.thread,
         body=(If(build.lt(block, a.block.extent), first, second),),
         mapping=f"{a.mapping}; beside it, {b.mapping}",
+        tree="\n".join(filter(None, (a.tree, b.tree))),
         resident_blocks=min(filter(None, (a.resident_blocks, b.resident_blocks)), default=None),
     )

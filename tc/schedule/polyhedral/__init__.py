@@ -1,0 +1,97 @@
+"""The mapping of loop nests for both devices: isl finds bands, `shapes` sizes tiles, `lowering` runs them."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from tc.ir.expr import Tensor
+from tc.ir.kernel import Kernel
+from tc.ir.program import loops
+from tc.loops import Nest
+from tc.options import Cpu, Gpu, Options
+from tc.poly import legality, scanning, scheduler, tiling
+from tc.poly.budget import TooHard, bounded
+from tc.poly.region import Region
+from tc.poly.scanning import Launch
+from tc.poly.scop import Scop
+from tc.poly.tree import Band, Local, nodes
+from tc.schedule.context import Context, Mapping
+from tc.schedule.memory import Memory
+from tc.schedule.polyhedral import blocks, placing, shapes, tasks
+from tc.schedule.polyhedral.placing import rule
+
+__all__ = ["choose", "rule"]
+
+
+@dataclass(frozen=True)
+class Polyhedral:
+    kernel: Kernel
+    target: Gpu | Cpu
+    options: Options
+    memory: Memory
+    launches: Sequence[tuple[Launch, str]]  # each with its schedule tree
+    written: Sequence[Tensor]
+
+    def lower(self) -> list[Nest]:
+        return [replace(self._nest(launch), waves=launch.waves, tree=tree) for launch, tree in self.launches]
+
+    def _nest(self, launch: Launch) -> Nest:
+        if isinstance(self.target, Gpu):
+            context = Context(self.target, self.options, self.memory)
+            return blocks.lower(launch.body, self.written, context, _summary(launch))
+        on_cpu = Context(self.target, self.options, self.memory)
+        return tasks.lower(launch.body, self.written, self.kernel, on_cpu, _summary(launch))
+
+
+@dataclass(frozen=True)
+class AsWritten:
+    """Another mapping, which says why isl's schedule is not used."""
+
+    mapping: Mapping
+    reason: str
+
+    def lower(self) -> list[Nest]:
+        note = f"the source order is kept, since {self.reason}"
+        return [replace(nest, mapping=f"{nest.mapping}; {note}") for nest in self.mapping.lower()]
+
+
+def choose(kernel: Kernel, target: Gpu | Cpu, options: Options, memory: Memory, per_point: Mapping) -> Mapping:
+    """`per_point` runs each of the kernel's outer points in source order, which suits a box of light recurrences."""
+    is_box = placing.is_box(kernel, target)
+    if is_box and len(list(loops(kernel.phases))) == 1:
+        return per_point
+    scop = Scop(Region(kernel))
+    try:
+        with bounded():
+            stages = scheduler.stages(scop)
+            gains = any(shapes.wants_wavefront(scop, s, target) or shapes.batch(s) > kernel.points for s in stages)
+            if is_box and not gains:
+                return per_point
+            schedules = [tiling.tile(scop, stage, shapes.shape(scop, stage, target)) for stage in stages]
+            launches = [(scanning.launch(scop, s, shapes.wishes(target)), scheduler.describe(s)) for s in schedules]
+    except TooHard as reason:
+        return AsWritten(per_point, str(reason))
+    if os.environ.get("TC_VERIFY"):
+        legality.verify(scop, schedules)
+    launches = [(launch, tree) for launch, tree in launches if launch.body]
+    if not launches:
+        return per_point
+    mapping = Polyhedral(kernel, target, options, memory, launches, scop.region.written)
+    return AsWritten(mapping, stages[0].obstacle) if stages[0].obstacle else mapping
+
+
+def _summary(launch: Launch) -> str:
+    parts: dict[str, None] = {}
+    for node in nodes(launch.body):
+        if isinstance(node, Local):
+            home = "a tile keeps" if node.owner == "tiles" else "a point keeps"
+            kept = (f"{t.name}({', '.join(map(str, t.shape))})" for t in node.tensors)
+            parts[f"{home} {', '.join(kept)}"] = None
+        elif isinstance(node, Band) and node.role == "wavefront":
+            parts["a launch for each wavefront of tiles"] = None
+        elif isinstance(node, Band) and node.lines and not node.is_copy and node.role != "serial":
+            sizes = " x ".join(f"{line.width or 'all'} {line.index.name}" for line in node.lines)
+            parts[f"{node.role} {sizes}"] = None
+    return f"polyhedral: {'; '.join(parts) or 'in order'}"

@@ -1,0 +1,89 @@
+"""Decides whether a loop runs inside a kernel or repeats its launches, and says what keeps it in order."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tc.analysis import costs
+from tc.analysis.contraction import is_contraction
+from tc.ir.kernel import Kernel, Ruling
+from tc.ir.program import domain, loops, statements
+from tc.options import Cpu, Gpu
+from tc.poly import scheduler
+from tc.poly.budget import TooHard, bounded
+from tc.poly.region import Piece, Region, levels
+from tc.poly.scheduler import Stage
+from tc.poly.scop import Scop
+from tc.schedule.polyhedral import shapes
+
+# On a GPU, in cycles.
+_LAUNCH = 4000
+_STEP = 100  # a barrier, and the latency of what comes before it
+_OPERATIONS = 64  # that a multiprocessor does in one
+_TUNED = 4  # what the tuned mapping of a contraction gains over a thread for each element
+# On a CPU, in operations.
+_CALL = 512  # a box that is less work than this is not worth a launch of its own
+_CACHED_STEP = 1 << 18
+_FEWEST_TASKS = 4
+
+_NARROW = 16  # elements of a point's own that are too few to share among threads or lanes
+_MOST_REGISTERS = 64
+
+
+def rule(kernel: Kernel, target: Gpu | Cpu) -> Ruling:
+    """`kernel` is one loop."""
+    scop, reasons = Scop(Region(kernel)), []
+    try:
+        with bounded():
+            for level in levels(scop.region.body):
+                found = scop.carried(level)
+                reasons.append(f"{level.range.index.name} " + (f"is in order: {found}" if found else "is parallel"))
+            stages = scheduler.stages(scop) if _may_gain(scop) else []
+    except TooHard as reason:
+        inside = is_box(kernel, target) or _mean_work(scop.region.pieces) <= costs.LIGHT_ITERATION * kernel.points
+        return Ruling(inside, inside, (*reasons, f"the source order is kept, since {reason}"))
+    kept = [f"the source order is kept, since {stage.obstacle}" for stage in stages if stage.obstacle]
+    if any(shapes.wants_wavefront(scop, stage, target) for stage in stages):
+        return Ruling(True, False, tuple(reasons))
+    inside = not _is_better_nested(scop, stages) and (is_box(kernel, target) or _fits(scop, stages, target))
+    return Ruling(inside, inside, (*(reasons if inside else reasons[:1]), *kept))
+
+
+def is_box(kernel: Kernel, target: Gpu | Cpu) -> bool:
+    """Whether each outer point is best run from start to end by one thread or lane, with its state in registers."""
+    own = ([r for r in domain(s) if r.index not in kernel.outer] for s in statements(kernel.phases[-1:]))
+    widest = max(map(costs.likely_volume, own))
+    enough = 128 * target.multiprocessors if isinstance(target, Gpu) else target.vector_bytes // 4
+    return widest < _NARROW or (widest <= _MOST_REGISTERS and kernel.points >= enough)
+
+
+def _may_gain(scop: Scop) -> bool:
+    """One loop can be tiled only with its boxes, if they are updated in place."""
+    region = scop.region
+    in_place = region.fresh.isdisjoint(region.written) and any(len(piece.axes) > 1 for piece in region.pieces)
+    return len(list(loops(region.kernel.phases))) > 1 or in_place
+
+
+def _is_better_nested(scop: Scop, stages: Sequence[Stage]) -> bool:
+    """Whether the inner loops are long, and have a parallel schedule that only launches of their own can use."""
+    inner = (p for stage in stages if stage.has_inner_band and len(stage.members) < 2 for p in stage.pieces)
+    return any(len(p.loops) > 2 and not p.axes and costs.likely_volume(p.loops[1:]) > _LAUNCH for p in inner)
+
+
+def _mean_work(pieces: Sequence[Piece]) -> float:
+    """Of one execution of a box."""
+    executions = [costs.likely_volume(piece.loops) for piece in pieces]
+    work = sum(n * costs.likely_volume(p.axes) * shapes.piece_work(p) for n, p in zip(executions, pieces))
+    return work / max(1, sum(executions))
+
+
+def _fits(scop: Scop, stages: Sequence[Stage], target: Gpu | Cpu) -> bool:
+    """Whether a block or a task for each independent point does a step sooner than the whole device would."""
+    kernel, work = scop.region.kernel, _mean_work(scop.region.pieces)
+    batch = max(kernel.points, min(map(shapes.batch, stages), default=1))
+    is_product = any(r.op == "add" and is_contraction(r) for r in kernel.reductions)
+    if isinstance(target, Cpu):
+        most = costs.LIGHT_ITERATION if is_product else _CACHED_STEP
+        return work <= _CALL or (batch >= _FEWEST_TASKS and work <= most * batch)
+    in_blocks = _STEP + work / (_OPERATIONS * min(batch, target.multiprocessors))
+    return in_blocks <= _LAUNCH + work / (_OPERATIONS * target.multiprocessors * (_TUNED if is_product else 1))

@@ -10,9 +10,14 @@ from tc.ir.program import Program
 from tc.pipeline.guards import disabled, verify, verify_kernels
 from tc.rewrite.contraction_order import order_contractions
 from tc.rewrite.device import Device
+from tc.rewrite.fold_storage import fold_storage
+from tc.rewrite.hoist_invariants import hoist_invariants
 from tc.rewrite.lags import carry_lags
 from tc.rewrite.narrow_operands import narrow_operands
+from tc.rewrite.parallel_loops import parallel_loops
 from tc.rewrite.prefixes import scan_prefixes
+from tc.rewrite.recurrent_products import recurrent_products
+from tc.rewrite.row_totals import row_totals
 from tc.rewrite.time_tiles import tile_time
 
 ProgramPass = Callable[[Program, Device], Program]
@@ -30,12 +35,17 @@ PROGRAM_PASSES: dict[str, ProgramPass] = {
     "alias_outputs": _anywhere(fuse.alias_outputs),
     "scan_prefixes": _anywhere(scan_prefixes),
     "inline_producers": _anywhere(fuse.inline_producers),
+    "hoist_invariants": hoist_invariants,
     "order_contractions": _anywhere(order_contractions),
     "narrow_operands": narrow_operands,
     "carry_lags": _anywhere(carry_lags),
     "tile_time": tile_time,
+    "recurrent_products": recurrent_products,
     "align_reshapes": _anywhere(fuse.align_reshapes),
     "make_in_place": _anywhere(fuse.make_in_place),
+    "row_totals": row_totals,
+    "parallel_loops": parallel_loops,
+    "fold_storage": fold_storage,
 }
 # On each kernel, before it is mapped.
 KERNEL_PASSES: dict[str, KernelPass] = {}

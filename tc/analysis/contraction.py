@@ -9,11 +9,12 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from tc.analysis import bounds, costs
 from tc.ir import build, walk
-from tc.ir.expr import Cast, Check, Const, Expr, Load, Op, Select, Var, extent
-from tc.ir.factors import Factor, accumulate, factors_of, multiply_add, product_of, scaled
+from tc.ir.expr import Cast, Check, Const, Expr, Load, Op, Select, Var, extent, extents
+from tc.ir.factors import Factor, accumulate, factors_of, is_positive, multiply_add, product_of, scaled
 from tc.ir.kernel import Kernel
-from tc.ir.program import Reduce, Statement
+from tc.ir.program import Reduce, Statement, bounds_of, identity
 
 _MOST_OPERANDS = 12
 _MOST_NODES = 600  # also bounds the recursion over a value
@@ -38,12 +39,20 @@ class Accumulation:
 
     def finish(self, total: Expr) -> Expr:
         """The statement's value, over the axes of the result."""
-        return scaled(total, self.factors)
+        return (
+            build.select(bounds.has_terms(self.statement.ranges), scaled(total, self.factors), 0)
+            if self.factors
+            else total
+        )
 
 
 @dataclass(frozen=True)
 class Contraction:
-    """Operands have the accumulator's type if they are multiplied, and may be evaluated at any point of their axes."""
+    """Operands have the accumulator's type if they are multiplied.
+
+    The depth is a box. A mapping leaves out of each tile the terms beyond the `bounds.hull` of `live`, and may
+    evaluate the operands anywhere else. Their own guards do the rest.
+    """
 
     batch: tuple[Var, ...]
     rows: tuple[Var, ...]
@@ -52,21 +61,28 @@ class Contraction:
     left: tuple[Expr, ...]  # operands that mention no column
     right: tuple[Expr, ...]  # operands that mention no row
     accumulations: tuple[Accumulation, ...]
+    live: tuple[Expr, ...] = ()  # conditions for a term to be in the statements' ranges
+    needed: tuple[Expr, ...] = ()  # conditions for a point of the result to be read
+    # Otherwise a guard zeroes just one operand, and lets the other's NaN through. A mapping must then evaluate again,
+    # term by term, each total that is not finite.
+    is_exact: bool = True
+
+    @property
+    def length(self) -> int:
+        """How many terms a point is likely to have."""
+        return max(1, costs.likely_volume(self.accumulations[0].statement.ranges))
 
     def transposed(self) -> Contraction:
         swapped = tuple(replace(a, products=tuple((r, l) for l, r in a.products)) for a in self.accumulations)
-        return Contraction(self.batch, self.columns, self.rows, self.depth, self.right, self.left, swapped)
+        sides = {"rows": self.columns, "columns": self.rows, "left": self.right, "right": self.left}
+        return replace(self, accumulations=swapped, **sides)  # type: ignore[arg-type]
 
 
 def is_contraction(statement: Statement) -> bool:
     """Whether two operands are each used again along an axis of the result that the other varies with."""
     if not isinstance(statement, Reduce):
         return False
-    operands = [
-        load for load in walk.loads(statement.value) if walk.mentions(load, [r.index for r in statement.ranges])
-    ]
-    axes = {frozenset(walk.variables(load)).intersection(statement.axes) for load in operands}
-    return any(a - b and b - a for a in axes for b in axes) and frozenset().union(*axes) not in axes
+    return _roles(statement.axes, _accesses([statement.value], [r.index for r in statement.ranges])) is not None
 
 
 def recognise(kernel: Kernel) -> Contraction | None:
@@ -83,16 +99,18 @@ def contraction_of(
     unified = _over_one_depth(reductions)
     if unified is None:
         return None
-    depth, values = unified
+    depth, live, values = unified
     if walk.count(*values) > _MOST_NODES:
         return None
-    if not {r.target for r in reductions}.isdisjoint(walk.tensors(*values)):
+    if not {r.target for r in reductions}.isdisjoint(walk.tensors(*values, *live)):
         return None
-    accesses = [set(walk.variables(load)) for load in walk.loads(*values) if walk.mentions(load, depth)]
-    roles = _roles(axes, accesses) if columns is None else (_apart(axes, columns, accesses), tuple(columns))
+    accesses = _accesses(values, depth)
+    # An axis that only chooses the range, as a segment or a part of a split does, shares no operand along it.
+    sided = [a for a in axes if a not in walk.variables(*live) or any(a in access for access in accesses)]
+    roles = _roles(sided, accesses) if columns is None else (_apart(sided, columns, accesses), tuple(columns))
     if roles is None or not roles[0]:
         return None
-    sides = _Sides(*roles, depth)
+    sides = _Sides(*roles, depth, live)
     accumulations = [sides.accumulation(statement, value) for statement, value in zip(reductions, values)]
     found = tuple(a for a in accumulations if a is not None)
     if len(found) < len(reductions) or not sides.left or not sides.right:
@@ -100,18 +118,32 @@ def contraction_of(
     if len(sides.left) + len(sides.right) > _MOST_OPERANDS:
         return None
     batch = tuple(axis for axis in axes if axis not in (*sides.rows, *sides.columns))
-    return Contraction(batch, sides.rows, sides.columns, depth, tuple(sides.left), tuple(sides.right), found)
+    wanted = [build.conjuncts(r.needed) for r in reductions]
+    needed = tuple(c for c in wanted[0] if all(c in own for own in wanted))
+    operands = tuple(sides.left), tuple(sides.right)
+    return Contraction(batch, sides.rows, sides.columns, depth, *operands, found, live, needed, sides.is_exact)
 
 
-def _over_one_depth(reductions: Sequence[Reduce]) -> tuple[tuple[Var, ...], list[Expr]] | None:
-    """The first statement's reduction indices, and every statement's value over them."""
-    if any(r.gives_position or not all(k.constant for k in r.ranges) for r in reductions):
-        return None
-    indices = [[k.index for k in r.ranges if k.index.extent != 1] for r in reductions]
-    depth = indices[0]
-    if not depth or extent(depth) == 0 or any([k.extent for k in own] != [k.extent for k in depth] for own in indices):
-        return None
-    return tuple(depth), [walk.substitute(r.value, dict(zip(own, depth))) for r, own in zip(reductions, indices)]
+def _accesses(values: Sequence[Expr], depth: Sequence[Var]) -> list[set[Var]]:
+    return [set(walk.variables(load)) for load in walk.loads(*values) if walk.mentions(load, depth)]
+
+
+def _over_one_depth(reductions: Sequence[Reduce]) -> tuple[tuple[Var, ...], tuple[Expr, ...], list[Expr]] | None:
+    """The box of the first statement's ranges, the conditions for its points, and every statement's value over it."""
+    for r in reductions:
+        if r.gives_position or not walk.is_harmless(*bounds_of(r.ranges)) or not bounds.are_independent(r.ranges):
+            return None
+    boxes = [bounds.box_of(r.ranges) for r in reductions]
+    depth, _, live = boxes[0]
+    values = []
+    for r, (own, given, conditions) in zip(reductions, boxes):
+        value, *conditions = walk.rewrite_all(
+            [walk.substitute(r.value, given), *conditions], given=dict(zip(own, depth))
+        )
+        if extents(own) != extents(depth) or conditions != live:
+            return None
+        values.append(value)
+    return (depth, tuple(live), values) if depth and extent(depth) else None
 
 
 def _apart(axes: Sequence[Var], others: Sequence[Var], accesses: Sequence[set[Var]]) -> tuple[Var, ...]:
@@ -135,16 +167,15 @@ def _roles(axes: Sequence[Var], accesses: Sequence[set[Var]]) -> tuple[tuple[Var
     return rows, columns
 
 
-def _unguarded(operand: Expr) -> Expr | None:
-    """`operand`, safe to evaluate where a guard above it is false; `None` if that could report a false error."""
+def _without_nan_tests(value: Expr) -> Expr:
+    """A gradient's terms are 0 where they would be a false NaN. Without that test, only a total that is NaN differs."""
 
-    def guard(node: Expr) -> Expr | None:
-        if not isinstance(node, Load):
-            return None
-        ends = [build.within(s, 0, n) for s, n in zip(node.subscripts, node.tensor.shape)]
-        return build.select(build.both(*(end for pair in ends for end in pair)), node, 0)
+    def rule(node: Expr) -> Expr | None:
+        is_test = isinstance(node, Select) and _is_zero(node.then)
+        nan = build.op("isnan", node.children[2]) if is_test else None
+        return node.children[2] if is_test and nan in build.conjuncts(node.children[0]) else None
 
-    return None if walk.has_checks(operand) else walk.rewrite(operand, guard)
+    return walk.rewrite(value, rule) if value.dtype.is_float else value
 
 
 def _is_zero(e: Expr) -> bool:
@@ -154,20 +185,32 @@ def _is_zero(e: Expr) -> bool:
 class _Sides:
     """Cuts values into operands, and collects those."""
 
-    def __init__(self, rows: tuple[Var, ...], columns: tuple[Var, ...], depth: tuple[Var, ...]) -> None:
-        self.rows, self.columns, self.depth = rows, columns, depth
+    def __init__(
+        self, rows: tuple[Var, ...], columns: tuple[Var, ...], depth: tuple[Var, ...], live: tuple[Expr, ...]
+    ) -> None:
+        self.rows, self.columns, self.depth, self.live = rows, columns, depth, live
         self.left: dict[Expr, None] = {}
         self.right: dict[Expr, None] = {}
+        self.is_exact = True
 
     def accumulation(self, statement: Reduce, value: Expr) -> Accumulation | None:
         if statement.op == "add":
-            outside = [f for f in factors_of(value) if not walk.mentions(f[1], self.depth)]
-            inside = [f for f in factors_of(value) if f not in outside]
-            if products := self._products(product_of(inside, value), (), ()):
+            plain = _without_nan_tests(value)
+            guards, term = bounds.guarded(plain, build.const(0, value.dtype))
+            # A factor that leaves the sum is applied even where there is no term, and so might turn 0 into NaN.
+            is_plain = plain is value and not guards
+            fixed = [f for f in factors_of(term) if not walk.mentions(f[1], self.depth)]
+            outside = [
+                f for f in fixed if is_positive(f[1]) or (is_plain and (not self.live or walk.is_harmless(f[1])))
+            ]
+            inside = [f for f in factors_of(term) if f not in outside]
+            ragged = tuple(c for c in self.live if walk.mentions(c, (*self.rows, *self.columns)))
+            if products := self._products(product_of(inside, value), (*ragged, *guards), ()):
                 self.left.update(dict.fromkeys(left for left, _ in products))
                 self.right.update(dict.fromkeys(right for _, right in products))
+                self.is_exact &= plain is value and not (ragged and value.dtype.is_float)
                 return Accumulation(statement, tuple(products), None, tuple(outside))
-        general = self._general(value)
+        general = self._general(build.select(build.both(*self.live), value, identity(statement.op, value.dtype)))
         return None if general is None else Accumulation(statement, (), general)
 
     def _mixed(self, e: Expr) -> bool:
@@ -180,9 +223,9 @@ class _Sides:
         if self._mixed(value):
             match value:
                 case Select(condition, then, otherwise) if _is_zero(otherwise):
-                    return self._products(then, (*guards, *build.conjuncts(condition)), factors)
+                    return self._products(then, (*guards, *bounds.conjuncts(condition)), factors)
                 case Select(condition, then, otherwise) if _is_zero(then):
-                    return self._products(otherwise, (*guards, build.op("not", condition)), factors)
+                    return self._products(otherwise, (*guards, *bounds.conjuncts(bounds.negation(condition))), factors)
                 case Op("add" | "sub" as name, (a, b)) if self._mixed(a) and self._mixed(b):
                     sign = (("mul", build.const(-1, value.dtype)),) * (name == "sub")
                     first, second = self._products(a, guards, factors), self._products(b, guards, factors + sign)
@@ -198,12 +241,21 @@ class _Sides:
         on_right = [part for part in parts if walk.mentions(part[1], self.columns)]
         left = self._guarded(product_of([p for p in parts if p not in on_right], value), guards, self.columns)
         right = self._guarded(product_of(on_right, value), guards, self.rows)
-        return None if left is None or right is None else [(left, right)]
+        if left is None or right is None:
+            return None
+        # Padding, a guard that only keeps a subscript in bounds, may count as 0.
+        padding = tuple(limit for load in walk.loads(*(e for _, e in parts)) for limit in bounds.load_limits(load))
+        one_sided = (guard for guard in guards if walk.mentions(guard, (*self.rows, *self.columns)))
+        self.is_exact &= not value.dtype.is_float or all(bounds.implies(padding, guard) for guard in one_sided)
+        return [(left, right)]
 
     def _guarded(self, operand: Expr, guards: Sequence[Expr], foreign: Sequence[Var]) -> Expr | None:
         own = [guard for guard in guards if not walk.mentions(guard, foreign)]
         guarded = build.select(build.both(*own), operand, 0)
-        return guarded if len(own) == len(guards) else _unguarded(guarded)
+        return guarded if len(own) == len(guards) else bounds.in_bounds_only(guarded)
+
+    def _foreign(self, operand: Expr) -> tuple[Var, ...]:
+        return self.rows if walk.mentions(operand, self.columns) else self.columns
 
     def _general(self, value: Expr) -> Expr | None:
         """Takes as operands the largest parts of `value` that keep to one side."""
@@ -221,7 +273,10 @@ class _Sides:
                 if isinstance(node, Load | Check):
                     return None
             elif walk.mentions(node, (*self.rows, *self.columns, *self.depth)) or walk.reads_or_checks(node):
-                operand = node if node in certain else _unguarded(node)
+                # What lies outside a range may never have been written.
+                own = [c for c in self.live if set(walk.variables(c)).isdisjoint(self._foreign(node))]
+                guarded = build.select(build.both(*own), node, 0) if walk.loads(node) else node
+                operand = node if node in certain else bounds.in_bounds_only(guarded)
                 if operand is None:
                     return None
                 operands[node] = operand

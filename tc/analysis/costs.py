@@ -37,7 +37,9 @@ def _costs(*roots: Expr) -> Iterator[tuple[int, bool]]:
     """For each node, its cost and whether it is arithmetic on data, rather than part of any access."""
     data: set[Expr] = set()
     for node in data_nodes(*roots):
-        if isinstance(node, Load) or node.dtype.is_float or not data.isdisjoint(node.children):
+        # A scale such as `rsqrt(N)` is computed once, for all the elements.
+        varies = node.dtype.is_float and any(v.within for v in walk.variables(node))
+        if isinstance(node, Load) or varies or not data.isdisjoint(node.children):
             data.add(node)
         computes = isinstance(node, Op | Select) or (isinstance(node, Cast) and node.dtype.bits < node.value.dtype.bits)
         on_data = computes and not data.isdisjoint(walk.always_evaluated(node))

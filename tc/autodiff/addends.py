@@ -11,6 +11,7 @@ import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from tc.analysis import coverage
 from tc.ir import build, walk
 from tc.ir.dtypes import I64
 from tc.ir.expr import Expr, Op, Select, Var, axis
@@ -51,12 +52,7 @@ class AdjointTerm:
 
     def covers(self, shape: Sequence[int]) -> bool:
         """Whether the subscripts are distinct axes that run over the whole of a tensor, and no range can be empty."""
-        if any(build.sub(r.hi, r.lo).bounds[0] < 1 for r in self.ranges):
-            return False
-        axes = {r.index for r in self.ranges if r.constant}
-        long = [(s, n) for s, n in zip(self.subscripts, shape) if n != 1 or s.children]
-        whole = all(isinstance(s, Var) and s in axes and s.extent == n for s, n in long)
-        return whole and len(dict(long)) == len(long)
+        return coverage.reaches_all(self.ranges, self.subscripts, shape)
 
     def changed(self, given: Mapping[Expr, Expr], axes: Iterable[Var] = (), guards: Iterable[Expr] = ()) -> AdjointTerm:
         """The term with the indices in `given` written over new `axes`, at the points where `guards` hold too."""

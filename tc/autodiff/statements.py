@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
 
-from tc.analysis import contraction
 from tc.autodiff import reducers
 from tc.autodiff.addends import AdjointTerm
 from tc.autodiff.adjoint import Adjoint, Writer
@@ -94,7 +93,7 @@ class _Step:
     def _give(self, tensor: Tensor, addend: AdjointTerm) -> None:
         adjoint = self.region.adjoint(tensor)
         adjoint.dense |= self.dense and not addend.guards and addend.covers(tensor.shape)
-        if not self.dense and self._has_data(addend.value) and not self._is_contraction(addend):
+        if not self.dense and self._has_data(addend.value):
             addend = replace(addend, value=_without_false_nan(self.incoming, addend.value))
         adjoint.add(addend)
 
@@ -103,13 +102,6 @@ class _Step:
         parts = walk.nodes(value, stop={self.incoming}, children=smooth_operands)
         leaves = (node for node in parts if not smooth_operands(node) and not isinstance(node, Const))
         return any(not (isinstance(leaf, Load) and leaf.tensor in self.kept) for leaf in leaves)
-
-    def _is_contraction(self, addend: AdjointTerm) -> bool:
-        """Whether the term sums products, where a guarded one may be computed as 0 times its other factors."""
-        axes = tuple(r.index for r in addend.kept if r.constant)
-        total = Reduce(replace(self.gradient), axes, "add", addend.summed, addend.value, self.statement.origin)
-        found = contraction.contraction_of([total], axes)
-        return found is not None and bool(found.accumulations[0].products)
 
     def _keep(self, gradient: Guarded) -> Guarded:
         if not self._has_data(gradient.value):

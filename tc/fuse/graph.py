@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
+from tc.analysis import coverage
 from tc.diagnostics import Origin
 from tc.ir import build, walk
-from tc.ir.expr import Load, Tensor, Var, numbered_axes
+from tc.ir.expr import Load, Tensor, numbered_axes
 from tc.ir.program import (
     Carry,
     Loop,
@@ -43,9 +44,7 @@ def is_checked(step: Step) -> bool:
 
 def visits_once(statement: Statement, load: Load) -> bool:
     """Whether the subscripts are distinct indices of the statement that run over the whole tensor."""
-    indices = {r.index for r in domain(statement) if r.constant}
-    long = [(s, n) for s, n in zip(load.subscripts, load.tensor.shape) if n != 1]
-    return len(dict(long)) == len(long) and all(isinstance(s, Var) and s in indices and s.extent == n for s, n in long)
+    return coverage.is_permutation(domain(statement), load.subscripts, load.tensor.shape)
 
 
 def reads_all(statement: Statement, load: Load) -> bool:

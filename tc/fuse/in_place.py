@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
+from tc.analysis import coverage
 from tc.diagnostics import Origin
 from tc.fuse import graph
 from tc.ir import build, walk
 from tc.ir.expr import Tensor, extents
-from tc.ir.program import Loop, Map, Node, Program, Range, Step, Update, lineage, reads, steps, volume, writes
+from tc.ir.program import Loop, Map, Node, Program, Range, Step, Update, lineage, reads, steps, writes
 from tc.poly import dependences
 
 Pins = Sequence[tuple[Tensor, Tensor]]  # a value, and the later one that must end up in its memory
@@ -131,14 +132,14 @@ def storage(program: Program) -> dict[Tensor, Tensor]:
 def is_overwritten_unread(tensor: Tensor, step: Step, is_needed: Callable[[Tensor], bool]) -> bool:
     """Whether the step writes every element of a value that it starts from, and looks at none."""
     if isinstance(step, Update):
-        whole = all(r.constant for r in step.ranges) and volume(step.ranges) == tensor.size
-        return whole and not step.op and step.predicate is build.TRUE and tensor not in graph.loaded(step)
+        is_blind = not step.op and not step.predicate.checked and tensor not in graph.loaded(step)
+        return is_blind and coverage.write_all([((), step)])
     assert isinstance(step, Loop)
     if _is_spare(tensor, step, is_needed):
         return True
     updates = _blind_updates(tensor, step, ())
     moving = updates and all(step.range.index in walk.variables(*u.subscripts) for _, u in updates)
-    return bool(updates and moving and dependences.write_everything(updates))
+    return bool(updates and moving and coverage.write_all(updates))
 
 
 def _is_spare(tensor: Tensor, loop: Loop, is_needed: Callable[[Tensor], bool]) -> bool:

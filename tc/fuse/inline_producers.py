@@ -6,18 +6,14 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
+from tc.analysis import costs
 from tc.fuse import graph
 from tc.ir import walk
-from tc.ir.expr import Cast, Expr, Load, Op, Select, Tensor
+from tc.ir.expr import Load, Tensor
 from tc.ir.kernel import written_out
 from tc.ir.program import Loop, Map, Node, Program, Reduce, Statement, Step, domain, origins, steps, volume
-from tc.ir.words import MATH
 
 _LARGEST = 300  # nodes; a larger value is left a statement, which bounds this pass's work and the nesting of guards
-_CHEAP_MATH = frozenset({"fabs", "fmax", "fmin", "fma", "floor", "ceil", "trunc", "copysign"})
-_SLOW = 10  # what a division or a transcendental function costs, in additions
-_FREE = 2  # operations that are worth doing however often the value is read
-_HIDDEN = 48  # operations that the time to move one element to memory and back would hide
 
 
 @dataclass(frozen=True)
@@ -31,21 +27,6 @@ class _Use:
 def inline_producers(program: Program) -> Program:
     body = _Inlining(program).region(program.body)
     return replace(program, body=tuple(graph.without_dead(body, program.outputs)))
-
-
-def _cost(value: Expr) -> int:
-    """Operations on data. Those on subscripts, and the guards of a padded read, come with any access."""
-    data: set[Expr] = set()
-    cost = 0
-    for node in walk.nodes(value, children=walk.outside_subscripts):
-        operands = walk.always_evaluated(node)
-        if isinstance(node, Load) or node.dtype.is_float or not data.isdisjoint(node.children):
-            data.add(node)
-        if isinstance(node, Op | Select) and not data.isdisjoint(operands):
-            slow = isinstance(node, Op) and (node.name in ("div", "mod") or node.name in MATH.keys() - _CHEAP_MATH)
-            cost += _SLOW if slow else 1
-        cost += isinstance(node, Cast) and node.dtype.bits < node.value.dtype.bits and node.value in data
-    return cost
 
 
 class _Inlining:
@@ -104,9 +85,9 @@ class _Inlining:
             return False  # it would need a copy of what has been updated since
         if walk.has_checks(value) and not any(graph.reads_all(use.reader, use.load) for use in uses):
             return False  # an element that nothing reads must still fail its check
-        cost = _cost(value)
+        cost = costs.arithmetic(value)
         if target in self.stored:
-            return not loads and cost <= _FREE
+            return not loads and cost <= costs.FREE
         once = len(uses) == 1 and uses[0].evaluations <= target.size * trips
         if self._is_epilogue(statement) and cost:
             return once and not isinstance(uses[0].reader, Reduce) and graph.visits_once(uses[0].reader, uses[0].load)
@@ -121,8 +102,8 @@ def _recomputes_cheaply(target: Tensor, cost: int, loads: list[Load], uses: list
     if cost == 0 and len(loads) <= 4:
         return True  # a view, a padding or a concatenation
     if repeats >= 16 and not any(isinstance(use.reader, Reduce) for use in uses) and len(uses) <= 2:
-        return cost <= _HIDDEN and len(loads) <= 4  # it is small beside its readers, and stays in cache
+        return cost <= costs.HIDDEN and len(loads) <= 4  # it is small beside its readers, and stays in cache
     # Two large operands read again cost more traffic than one stored result, and so do a stencil's reads.
     if sum(load.tensor.size * 8 > target.size for load in loads) > 1:
         return False
-    return cost <= _FREE or (cost < _SLOW and cost * repeats <= _HIDDEN)
+    return cost <= costs.FREE or (cost < costs.SLOW and cost * repeats <= costs.HIDDEN)

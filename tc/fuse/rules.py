@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from tc.analysis import costs
 from tc.analysis.contraction import is_contraction
 from tc.fuse import graph
 from tc.ir import walk
@@ -14,9 +15,6 @@ from tc.ir.program import Map, Reduce, Statement, Update, bounds_of, domain, exp
 _MOST_STATEMENTS = 48
 _MOST_NODES = 2000
 _MOST_SIBLING_CONTRACTIONS = 4
-_ENOUGH_ROWS = 64  # to keep a device busy with each row done in one place
-_LONGEST_ROW = 1 << 17  # that is done in one place sooner than another launch would start
-_COLUMNS_TOGETHER = 32  # neighbouring columns are read as one, so they count as one row
 
 
 def _streamed(statement: Statement, over: Sequence[Var]) -> list[Load]:
@@ -99,8 +97,8 @@ def _row_refusal(kernel: Kernel, wide: Sequence[Statement]) -> str | None:
             directions.add(_runs_along(s.axes, along))
     if len(directions) > 1:
         return "it runs along the other axis of memory"
-    together = 1 if False not in directions else min(_COLUMNS_TOGETHER, kernel.points)
-    if kernel.points < _ENOUGH_ROWS * together and length * together > _LONGEST_ROW:
+    together = 1 if False not in directions else min(costs.COLUMNS_TOGETHER, kernel.points)
+    if kernel.points < costs.ENOUGH_ROWS * together and length * together > costs.LONGEST_ROW:
         return "there are too few rows to keep the device busy, so the reduction is split"
     return None
 

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Iterable, Sequence
 
 from tc.ir import build
-from tc.ir.expr import Expr, Op
+from tc.ir.expr import Cast, Const, Expr, Op, Select
 
 Factor = tuple[str, Expr]  # "mul" or "div", and by what
 
@@ -42,3 +42,32 @@ def product_of(factors: Sequence[Factor], like: Expr) -> Expr:
     if factors and factors[0][0] == "mul":
         return scaled(factors[0][1], factors[1:])
     return scaled(build.const(1, like.dtype), factors)
+
+
+def is_positive(e: Expr) -> bool:
+    """Whether it is a constant above 0, of a moderate size."""
+    match e:
+        case Const(value):
+            return 1e-9 < value < 1e9
+        case Op("sqrt" | "rsqrt" | "mul" | "div", args):
+            return all(map(is_positive, args))
+    return False
+
+
+def unrounded(e: Expr) -> Expr:
+    """What a value was before it was stored in 16 bits and read back; any other value as it is."""
+    match e:
+        case Cast(narrow, wide) if narrow.dtype.is_float and narrow.dtype.bits == 16 and wide.is_float:
+            match narrow:
+                case Cast(value) if value.dtype is wide:
+                    return value
+                case Select(condition, then, otherwise):
+                    return build.select(condition, *(unrounded(build.cast(side, wide)) for side in (then, otherwise)))
+    return e
+
+
+def poisoned(probe: Expr, values: Iterable[Expr]) -> Expr:
+    """`probe`, or NaN if any of the values is not finite."""
+    return functools.reduce(
+        lambda so_far, value: multiply_add(value, build.const(0, value.dtype), so_far), values, probe
+    )

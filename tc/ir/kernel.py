@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 
 from tc.diagnostics import Origin
 from tc.ir import build, walk
@@ -77,6 +78,22 @@ class Kernel:
         bound = {r.index for r in (*counted, *(r for s in self.statements for r in domain(s)))}
         return [v for v in walk.variables(*expressions(self.statements), *bounds_of(counted)) if v not in bound]
 
+    @property
+    def needed(self) -> list[Expr]:
+        """Conditions on the outer point. Where one is false, the kernel stores nothing and checks nothing."""
+        if self.has_loop:
+            return []
+        acting = (s for s in self.statements if s.target in self.stored or walk.has_checks(*s.expressions))
+        lists = [build.conjuncts(self.output(s).predicate) for s in acting]
+        inner = {r.index for s in self.statements for r in domain(s)}.difference(self.outer)
+        made = {s.target for s in self.statements}
+        return [
+            c
+            for c in (lists[0] if lists else ())
+            if all(c in takewhile(lambda other: not other.checked, own) for own in lists)
+            if walk.is_harmless(c) and not walk.mentions(c, inner) and made.isdisjoint(walk.tensors(c))
+        ]
+
     def inner(self, statement: Statement) -> tuple[Var, ...]:
         return tuple(a for a in statement.axes if a not in self.outer and a.extent != 1)
 
@@ -104,7 +121,7 @@ class Kernel:
             return Output(phase, ranges, phase.subscripts, phase.value, phase.predicate)
         subscripts = tuple(map(build.subscript, phase.axes))
         value = phase.value if isinstance(phase, Map) else build.load(phase.target, subscripts)
-        return Output(phase, ranges, subscripts, value)
+        return Output(phase, ranges, subscripts, value, phase.needed)
 
 
 @dataclass(frozen=True)
@@ -141,6 +158,16 @@ class Output:
     def with_expressions(self, expressions: Sequence[Expr]) -> Output:
         value, predicate, *subscripts = expressions
         return Output(self.statement, self.ranges, tuple(subscripts), value, predicate)
+
+
+@dataclass(frozen=True)
+class Split:
+    """How a device would like a kernel's reductions cut into parts, which a second kernel merges."""
+
+    parts: int
+    order: tuple[int, ...]  # the positions of the ranges, the slowest in memory first
+    unit: int = 1  # a part of the fastest range is a multiple of this
+    fewest: int | None = None  # parts that will do as well, if they come out equal
 
 
 def written_out(maps: Mapping[Tensor, Map]) -> walk.Rule:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from tc.diagnostics import CallSite, Origin
 from tc.ir import build, walk
@@ -90,17 +90,21 @@ def _with_ends(ranges: Iterable[Range], ends: Sequence[Expr]) -> tuple[Range, ..
 
 @dataclass(frozen=True, eq=False)
 class Map:
-    """`target(axes) = value`, for the whole of `target`. `value` has its type."""
+    """`target(axes) = value`, for the whole of `target`. `value` has its type.
+
+    Nothing reads the elements where `needed` is false, so they are not stored. It may be evaluated at any point.
+    """
 
     target: Tensor
     axes: tuple[Var, ...]
     value: Expr
     origin: Origin
     absorbed: tuple[Origin, ...] = ()  # the statements that fusion has written out inside this one
+    needed: Expr = build.TRUE
 
     @property
     def expressions(self) -> list[Expr]:
-        return [self.value]
+        return [self.value, self.needed]
 
     @property
     def element(self) -> Expr:
@@ -108,7 +112,32 @@ class Map:
         return build.load(self.target, self.axes)
 
     def rewritten(self, rule: walk.Rule | None = None, given: walk.Given | None = None) -> Self:
-        return replace(self, value=walk.rewrite_all(self.expressions, rule, given)[0])
+        value, needed = walk.rewrite_all(self.expressions, rule, given)
+        return replace(self, value=value, needed=needed)
+
+
+@dataclass(frozen=True)
+class Rescaled:
+    """A sum is `scale` times that of `guard ? exp((x - top) * rate) * factor : 0`, where `top` is the maximum of `x`.
+
+    So it can follow a running maximum: the online softmax. Only `scale` reads `top` or any later result.
+    """
+
+    top: Tensor
+    x: Expr
+    rate: Expr
+    guard: Expr
+    factor: Expr
+    scale: Expr
+
+
+@dataclass(frozen=True)
+class Centred:
+    """A sum is that of `scale * (x - centre)^2`, which Welford's method finds before `centre` is known."""
+
+    x: Expr
+    centre: Expr
+    scale: Expr
 
 
 @dataclass(frozen=True, eq=False)
@@ -117,7 +146,9 @@ class Reduce:
 
     `value` and `target` have the accumulator's type: 32 bits or more, or `bool` for `min` and `max`. Rounding the
     result, or continuing from earlier contents, is a later statement. `argmin` and `argmax` have one range, and an
-    `int64` target that gets its index, or -1.
+    `int64` target that gets its index, or -1. `needed` is as for a `Map`.
+
+    Rewrites add `online` and `block`, which change no meaning. `online` has each `Map` of its kernel written out.
     """
 
     target: Tensor
@@ -128,10 +159,13 @@ class Reduce:
     origin: Origin
     absorbed: tuple[Origin, ...] = ()
     operands: DType | None = None  # a narrower type that the operands of its products may be rounded to
+    needed: Expr = build.TRUE
+    online: Rescaled | Centred | None = None  # how to find it in the same pass as the reduction that it reads
+    block: int | None = None  # the most terms that one running total may take, if more would make it drift
 
     @property
     def expressions(self) -> list[Expr]:
-        return [self.value, *bounds_of(self.ranges)]
+        return [self.value, self.needed, *bounds_of(self.ranges)]
 
     @property
     def element(self) -> Expr:
@@ -143,8 +177,13 @@ class Reduce:
         return self.op in ("argmin", "argmax")
 
     def rewritten(self, rule: walk.Rule | None = None, given: walk.Given | None = None) -> Self:
-        value, *ends = walk.rewrite_all(self.expressions, rule, given)
-        return replace(self, value=value, ranges=_with_ends(self.ranges, ends))
+        value, needed, *ends = walk.rewrite_all(self.expressions, rule, given)
+        online = self.online
+        if online:
+            parts = {name: e for name, e in vars(online).items() if isinstance(e, Expr)}
+            changes: dict[str, Any] = dict(zip(parts, walk.rewrite_all(parts.values(), rule, given)))
+            online = replace(online, **changes)
+        return replace(self, value=value, needed=needed, ranges=_with_ends(self.ranges, ends), online=online)
 
 
 @dataclass(frozen=True, eq=False)
@@ -153,6 +192,7 @@ class Update:
 
     With no `op`, no two points write one element. With one it is a scatter that combines, in an accumulator's type
     other than `bool`. `predicate` is evaluated first, and holds the checks on `subscripts`.
+    Inside a kernel that a rewrite has made, `base` may be `target` itself: the update then writes part of a new tensor.
     """
 
     target: Tensor

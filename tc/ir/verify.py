@@ -148,7 +148,6 @@ class _Checker:
         self.require(all(s.dtype is I64 for s in subscripts), f"a subscript of {tensor.name} is not int64")
 
     def place(self, tensor: Tensor, subscripts: Sequence[Expr]) -> None:
-        self.use(tensor)
         self.access(tensor, subscripts)
         for subscript in subscripts:
             self.expression(subscript, I64, "a subscript")
@@ -170,6 +169,8 @@ class _Checker:
         ranges = node.ranges if isinstance(node, Reduce) else ()
         self.axes(node.axes)
         self.require(extents(node.axes) == target.shape, f"the axes do not cover {target.name}")
+        self.expression(node.needed, BOOL, "where it is needed")
+        self.require(walk.is_harmless(node.needed), "where it is needed cannot be evaluated everywhere")
         self.ranges(ranges)
         if isinstance(node, Reduce):
             if node.gives_position:
@@ -185,6 +186,7 @@ class _Checker:
         self.same(node.base, node.target)
         self.ranges(node.ranges)
         self.expression(node.predicate, BOOL, "the predicate")
+        self.use(*[node.base] * (node.base is not node.target))
         self.place(node.base, node.subscripts)
         self.expression(node.value, dtype, f"the value of {node.target.name}")
         self.require(not node.op or (dtype.wide is dtype and dtype is not BOOL), f"a scatter combines in {dtype}")
@@ -226,6 +228,7 @@ class _Checker:
             self.expression(argument, parameter.dtype, what)
             return
         self.axes(argument.axes)
+        self.use(argument.tensor)
         self.place(argument.tensor, argument.subscripts)
         given = (argument.tensor.dtype, extents(argument.axes))
         self.require(isinstance(parameter, Tensor) and _type(parameter) == given, f"{what} does not fit")

@@ -8,6 +8,7 @@ from tc import fuse
 from tc.codegen import Dialect, assemble, c, cuda
 from tc.codegen.expressions import ExpressionPrinter
 from tc.codegen.names import Names
+from tc.ir.kernel import Kernel
 from tc.ir.program import Layout, Program
 from tc.loops import HostLoop, Instance
 from tc.options import Cpu, Gpu, Options
@@ -21,13 +22,13 @@ from tc.schedule.outline import outline
 def _schedule(
     program: Program, layouts: Mapping[str, Layout], target: Gpu | Cpu, options: Options
 ) -> tuple[Program, list[Instance | HostLoop]]:
-    program = passes.rewrite_program(program, Device(target, options))
-    fused = fuse.group(
-        program,
-        lambda kernel: devices.accepts(kernel, target, options),
-        lambda loop: polyhedral.rule(loop, target),
-        options.fuse,
-    )
+    device = Device(target, options)
+
+    def accepts(kernel: Kernel) -> bool:
+        return all(devices.accepts(part, target, options) for part in passes.rewrite_kernel(kernel, device))
+
+    program = passes.rewrite_program(program, device)
+    fused = fuse.group(program, accepts, lambda loop: polyhedral.rule(loop, target), options.fuse)
     return program, lowering.schedule(fused, layouts, target, options)
 
 

@@ -73,9 +73,15 @@ def _launches(
 
 
 def _lowered(kernel: Kernel, target: Gpu | Cpu, options: Options, memory: Memory) -> list[Nest]:
-    device, nests = Device(target, options), []
-    for part in passes.rewrite_kernel(kernel, device):
+    device, nests = Device(target, options, lambda whole: devices.split(whole, target, options, memory)), []
+    kernels = passes.rewrite_kernel(kernel, device)
+    for part in kernels:
         nests += slow_paths.remarked(devices.choose(part, target, options, memory).lower(), part, kernel, device)
+    if len(kernels) > 1:
+        name = "split-K" if nests[0].name == "contraction" else "split"
+        nests[0] = replace(
+            nests[0], mapping=f"{nests[0].mapping}; {name} in {kernels[0].points // kernel.points} parts"
+        )
     return nests
 
 

@@ -8,16 +8,21 @@ from tc import fuse
 from tc.ir.kernel import Kernel
 from tc.ir.program import Program
 from tc.pipeline.guards import disabled, verify, verify_kernels
+from tc.rewrite.blocked_summation import blocked_summation
 from tc.rewrite.contraction_order import order_contractions
+from tc.rewrite.demand import demand
 from tc.rewrite.device import Device
 from tc.rewrite.fold_storage import fold_storage
 from tc.rewrite.hoist_invariants import hoist_invariants
 from tc.rewrite.lags import carry_lags
+from tc.rewrite.live_ranges import live_ranges
 from tc.rewrite.narrow_operands import narrow_operands
+from tc.rewrite.online_reductions import online_reductions
 from tc.rewrite.parallel_loops import parallel_loops
 from tc.rewrite.prefixes import scan_prefixes
 from tc.rewrite.recurrent_products import recurrent_products
 from tc.rewrite.row_totals import row_totals
+from tc.rewrite.split_reductions import split_reductions
 from tc.rewrite.time_tiles import tile_time
 
 ProgramPass = Callable[[Program, Device], Program]
@@ -42,13 +47,19 @@ PROGRAM_PASSES: dict[str, ProgramPass] = {
     "tile_time": tile_time,
     "recurrent_products": recurrent_products,
     "align_reshapes": _anywhere(fuse.align_reshapes),
+    "live_ranges": live_ranges,
+    "demand": demand,
     "make_in_place": _anywhere(fuse.make_in_place),
     "row_totals": row_totals,
     "parallel_loops": parallel_loops,
     "fold_storage": fold_storage,
 }
 # On each kernel, before it is mapped.
-KERNEL_PASSES: dict[str, KernelPass] = {}
+KERNEL_PASSES: dict[str, KernelPass] = {
+    "blocked_summation": blocked_summation,
+    "online_reductions": online_reductions,
+    "split_reductions": split_reductions,
+}
 
 _REQUIRED = ("simplify", "alias_outputs", "make_in_place")  # later stages rely on what these promise
 OPTIONAL = tuple(name for name in (*PROGRAM_PASSES, *KERNEL_PASSES) if name not in _REQUIRED)

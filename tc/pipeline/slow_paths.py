@@ -8,7 +8,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from tc.analysis import bounds
 from tc.analysis.contraction import is_contraction, recognise, unwidened
+from tc.analysis.costs import expression_work, point_work
 from tc.diagnostics import Origin
 from tc.ir import walk
 from tc.ir.dtypes import BF16, F16, F32
@@ -18,7 +20,6 @@ from tc.ir.program import Range, Reduce, Update, domain, loops
 from tc.loops import Invoke, Nest, Remark, instructions
 from tc.options import Cpu, Gpu
 from tc.rewrite.device import Device
-from tc.schedule.cpu.costs import expression_work, point_work
 from tc.schedule.matrix import sizes
 
 _UNTILED = ("general", "loop", "reduce", "rows", "columns")
@@ -119,8 +120,8 @@ def _why_untiled(kernel: Kernel, product: Reduce, device: Device) -> str:
         return "it lies in a loop that runs inside one kernel"
     if product.gives_position:
         return f"it is an {product.op}"
-    if varying := [r for r in product.ranges if not r.constant]:
-        return _varying(varying[0])
+    if not bounds.are_independent(product.ranges):
+        return "the range of one of its reduction indices depends on another"
     contraction = recognise(kernel)
     if contraction is None:
         if any(map(kernel.inner, kernel.statements)):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
+from itertools import takewhile
 
 import islpy as isl
 
@@ -23,7 +24,9 @@ def reads_what_another_writes(update: Update, load: Load) -> bool:
     written = walk.rewrite_all(update.subscripts, given=other)
     distinct = build.either(*(build.op("ne", index, copy) for index, copy in other.items()))
     meeting = map(build.eq, load.subscripts, written)
-    return not Model().where((), [*inside, *writing, *meeting, distinct]).is_empty()
+    # The load may be part of the predicate, and is then made wherever the conditions before it hold.
+    reading = takewhile(lambda c: load not in walk.loads(c), build.conjuncts(update.predicate))
+    return not Model().where((), [*inside, *reading, *writing, *meeting, distinct]).is_empty()
 
 
 def write_everything(updates: Sequence[tuple[Sequence[Range], Update]]) -> bool:

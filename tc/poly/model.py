@@ -57,7 +57,9 @@ class Model:
     A `Check` is the condition that it tests.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, opaque: Iterable[Expr] = ()) -> None:
+        """The nodes in `opaque` are parameters too, though isl could follow them."""
+        self._whole = set(opaque)
         self.symbols: dict[Expr, str] = {}
         self.context: isl.Set = isl.Set("{ : }")  # the bounds of every symbol met so far
         self._values: dict[Expr, isl.PwAff] = {}
@@ -118,14 +120,17 @@ class Model:
         if root in self._values or root in self._conditions:
             return
         known = self._values.keys() | self._conditions.keys()
-        for node in walk.nodes(root, stop=known, children=_followed):
-            result = self._apply(node) if _is_affine(node) else None
+        for node in walk.nodes(root, stop=known, children=lambda n: () if n in self._whole else _followed(n)):
+            result = self._apply(node) if self._sees_into(node) else None
             if isinstance(result, isl.Set) and result.n_basic_set() <= _MOST_PIECES:
                 self._conditions[node] = result
             elif isinstance(result, isl.PwAff) and result.n_piece() <= _MOST_PIECES:
                 self._values[node] = result
             else:
                 self._values[node] = self._symbol(node)
+
+    def _sees_into(self, node: Expr) -> bool:
+        return _is_affine(node) and node not in self._whole
 
     def _symbol(self, node: Expr) -> isl.PwAff:
         name = self.symbols[node] = f"p{len(self.symbols)}"

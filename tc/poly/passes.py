@@ -40,11 +40,11 @@ def passes(nested: Sequence[Nested]) -> list[list[Statement]]:
 
 
 def _renamed(member: Nested, first: Nested) -> Statement:
-    names: dict[Expr, Expr] = dict(zip(member.indices, first.indices))
+    names = dict(zip(member.indices, first.indices))
     ranges = dict(zip(member.ranges, first.ranges))
     statement = member.statement
     if isinstance(statement, Map):
-        statement = replace(statement, axes=tuple(ranges.get(Range.of(a), Range.of(a)).index for a in statement.axes))
+        statement = replace(statement, axes=tuple(names.get(a, a) for a in statement.axes))
     else:
         statement = replace(statement, ranges=tuple(ranges.get(r, r) for r in statement.ranges))
     return statement.rewritten(given=names)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
+from tc.ir.kernel import Kernel, Split
 from tc.options import Cpu, Gpu, Options
 
 
@@ -11,3 +13,4 @@ from tc.options import Cpu, Gpu, Options
 class Device:
     target: Gpu | Cpu
     options: Options
+    split: Callable[[Kernel], Split | None] = lambda kernel: None  # known once the layouts are

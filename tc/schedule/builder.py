@@ -106,7 +106,8 @@ class Builder:
     def may_speculate(self, load: Load) -> bool:
         """Whether the load is harmless even where its guard is false."""
         inside = build.in_bounds(load.subscripts, load.tensor.shape)
-        return inside and load.tensor not in self.local and not self.memory.is_updated(load.tensor)
+        settled = not self.memory.is_updated(load.tensor) and not self.memory.is_partial(load.tensor)
+        return inside and settled and load.tensor not in self.local
 
     def runs(self, array: Array, offsets: Sequence[Linear]) -> Iterator[list[int]]:
         """Partitions the positions of `offsets` into those that one access can serve, in order of address."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from tc.analysis import scans
-from tc.ir.kernel import Kernel
+from tc.ir.kernel import Kernel, Split
 from tc.options import Cpu, Gpu, Options
 from tc.schedule import cpu, matrix, polyhedral, stencils
 from tc.schedule.context import Context, InTurn, Mapping
@@ -47,3 +47,12 @@ def _tuned(kernel: Kernel, target: Gpu | Cpu, options: Options, memory: Memory) 
     context = Context(target, options, memory)
     special = None if kernel.has_loop else matrix.choose(kernel, context)
     return special or basic.choose(kernel, context)
+
+
+def split(kernel: Kernel, target: Gpu | Cpu, options: Options, memory: Memory) -> Split | None:
+    """How the kernel's mapping would like its reductions cut, if they have too few results to fill the device."""
+    if isinstance(target, Cpu):
+        return cpu.split(kernel, Context(target, options, memory))
+    context = Context(target, options, memory)
+    tiled = matrix.tiled(kernel, context, may_split=True)
+    return tiled.split if tiled else basic.split(kernel, context)

@@ -8,9 +8,10 @@ aligned neighbours into vector accesses.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
+from tc.analysis import bounds
 from tc.ir import build
 from tc.ir.build import Operand
 from tc.ir.dtypes import I64
@@ -72,6 +73,20 @@ class Emitter(Builder):
         for output in outputs:
             guarded[output.predicate].append(output)
         known = dict(known or {})
+        plain = not any(isinstance(o.statement, Update) and o.statement.op for o in outputs)
+        if len(guarded) < 2 or self._vector == 1 or not plain or not all(map(bounds.is_positional, guarded)):
+            self._store_each(guarded, known)
+            return
+        # Only at the edge of a range do the lanes of a vector differ.
+        every = self.value(build.both(*guarded), known)
+        with self.block() as together:
+            self._store(outputs, known)
+        with self.block() as apart:
+            self._store_each(guarded, known)
+        self.emit(If(every, tuple(together), tuple(apart)))
+
+    def _store_each(self, guarded: Mapping[Expr, list[Output]], known: Known) -> None:
+        outputs = [output for group in guarded.values() for output in group]
         if len(guarded) > 1 and any(isinstance(output.statement, Update) for output in outputs):
             # One group's store could change what another has yet to load.
             early = [build.select(o.predicate, e, 0) for o in outputs for e in (o.value, *o.subscripts)]

@@ -10,7 +10,7 @@ from tc.ir import build, walk
 from tc.ir.build import Linear
 from tc.ir.expr import Const, Expr, Load, Op, Tensor, Var
 from tc.ir.kernel import Fused
-from tc.ir.program import Layout, dense_strides
+from tc.ir.program import Layout, Update, dense_strides, statements
 from tc.loops import Array
 
 
@@ -61,6 +61,9 @@ class Memory:
         program = fused.program
         self._storage = fused.storage
         self._shared = set(fused.storage.values())
+        self._partial = {
+            s.target for s in statements(program.body) if not isinstance(s, Update) and s.needed is not build.TRUE
+        }
         self._placements: dict[Tensor, Placement] = {}
         for parameter in program.parameters:
             if isinstance(parameter, Tensor):
@@ -96,6 +99,10 @@ class Memory:
     def is_updated(self, tensor: Tensor) -> bool:
         """Whether its memory holds other values at other times."""
         return self.root(tensor) in self._shared
+
+    def is_partial(self, tensor: Tensor) -> bool:
+        """Whether only the elements that are needed have been written."""
+        return tensor in self._partial
 
     def stride(self, access: Load, index: Var) -> int | None:
         """Elements that the access moves when `index` grows by 1; `None` if that is not constant."""

@@ -9,14 +9,15 @@ import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from tc.analysis import bounds
 from tc.diagnostics import Origin
 from tc.ir import build, walk
 from tc.ir.dtypes import I64
-from tc.ir.expr import Cast, Expr, Load, Op, Tensor
-from tc.ir.factors import accumulate
-from tc.ir.program import Range, Reduce, identity, origins
+from tc.ir.expr import Expr, Tensor
+from tc.ir.factors import accumulate, is_positive
+from tc.ir.program import Centred, Range, Reduce, Rescaled, bounds_of, identity, origins
 
 State = tuple[Expr, ...]
 
@@ -39,9 +40,9 @@ class Monoid(ABC):
         return origins(self.reductions)
 
     @property
-    def drifts(self) -> bool:
-        """Whether one long run of `absorb` would lose accuracy, so that it must be done in blocks."""
-        return any(r.op == "add" and r.target.dtype.is_float for r in self.reductions)
+    def block(self) -> int | None:
+        """The most terms for one run of `absorb`, if more would lose accuracy."""
+        return min((r.block for r in self.reductions if r.block), default=None)
 
     @property
     @abstractmethod
@@ -60,7 +61,7 @@ class Monoid(ABC):
     def merge(self, a: State, b: State) -> State: ...
 
     def finish(self, state: State) -> Sequence[Expr]:
-        """The value of each target. It may read the targets of earlier monoids."""
+        """The value of each target. It may read the targets before it, of this monoid and earlier ones."""
         return state
 
 
@@ -125,34 +126,47 @@ class Position(Monoid):
 
 @dataclass(frozen=True)
 class OnlineSoftmax(Monoid):
-    """The maximum of `x`, and the sum of `exp(x - maximum)`, rescaled whenever the maximum grows."""
+    """A maximum, and sums of weights that are rescaled whenever it grows. All have the maximum's indices."""
 
-    reductions: tuple[Reduce, Reduce]
+    reductions: tuple[Reduce, ...]
+
+    @property
+    def sums(self) -> list[Rescaled]:
+        return [r.online for r in self.reductions if isinstance(r.online, Rescaled)]
 
     @property
     def terms(self) -> tuple[Expr, ...]:
-        return (self.reductions[0].value,)
+        return self.reductions[0].value, *(s.factor for s in self.sums)
 
     @property
     def identity(self) -> State:
         return tuple(identity(r.op, r.target.dtype) for r in self.reductions)
 
     @staticmethod
-    def _weight(x: Expr, top: Expr) -> Expr:
+    def _weight(x: Expr, top: Expr, rate: Expr) -> Expr:
         """While every term so far is -inf they weigh nothing, where `-inf - -inf` would be NaN."""
-        return build.op("exp", build.sub(x, build.select(build.eq(top, -math.inf), 0, top)))
+        if is_positive(rate):
+            return build.op("exp", build.mul(build.sub(x, build.select(build.eq(top, -math.inf), 0, top)), rate))
+        return build.select(build.eq(x, -math.inf), 0, build.op("exp", build.mul(build.sub(x, top), rate)))
 
     def absorb(self, state: State, batch: Sequence[tuple[Expr, ...]]) -> State:
-        top = _tree(functools.partial(build.op, "max"), [state[0], *(x for (x,) in batch)])
-        added = _tree(build.add, [self._weight(x, top) for (x,) in batch])
-        return top, build.op("fma", state[1], self._weight(state[0], top), added)
+        top = _tree(functools.partial(build.op, "max"), [state[0], *(terms[0] for terms in batch)])
+        totals = []
+        for n, s in enumerate(self.sums, 1):
+            added = _tree(build.add, [build.mul(self._weight(terms[0], top, s.rate), terms[n]) for terms in batch])
+            totals.append(build.op("fma", state[n], self._weight(state[0], top, s.rate), added))
+        return top, *totals
 
     def merge(self, a: State, b: State) -> State:
         top = build.op("max", a[0], b[0])
-        return top, build.add(*(build.mul(total, self._weight(old, top)) for old, total in (a, b)))
+        rescaled = (
+            [build.mul(p[n], self._weight(p[0], top, s.rate)) for p in (a, b)] for n, s in enumerate(self.sums, 1)
+        )
+        return top, *(build.add(*pair) for pair in rescaled)
 
     def finish(self, state: State) -> Sequence[Expr]:
-        return state[0], build.select(build.eq(state[0], -math.inf), math.nan, state[1])
+        is_nan = build.both(bounds.has_terms(self.ranges), build.eq(state[0], -math.inf))
+        return state[0], *(build.mul(build.select(is_nan, math.nan, t), s.scale) for t, s in zip(state[1:], self.sums))
 
 
 @dataclass(frozen=True)
@@ -160,17 +174,15 @@ class Welford(Monoid):
     """The sum of `scale * (x - centre)^2` before `centre` is known, from a count, a mean and squared deviations."""
 
     reductions: tuple[Reduce]
-    x: Expr
-    centre: Expr
-    scale: Expr
+    centred: Centred
 
     @property
     def terms(self) -> tuple[Expr, ...]:
-        return (self.x,)
+        return (self.centred.x,)
 
     @property
     def identity(self) -> State:
-        return (build.const(0, self.x.dtype),) * 3
+        return (build.const(0, self.centred.x.dtype),) * 3
 
     def absorb(self, state: State, batch: Sequence[tuple[Expr, ...]]) -> State:
         share = 1 / len(batch)
@@ -194,96 +206,38 @@ class Welford(Monoid):
 
     def finish(self, state: State) -> Sequence[Expr]:
         count, mean, squares = state
-        gap = build.sub(mean, self.centre)
-        return (build.mul(build.op("fma", build.mul(gap, count), gap, squares), self.scale),)
-
-
-@dataclass(frozen=True)
-class Merging(Monoid):
-    """The second stage of a split reduction, whose terms are the first stage's states."""
-
-    reductions: tuple[Reduce, ...]
-    first: Monoid
-    parts: Range
-    partials: tuple[Expr, ...]
-
-    @property
-    def ranges(self) -> tuple[Range, ...]:
-        return (self.parts,)
-
-    @property
-    def terms(self) -> tuple[Expr, ...]:
-        return self.partials
-
-    @property
-    def identity(self) -> State:
-        return self.first.identity
-
-    def absorb(self, state: State, batch: Sequence[tuple[Expr, ...]]) -> State:
-        return functools.reduce(self.merge, batch, state)
-
-    def merge(self, a: State, b: State) -> State:
-        return self.first.merge(a, b)
-
-    def finish(self, state: State) -> Sequence[Expr]:
-        return self.first.finish(state)
+        gap = build.sub(mean, self.centred.centre)
+        total = build.mul(build.op("fma", build.mul(gap, count), gap, squares), self.centred.scale)
+        return (build.select(bounds.has_terms(self.ranges), total, 0),)
 
 
 def monoid_of(reduction: Reduce) -> Monoid:
     return Position((reduction,)) if reduction.gives_position else Plain((reduction,))
 
 
-def running(reductions: Sequence[Reduce]) -> list[Monoid]:
-    """Monoids for substituted reductions, in which a softmax's sum or a variance waits for no earlier pass."""
+def online(reductions: Sequence[Reduce]) -> list[Monoid]:
+    """Monoids for substituted reductions, in which those that are marked `online` wait for no earlier pass."""
     monoids: list[Monoid] = []
     for reduction in reductions:
-        for position, earlier in enumerate(monoids):
-            if isinstance(earlier, Plain) and (joint := _running(earlier.reductions[0], reduction)):
-                if isinstance(joint, OnlineSoftmax):
-                    monoids[position] = joint
-                else:
-                    monoids.append(joint)
-                break
+        if isinstance(reduction.online, Centred):
+            monoids.append(Welford((reduction,), reduction.online))
+        elif monoids and (follower := _following(monoids[-1], reduction)):
+            monoids[-1] = OnlineSoftmax((*monoids[-1].reductions, follower))
         else:
             monoids.append(monoid_of(reduction))
     return monoids
 
 
-def _unrounded(e: Expr) -> Expr:
-    """What a value was before it was stored in 16 bits and read back."""
-    match e:
-        case Cast(Cast(value, narrow)) if narrow.is_float and narrow.bits == 16 and value.dtype is e.dtype:
-            return value
-    return e
-
-
-def _running(first: Reduce, second: Reduce) -> Monoid | None:
-    shapes = [[r.index.within if r.constant else None for r in reduction.ranges] for reduction in (first, second)]
-    if shapes[0] != shapes[1] or None in shapes[0] or second.op != "add" or not second.target.dtype.is_float:
+def _following(leader: Monoid, total: Reduce) -> Reduce | None:
+    """The sum over the indices of the maximum that it is rescaled by, if that leads the monoid and has its terms."""
+    top, found = leader.reductions[0], total.online
+    if not isinstance(found, Rescaled) or found.top is not top.target or found.guard is not build.TRUE:
         return None
-    indices = {r.index for r in second.ranges}
-    x = walk.substitute(first.value, {a.index: b.index for a, b in zip(first.ranges, second.ranges)})
-    term = _unrounded(second.value)  # a sum's terms may keep more precision
-    match first.op, term:
-        case "max", Op("exp", (Op("sub", (value, top)),)) if value is x:
-            exact = _unrounded(top) if isinstance(x, Cast) and top.children[:1] and _same_width(x, top) else top
-            return OnlineSoftmax((first, second)) if isinstance(exact, Load) and exact.tensor is first.target else None
-        case "add", Op("mul", (square, scale)):
-            if walk.mentions(scale, indices):
-                square, scale = term, build.const(1, term.dtype)
-            return _variance(first.target, x, second, square, scale)
-    return None
-
-
-def _same_width(x: Expr, top: Expr) -> bool:
-    """A maximum of 16-bit values loses nothing when it is stored in their type."""
-    return x.children[0].dtype is top.children[0].dtype
-
-
-def _variance(mean: Tensor, summed: Expr, second: Reduce, square: Expr, scale: Expr) -> Monoid | None:
-    match square:
-        case Op("mul", (Op("sub", (x, centre)) as a, b)) if a is b and x in (summed, *summed.children[:1]):
-            invariant = {r.index for r in second.ranges}.isdisjoint(walk.variables(centre))
-            if invariant and mean in walk.tensors(centre):
-                return Welford((second,), x, centre, scale)
-    return None
+    if (
+        walk.loads(found.rate)
+        or walk.mentions(found.rate, total.axes)
+        or bounds_of(top.ranges) != bounds_of(total.ranges)
+    ):
+        return None
+    moved = total.rewritten(given={own.index: r.index for own, r in zip(total.ranges, top.ranges)})
+    return replace(moved, ranges=top.ranges)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -24,38 +24,54 @@ from tc.ir.program import (
     volume,
     writes,
 )
-from tc.loops import Element, Instruction, Store
+from tc.loops import Instruction, Store
 from tc.poly import nests
 from tc.poly.model import follows
 from tc.schedule.builder import element
 from tc.schedule.emitter import Emitter, Point
-from tc.schedule.evaluation import Known
 from tc.schedule.memory import Placement
-from tc.schedule.monoids import Monoid, State, monoid_of
+from tc.schedule.monoids import Monoid, monoid_of
+from tc.schedule.spans import Span, each_point, span_of
+from tc.schedule.totals import Accumulator, in_blocks
 
-BLOCK = 256  # terms that a sum takes in before it starts a new partial sum
+Nested = Mapping[Tensor, Reduce]  # reductions that are computed where they are read
+
 _MOST_REGISTERS = 64  # elements of a value that one point keeps to itself
 
 
 def emit_point(emitter: Emitter, kernel: Kernel, point: Mapping[Var, Expr]) -> None:
     """`point` has a coordinate, with no `Load`, for each outer axis."""
-    at: Point = dict(point.items())
     if kernel.has_loop or any(map(kernel.inner, kernel.reductions)):
-        _Phases(emitter, kernel, at).run()
-        return
+        _Phases(emitter, kernel, dict(point.items())).run()
+    else:
+        _substituted(emitter, kernel, dict(point.items()), None)
+
+
+def repair_point(emitter: Emitter, kernel: Kernel, point: Point) -> None:
+    """Evaluates a point term by term, with no memory of its own, after a faster way has given NaN or infinity.
+
+    A reduction with inner axes is read only within them, and is computed again wherever it is.
+    """
+    _substituted(emitter, kernel, dict(point), {r.target: r for r in kernel.substituted()[0] if kernel.inner(r)})
+
+
+def _substituted(emitter: Emitter, kernel: Kernel, at: Point, nested: Nested | None) -> None:
     reductions, outputs = kernel.substituted()
-    for reduction in reductions:
+    for reduction in (r for r in reductions if not kernel.inner(r)):
         emitter.comment([reduction.origin])
-        at[reduction.element] = reduce(emitter, reduction, at)
+        at[reduction.element] = reduce(emitter, reduction, at, nested)
     emitter.comment(s.origin for s in kernel.maps_and_updates)
     emitter.store([output.at(at) for output in outputs if not output.ranges])
     for output in outputs:
         if output.ranges:
-            store_all(emitter, output, at)
+            store_all(emitter, output, at, nested)
 
 
-def store_all(emitter: Emitter, output: Output, point: Point) -> None:
-    for_each(emitter, output.ranges, point, lambda at: emitter.store([output.at(at)]), output.predicate)
+def store_all(emitter: Emitter, output: Output, point: Point, nested: Nested | None = None) -> None:
+    def store(at: Point) -> None:
+        emitter.store([output.at(_with_nested(emitter, output.expressions, at, nested))])
+
+    for_each(emitter, output.ranges, point, store, output.predicate)
 
 
 def for_each(
@@ -100,51 +116,44 @@ def _is_affine(expressions: Sequence[Expr], indices: Sequence[Var]) -> bool:
     return not any(map(walk.reads_or_checks, expressions)) and follows(expressions, indices)
 
 
-class Accumulator:
-    """A monoid's state, in registers."""
-
-    def __init__(self, emitter: Emitter, monoid: Monoid) -> None:
-        self.emitter, self.monoid = emitter, monoid
-        names = itertools.cycle(target.name for target in monoid.targets)
-        self.cells: tuple[Element, ...] = tuple(map(emitter.mutable, names, monoid.identity))
-
-    def set(self, state: State, known: Known | None = None) -> None:
-        """The new state may be in terms of the old one."""
-        values = self.emitter.values(state, known, keep=state if len(state) > 1 else ())
-        for cell, value in zip(self.cells, values):
-            self.emitter.assign(cell, value)
-
-
-def reduce(emitter: Emitter, reduction: Reduce, point: Point) -> Expr:
+def reduce(emitter: Emitter, reduction: Reduce, point: Point, nested: Nested | None = None) -> Expr:
     """Emits the reduction at one point of its axes, and returns its value."""
     monoid = monoid_of(reduction)
-    total = _accumulate(emitter, monoid, reduction.ranges, point)
-    return emitter.let(monoid.finish(total.cells)[0], reduction.target.name)
+
+    def take(total: Accumulator, at: Point) -> None:
+        # Only a repair has `nested`. It may meet nothing but NaN, and no later term can change that.
+        settled = nested is not None and not reduction.gives_position and reduction.target.dtype.is_float
+        with emitter.when(build.eq(total.cells[0], total.cells[0]) if settled else build.TRUE):
+            terms = walk.rewrite_all(monoid.terms, given=_with_nested(emitter, monoid.terms, at, nested))
+            total.set(monoid.absorb(total.cells, [tuple(terms)]))
+
+    def over(ranges: Sequence[Range], at: Point) -> Accumulator:
+        def take_block(total: Accumulator, block: Sequence[Span]) -> None:
+            with each_point(emitter, block) as first:
+                if ranges[1:]:
+                    total.merge(over(ranges[1:], _extended(at, first)))
+                else:
+                    take(total, _extended(at, first))
+
+        start = functools.partial(Accumulator, emitter, monoid)
+        if monoid.block and volume(ranges) > monoid.block:
+            spans = [span_of(emitter, ranges[0], at)]
+            return in_blocks(emitter, spans, monoid.block, start, take_block, Accumulator.merge)
+        total = start()
+        for_each(emitter, ranges, at, functools.partial(take, total), _guard(monoid))
+        return total
+
+    return emitter.let(monoid.finish(over(reduction.ranges, point).cells)[0], reduction.target.name)
 
 
-def _accumulate(emitter: Emitter, monoid: Monoid, ranges: Sequence[Range], point: Point) -> Accumulator:
-    total = Accumulator(emitter, monoid)
-
-    def take(at: Point) -> None:
-        total.set(monoid.absorb(total.cells, [tuple(walk.rewrite_all(monoid.terms, given=at))]))
-
-    def take_block(inner: Sequence[Range], at: Point) -> None:
-        total.set(monoid.merge(total.cells, _accumulate(emitter, monoid, inner, at).cells))
-
-    if not monoid.drifts or volume(ranges) <= BLOCK:
-        for_each(emitter, ranges, point, take, _guard(monoid))
-    elif (length := volume(ranges[:1])) <= BLOCK:
-        for_each(emitter, ranges[:1], point, lambda at: take_block(ranges[1:], at))
-    else:
-        first, step = ranges[0], BLOCK if length <= BLOCK**2 else BLOCK**2
-        ends = emitter.values(walk.rewrite_all([first.lo, first.hi], given=point))
-        lo, hi = (emitter.let(end, "bound") for end in ends)
-        with emitter.loop("start", lo, hi, step) as start:
-            even = first.constant and length % step == 0
-            count = build.const(step) if even else emitter.let(build.op("min", build.sub(hi, start), step), "count")
-            part = Range.between(first.index.name, build.const(0), count)
-            take_block([part, *ranges[1:]], _extended(point, {first.index: build.add(start, part.index)}))
-    return total
+def _with_nested(emitter: Emitter, roots: Sequence[Expr], point: Point, nested: Nested | None) -> Point:
+    """The point, with the value of each element that `roots` read of the nested reductions."""
+    found = dict(point)
+    for load in walk.loads(*roots):
+        if nested and (maker := nested.get(load.tensor)):
+            own = zip(maker.axes, walk.rewrite_all(load.subscripts, given=point))
+            found[load] = reduce(emitter, maker, {**point, **{a: emitter.let(e, a.name) for a, e in own}}, nested)
+    return found
 
 
 def _guard(monoid: Monoid) -> Expr:

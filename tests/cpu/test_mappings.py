@@ -120,17 +120,17 @@ CASES = {
     "convolution": ("contraction", CONVOLUTION, (2, 35, 13, 21), (19, 35, 3, 3), 1),
     "strided convolution": ("contraction", CONVOLUTION, (1, 3, 37, 37), (16, 3, 7, 7), 2),
     "convolution of small images": ("contraction", CONVOLUTION, (3, 9, 5, 5), (40, 9, 3, 3), 1),
-    "attention": ("chain", ATTENTION, (5, 211, 24), (5, 150, 24), (5, 150, 20), 7),
-    "attention of one query": ("chain", ATTENTION, (6, 1, 24), (6, 150, 24), (6, 150, 20), 70),
+    "attention": ("task-local", ATTENTION, (5, 211, 24), (5, 150, 24), (5, 150, 20), 7),
+    "attention of one query": ("task-local", ATTENTION, (6, 1, 24), (6, 150, 24), (6, 150, 20), 70),
     "nearest": (
-        "chain",
+        "task-local",
         """def f(float(N,D) X, float(C,D) Y) -> (which, S) {
         G(n,c) +=! X(n,d) * Y(c,d)  H(n,c) = G(n,c) * G(n,c)  S(n) +=! H(n,c)  which(n) argmin=! H(n,c) }""",
         (1009, 19),
         (251, 19),
     ),
     "two layers": (
-        "chain",
+        "task-local",
         """def f(float(B,K) X, float(N,K) V, float(M,N) W) -> (H, Y) {
         H(b,n) +=! X(b,k) * V(n,k)  H(b,n) = tanh(H(b,n))  Y(m,b) +=! H(b,n) * W(m,n) }""",
         (1009, 19),
@@ -182,12 +182,12 @@ def test_operands_in_any_layout(agrees):
     agrees(SOFTMAX, np.broadcast_to(a[0, ::-1], (5, 120)))
 
 
-def test_a_chain_is_not_made_of_boxes_that_would_each_pack_the_whole_image():
+def test_a_task_local_kernel_is_not_made_of_boxes_that_would_each_pack_the_whole_image():
     function = tc.define("""def f(float(3,H,H) X, float(F,3,7,7) K) -> (O) {
         S(m,y,x) +=! X(c,y + p,x + q) * K(m,c,p,q)
         O(m,y,x) max=! S(m,2 * y + p,2 * x + q) where p in 0:3, q in 0:3 }""").f
     specs = tc.Spec((3, 118, 118), "float32"), tc.Spec((64, 3, 7, 7), "float32")
-    assert "chain" not in function.compile(*specs, backend="cpu").explain()
+    assert "task-local" not in function.compile(*specs, backend="cpu").explain()
 
 
 @pytest.mark.parametrize("queries", [1, 130])

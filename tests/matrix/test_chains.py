@@ -124,7 +124,7 @@ def test_two_layers_in_sixteen_bits_pass_through_registers(draw, agree):
         O(b,m) +=! H(b,n) * V(m,n)
     }"""
     args = draw("half", 50, 32), draw("half", 72, 32), draw("half", 72), draw("half", 24, 72)
-    assert is_one_kernel(agree(source, *args), "chain streamed")
+    assert is_one_kernel(agree(source, *args), "two products streamed")
 
 
 @pytest.mark.parametrize("rows", [5, 531])
@@ -214,20 +214,17 @@ def sharpened(weight):
         ("float", guarded_twice("u <= t && t - u < 9", is_factor=False)),
         ("half", sharpened("exp((S(t,u) - m(t)) / sqrt(D))")),
         ("float", sharpened("exp2(0.3 * (S(t,u) - m(t)))")),
+        ("float", guarded_twice("u < t", is_factor=False)),
     ],
-    ids=["guarded factor", "guarded term", "scaled late", "base 2"],
+    ids=["guarded factor", "guarded term", "scaled late", "base 2", "an empty row"],
 )
 def test_other_spellings_of_a_softmax_are_streamed(element, source, draw, agree):
     executable = agree(source, draw(element, 40, 16), draw(element, 150, 16), draw(element, 150, 16))
     assert is_one_kernel(executable, "attention streamed")
 
 
-@pytest.mark.parametrize(
-    "source",
-    [guarded_twice("u < t", is_factor=False), sharpened("exp(-0.1 * (S(t,u) - m(t)))")],
-    ids=["an empty row", "a negative scale"],
-)
-def test_what_only_looks_like_a_softmax_is_not_streamed(source, draw, agree):
+def test_what_only_looks_like_a_softmax_is_not_streamed(draw, agree):
+    source = sharpened("exp(-0.1 * (S(t,u) - m(t)))")
     executable = agree(source, draw("float", 16, 8), draw("float", 40, 8), draw("float", 40, 8))
     assert "attention streamed" not in executable.source
 
@@ -238,4 +235,4 @@ def test_computed_weights_are_rounded_for_a_second_product(draw, agree):
         O(t,e) +=! (u <= t ? fmax(S(t,u), 0) / L : 0) * V(u,e)
     }"""
     executable = agree(source, *(draw("half", 70, 16) for _ in range(3)))
-    assert is_one_kernel(executable, "chain streamed") and "mma.sync" in executable.source
+    assert is_one_kernel(executable, "two products streamed") and "mma.sync" in executable.source

@@ -60,6 +60,10 @@ def test_an_operand_of_every_axis_leaves_nothing_to_reuse(value):
     assert contraction(value) is None
 
 
-def test_a_range_that_varies_is_no_depth():
+def test_a_range_that_varies_is_a_box_with_a_guard():
     over = Range.between("k", build.const(0), build.add(m, 1))
-    assert contraction(build.mul(read(m, over.index), read(over.index, n)), over=over) is None
+    left, right = read(m, over.index), read(over.index, n)
+    found = contraction(build.mul(left, right), over=over)
+    (index,) = found.depth
+    assert found.live == (build.lt(index, build.add(m, 1)),) and not found.is_exact
+    assert found.left == (build.select(found.live[0], walk.substitute(left, {over.index: index}), 0),)

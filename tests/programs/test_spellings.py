@@ -60,7 +60,7 @@ def assert_same_values(program, spelling, backend):
 def test_generated_spellings_get_the_same_kinds_of_kernel(family, seed):
     program = Spelled(family, seed)
     arguments = program.arguments(1024, 64, abstract=True)
-    spellings = [Spelling(), Spelling(reordered=True), Spelling(called=True), Spelling(exp2=True)]
+    spellings = [Spelling(), mixed(program), *(Spelling(**{change: True}) for change in CHANGES)]
     plain, *others = dict.fromkeys(map(program.source, spellings))
     wanted = kinds(plain, arguments)
     for source in others:

@@ -1,5 +1,6 @@
 """Scales, casts and `float` temporaries between products leave them on the tensor cores, where the language allows."""
 
+import numpy as np
 import pytest
 
 import tc
@@ -48,7 +49,7 @@ def test_a_scale_leaves_the_product_and_rounds_nothing(body, element, gpu_backen
         assert_agrees(f, small(element), gpu_backend)
 
 
-@pytest.mark.parametrize("element", ["bfloat16"])
+@pytest.mark.parametrize("element", NARROW)
 @pytest.mark.parametrize(
     "body",
     [
@@ -84,3 +85,11 @@ def test_nothing_is_rounded_for_tensor_cores_that_are_not_there():
     for target in ({"backend": "cuda", "arch": "sm_75"}, {"backend": "cpu"}):
         assert "h_narrow" not in f.compile(*large("bfloat16"), **target).source
     assert "h_narrow" in for_gpu(f, large("bfloat16")).source
+
+
+def test_a_float_past_the_range_of_half_still_gives_a_finite_result(gpu_backend):
+    f = define("h(m,n) +=! wide(A(m,k)) * A(n,k)  O(m,k) +=! h(m,n) * B(n,k)")
+    a, b, *rest = small("half")
+    args = [a * np.float16(100), b * np.float16(1e-3), *rest]
+    assert np.isfinite(f(*args, backend=gpu_backend)).all()
+    assert_agrees(f, args, gpu_backend)

@@ -78,7 +78,7 @@ CASES = {
     "running variance down columns": (
         "def f(float(N, D) X) -> (m, v) { m(d) +=! X(n, d) / N  v(d) +=! (X(n, d) - m(d)) * (X(n, d) - m(d)) }",
         lambda: [random(20_001, 8) + np.float32(30)],
-        "column reduction.*1 pass, split",
+        "column reduction.*1 pass; split",
     ),
     "softmax along a middle axis": (
         "def f(float(A, B, C) X) -> (O) { O(a, *, c) = softmax(X(a, *, c)) }",

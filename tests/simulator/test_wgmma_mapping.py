@@ -57,7 +57,10 @@ def test_either_major_order_with_ragged_tiles(left, right, dtype, check):
 def test_stages_and_splits(stages, split, check):
     options = tc.Options(wgmma=True, stages=stages, split=split)
     check(LINEAR, small_integers([(70, 456), (72, 456)]), TMA, options)
-    check(CONVOLUTION, small_integers([(1, 9, 8, 48), (40, 3, 3, 48)]), BOTH, options)
+    # Two unequal parts of a filter meet inside a tile, where TMA cannot stop.
+    check(
+        CONVOLUTION, small_integers([(1, 9, 8, 48), (40, 3, 3, 48)]), BOTH if split != 2 else "by cp.async in", options
+    )
 
 
 CASES = {

@@ -6,18 +6,19 @@ import functools
 import math
 
 from tc.analysis.contraction import recognise
+from tc.analysis.costs import expression_work, likely_volume, point_work
 from tc.ir import walk
-from tc.ir.kernel import Kernel
+from tc.ir.kernel import Kernel, Split
 from tc.ir.program import Update, bounds_of
 from tc.options import Cpu
 from tc.schedule.context import Context, Mapping
-from tc.schedule.cpu import blocking, columns, general, maps, rows, split, task_local, tiles
+from tc.schedule.cpu import blocking, columns, general, maps, rows, task_local, tiles
 from tc.schedule.cpu.columns import Columns
 from tc.schedule.cpu.contractions import Packed
-from tc.schedule.cpu.costs import TASK_WORK, expression_work, likely_volume, point_work
 from tc.schedule.cpu.general import General
 from tc.schedule.cpu.maps import Pointwise
 from tc.schedule.cpu.rows import Rows
+from tc.schedule.cpu.tiles import TASK_WORK
 from tc.schedule.cpu.vectors import VectorEmitter
 
 _ENOUGH_TASKS = 8
@@ -31,15 +32,18 @@ _LARGEST_VECTOR_BODY = 1500  # operations
 
 def choose(kernel: Kernel, context: Context[Cpu]) -> Mapping:
     if tiling := task_local.tiling_of(kernel):
-        in_vectors = context.options.vector != 1 and _is_small(kernel)
-        return task_local.TaskLocal(
-            kernel, context, tiling, functools.partial(_whole, parallel=False), may_stop=in_vectors
-        )
+        return task_local.TaskLocal(kernel, context, tiling, functools.partial(_whole, parallel=False))
+    return _whole(kernel, context)
+
+
+def split(kernel: Kernel, context: Context[Cpu]) -> Split | None:
     whole = _whole(kernel, context)
-    if isinstance(whole, Pointwise) or not split.can_split(kernel):
-        return whole
-    halves = split.split(kernel, context.memory, _parts(whole), guarded=isinstance(whole, Packed))
-    return split.Split(*(_whole(half, context) for half in halves)) if halves else whole
+    if isinstance(whole, Pointwise) or any(map(kernel.inner, kernel.statements)) or (parts := _parts(whole)) < 2:
+        return None
+    main = kernel.substituted()[0][0]
+    accesses = tiles.largest_first(walk.loads(main.value))
+    strides = [[-abs(context.memory.stride(access, r.index) or 0) for access in accesses] for r in main.ranges]
+    return Split(parts, tuple(sorted(range(len(strides)), key=strides.__getitem__)), fewest=parts // 2 + 1)
 
 
 def accepts(kernel: Kernel) -> bool:

@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from tc.analysis.contraction import Contraction
+from tc.analysis.costs import expression_work
 from tc.ir import build, walk
 from tc.ir.dtypes import DType
 from tc.ir.expr import Expr, Load, Var, extent
@@ -13,11 +14,11 @@ from tc.ir.kernel import Kernel
 from tc.options import Cpu
 from tc.schedule.context import Context
 from tc.schedule.cpu.contractions import Packed, finished, packing
-from tc.schedule.cpu.costs import expression_work
 from tc.schedule.cpu.maps import BoxMap
-from tc.schedule.cpu.tiles import Span, Tiling
+from tc.schedule.cpu.tiles import Tiling
 from tc.schedule.cpu.vectors import VectorEmitter
 from tc.schedule.rounding import ceiling, rounded_up
+from tc.schedule.spans import Span
 
 # Sizes in bytes, for caches of 32 KiB and 512 KiB, which few processors fall short of.
 _PANEL = 96 << 10  # of the right operands
@@ -42,7 +43,7 @@ def choose(kernel: Kernel, context: Context[Cpu], contraction: Contraction, para
 
 
 def _imbalance(mapping: Packed) -> float:
-    tasks, depth = mapping.tasks, extent(mapping.contraction.depth)
+    tasks, depth = mapping.tasks, mapping.contraction.length
     if mapping.kernel.points * depth < 2 * _TASK_TERMS:
         return tasks.count - 1
     busiest = {n: ceiling(tasks.count, n) * tasks.size / mapping.kernel.points for n in _IDLE_WEIGHTS}
@@ -107,11 +108,11 @@ class _Orientation:
             for capacity in [most] if tile else dict.fromkeys(min(most, ceiling(extent(c.rows), n)) for n in _ROW_CUTS):
                 cycles, height, registers = self._best(micro_kernels, capacity, columns, depth)
                 rows = Tiling.of(c.rows, capacity, height)
-                batch = Tiling.of(c.batch, _TASK_TERMS // (rows.size * columns.size * extent(c.depth)))
+                batch = Tiling.of(c.batch, _TASK_TERMS // (rows.size * columns.size * c.length))
                 cycles += (pack_left * columns.count / extent(c.columns)) + packing * rows.count / extent(c.rows)
                 tilings_of_task = (batch, rows, columns, depth)
                 mapping = Packed(self.kernel, self.context, c, *tilings_of_task, self.in_place, height, registers)
-                yield mapping, cycles + epilogue / extent(c.depth)
+                yield mapping, cycles + epilogue / c.length
 
     def _streaming(self, columns: Tiling, depth: Tiling) -> float:
         """What it adds to an element that a large right operand is read in short runs."""
@@ -140,7 +141,7 @@ class _Orientation:
             return Tiling.of(self.depth, min(tile[2], 1024)), min(tile[0], 1024)
         width = rounded_up(columns.size, self.emitter.lanes)
         depth = Tiling.of(self.depth, min(_DEPTH, _PANEL // (width * sum(e.dtype.bytes for e in c.right))), 8)
-        capacity = (_TOTALS if extent(c.depth) > 48 else _SHALLOW_TOTALS) // (width * self.total_bytes)
+        capacity = (_TOTALS if c.length > 48 else _SHALLOW_TOTALS) // (width * self.total_bytes)
         return depth, max(1, capacity)
 
     def _map_cycles(self, columns: Tiling) -> tuple[float, float, float]:

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from tc.analysis.costs import expression_work, likely_volume, point_work
 from tc.ir import walk
 from tc.ir.expr import Expr, Load, Tensor, Var
 from tc.ir.kernel import Kernel, Output
@@ -16,14 +17,14 @@ from tc.schedule import serial
 from tc.schedule.builder import element
 from tc.schedule.context import Context
 from tc.schedule.cpu import maps, tiles
-from tc.schedule.cpu.costs import expression_work, likely_volume, point_work
-from tc.schedule.cpu.tiles import Span, Tiling
-from tc.schedule.cpu.totals import in_blocks, monoid_for
+from tc.schedule.cpu.positions import monoid_for
+from tc.schedule.cpu.tiles import Tiling
 from tc.schedule.cpu.vectors import VectorEmitter, may_repeat
 from tc.schedule.emitter import Point
 from tc.schedule.monoids import Monoid, State
 from tc.schedule.rounding import ceiling
-from tc.schedule.serial import Accumulator
+from tc.schedule.spans import Span, each_block, each_point, span_of
+from tc.schedule.totals import Accumulator, in_blocks
 
 _STRIP = 1024  # points
 _STREAMS = 8  # rows that a strip reads at once
@@ -47,7 +48,7 @@ class Columns:
 
     def lower(self) -> list[Nest]:
         emitter, task = VectorEmitter(self.kernel, self.context), self.tiling.task()
-        spans = self.tiling.box(emitter, task)
+        spans = tiles.live_box(emitter, self.kernel, self.tiling, task)
         if self.kernel.has_loop:
             self._loops(emitter, spans)
         else:
@@ -57,7 +58,7 @@ class Columns:
         return [emitter.nest(task, f"{kind}: a task takes {self.tiling}, in {kept} along {spans[-1].index.name}")]
 
     def _loops(self, emitter: VectorEmitter, spans: Sequence[Span]) -> None:
-        with tiles.each_point(emitter, spans[:-1]) as point, emitter.side_by_side(self.registers) as lane:
+        with each_point(emitter, spans[:-1]) as point, emitter.side_by_side(self.registers) as lane:
 
             def run(index: Expr) -> None:
                 at = {**point, spans[-1].index: index}
@@ -95,7 +96,7 @@ class _Reductions:
 
     def emit(self) -> None:
         emitter = self.emitter
-        with tiles.each_point(emitter, self.loops) as looped:
+        with each_point(emitter, self.loops) as looped:
             point = {**self.values, **looped}
             if self.mapping.strips:
                 self._in_strips(point)
@@ -105,7 +106,7 @@ class _Reductions:
                 emitter.sweep(self.along, lane, lambda i: self._point({**point, self.along.index: i}), work, repeatable)
 
     def _spans(self, reduction: Reduce, point: Point) -> list[Span]:
-        spans = [tiles.span_of(self.emitter, r, point) for r in reduction.ranges]
+        spans = [span_of(self.emitter, r, point) for r in reduction.ranges]
         return self.emitter.in_memory_order(spans, tiles.largest_first(walk.loads(reduction.value)))
 
     def _point(self, point: Point) -> None:
@@ -123,7 +124,7 @@ class _Reductions:
         if single := [output for output in self.outputs if not output.ranges]:
             store(single, point)
         for output in (output for output in self.outputs if output.ranges):
-            with tiles.each_point(emitter, [tiles.span_of(emitter, r, point) for r in output.ranges]) as inner:
+            with each_point(emitter, [span_of(emitter, r, point) for r in output.ranges]) as inner:
                 store([output], {**point, **inner})
 
     def _reduce(self, monoid: Monoid, spans: Sequence[Span], point: Point) -> State:
@@ -131,13 +132,12 @@ class _Reductions:
 
         def take(total: Accumulator, block: Sequence[Span]) -> None:
             unrolled = _UNROLLED_WORK // (expression_work(*monoid.terms) * self.mapping.registers)
-            with tiles.each_point(emitter, block, min(unrolled, 9)) as at:
+            with each_point(emitter, block, min(unrolled, 9)) as at:
                 total.set(monoid.absorb(total.cells, [tuple(walk.rewrite_all(monoid.terms, given={**point, **at}))]))
 
-        def merge(total: Accumulator, part: Accumulator) -> None:
-            total.set(monoid.merge(total.cells, part.cells))
-
-        return in_blocks(emitter, spans, monoid.drifts or None, lambda: Accumulator(emitter, monoid), take, merge).cells
+        return in_blocks(
+            emitter, spans, monoid.block, lambda: Accumulator(emitter, monoid), take, Accumulator.merge
+        ).cells
 
     def _in_strips(self, point: Point) -> None:
         results: Point = {}
@@ -182,13 +182,13 @@ class _Reductions:
             return strip
 
         def take(strip: list[Tensor], block: Sequence[Span]) -> None:
-            with tiles.each_block(emitter, block, _STREAMS) as rows:
+            with each_block(emitter, block, _STREAMS) as rows:
                 self._sweep(point, results, lambda at: combine(strip, at, self._reduce(monoid, rows, at)))
 
         def merge(strip: list[Tensor], part: list[Tensor]) -> None:
             self._sweep(point, {}, lambda at: combine(strip, at, cells(part, at)))
 
-        total = in_blocks(emitter, spans, _STREAMS if monoid.drifts else None, start, take, merge)
+        total = in_blocks(emitter, spans, monoid.block, start, take, merge, _STREAMS)
         return monoid.finish(cells(total, {}))[0]
 
 

@@ -12,24 +12,28 @@ are ordinary maps; only the micro-kernel sees flat rows and columns. The lanes l
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tc.analysis.contraction import Contraction
 from tc.ir import build, walk
 from tc.ir.expr import Expr, Load, Tensor
+from tc.ir.factors import poisoned
 from tc.ir.kernel import Kernel, Output
-from tc.ir.program import Reduce, identity, origins
+from tc.ir.program import Range, Reduce, identity, origins
 from tc.loops import IN_REGISTER, Element, Intrinsic, Nest
 from tc.options import Cpu
+from tc.schedule import serial
 from tc.schedule.builder import element
 from tc.schedule.context import Context
 from tc.schedule.cpu import tiles
 from tc.schedule.cpu.maps import BoxMap
-from tc.schedule.cpu.tiles import Span, Tiling
-from tc.schedule.cpu.vectors import VectorEmitter, may_repeat
+from tc.schedule.cpu.tiles import Tiling
+from tc.schedule.cpu.vectors import LINE_BYTES, VectorEmitter, may_repeat
 from tc.schedule.emitter import Point
 from tc.schedule.rounding import rounded_up
+from tc.schedule.spans import Span, each_point, live_part, narrowed
 
 
 @dataclass(frozen=True)
@@ -76,14 +80,26 @@ class _Task:
             for tiling in (mapping.batch, mapping.rows, mapping.columns)
         )
         for side in (self.rows, self.columns):  # only a side's first axis may be ragged
-            side[0] = tiles.clipped(emitter, side[0])
+            side[0] = live_part(emitter, side[0], mapping.kernel.needed, box)
+        self.stored = [*self.rows, *self.columns]
+        # The totals may be needed in less than is stored, as under a triangle of zeros.
+        needed = [c for c in self.contraction.needed if c not in mapping.kernel.needed]
+        self.shifts = []
+        for side in (self.rows, self.columns):
+            whole, side[0] = side[0], live_part(emitter, side[0], needed, box)
+            inner = math.prod(span.most for span in side[1:])
+            self.shifts.append(build.mul(build.sub(side[0].start, whole.start), inner))
         self.width = mapping.registers * emitter.lanes
         self.pitch = rounded_up(mapping.columns.size, self.width)
         rows, columns, depth = (list(t.sizes.values()) for t in (mapping.rows, mapping.columns, mapping.depth))
+        spare = self.width * (build.known(self.shifts[1]) != 0)
         self.totals = [
-            emitter.buffer(a.statement.target.name, a.statement.target.dtype, rows, columns, self.pitch)
+            emitter.buffer(a.statement.target.name, a.statement.target.dtype, rows, columns, self.pitch + spare)
             for a in self.contraction.accumulations
         ]
+        # Each lane becomes NaN if any total in it is not finite.
+        inexact = [] if self.contraction.is_exact else [t.dtype for t in self.totals if t.dtype.is_float]
+        self.probes = [emitter.shared("probe", dtype, self.width, LINE_BYTES) for dtype in dict.fromkeys(inexact)]
         packed = [operand for operand in self.contraction.left if operand not in mapping.in_place]
         self.left = {e: emitter.buffer("left", e.dtype, rows, depth) for e in packed}
         self.right = {e: emitter.buffer("right", e.dtype, depth, columns, self.pitch) for e in self.contraction.right}
@@ -91,18 +107,46 @@ class _Task:
     def emit(self) -> None:
         emitter, mapping = self.emitter, self.mapping
         self._clear_padding()
-        wanted = build.lt(0, _points([*self.rows, *self.columns]))
-        with emitter.when(wanted), tiles.each_point(emitter, self.batch) as point:
+        with emitter.when(build.lt(0, _points(self.stored))), each_point(emitter, self.batch) as point:
             emitter.comment(origins(a.statement for a in self.contraction.accumulations))
-            with emitter.loop("block", 0, mapping.depth.count) as block:
-                depth = [tiles.clipped(emitter, span) for span in mapping.depth.box(emitter, block)]
-                with emitter.when(build.lt(0, _points(depth))):
-                    for operand, panel in self.right.items():
-                        self._pack(walk.substitute(operand, point), panel, [*depth, *self.columns])
-                    for operand, panel in self.left.items():
-                        self._pack(walk.substitute(operand, point), panel, [*self.rows, *depth])
-                    self._multiply(point, depth, build.lt(0, block))
-            self._epilogue(point)
+            self._start()
+            with emitter.when(build.lt(0, _points([*self.rows, *self.columns]))):
+                self._blocks(point)
+            emitter.comment(origins(mapping.kernel.maps_and_updates))
+            self._finish(point)
+
+    def _start(self) -> None:
+        """A range may leave no block to write the totals first."""
+        emitter = self.emitter
+        for accumulation, totals in zip(self.contraction.accumulations, self.totals if self.contraction.live else ()):
+            array, start = emitter.place(totals).array, identity(accumulation.statement.op, totals.dtype)
+            with emitter.loop("n", 0, array.size // emitter.lanes) as n, emitter.side_by_side() as lane:
+                emitter.assign(element(array, build.add(build.mul(n, emitter.lanes), lane)), start)
+        for probe in self.probes:
+            with emitter.side_by_side(self.mapping.registers) as lane:
+                emitter.assign(element(probe, lane), build.const(0, probe.dtype))
+
+    def _blocks(self, point: Point) -> None:
+        emitter, tiling = self.emitter, self.mapping.depth
+        box = [*self.rows, *self.columns]
+        live = [live_part(emitter, Span.whole(k), self.contraction.live, box, point) for k in tiling.sizes]
+        size, inner = tiling.sizes[live[0].index], math.prod(tiling.counts[1:])
+        first, end = build.div(live[0].start, size), build.div_up(build.add(live[0].start, live[0].count), size)
+        with emitter.loop(
+            "block", build.mul(first, inner), build.mul(build.op("min", end, tiling.counts[0]), inner)
+        ) as block:
+            depth = [
+                narrowed(emitter, span, Range(span.index, own.start, build.add(own.start, own.count)))
+                if own != Span.whole(span.index)
+                else span
+                for span, own in zip(tiling.box(emitter, block), live)
+            ]
+            with emitter.when(build.lt(0, _points(depth))):
+                for operand, panel in self.right.items():
+                    self._pack(walk.substitute(operand, point), panel, [*depth, *self.columns])
+                for operand, panel in self.left.items():
+                    self._pack(walk.substitute(operand, point), panel, [*self.rows, *depth])
+                self._multiply(point, depth, build.TRUE if self.contraction.live else build.lt(0, block))
 
     def _clear_padding(self) -> None:
         """The columns past the last are computed and ignored, and a subnormal left there could make that slow."""
@@ -129,7 +173,11 @@ class _Task:
             vectors = build.div_up(_points(self.columns), self.width)
             with emitter.loop("columns", 0, vectors) as n, emitter.side_by_side(self.mapping.registers) as lane:
                 column = build.add(build.mul(n, self.width), lane)
-                self._keep(self._micro_kernel(point, points, column, depth), rows, column, continues)
+                cells = self._micro_kernel(point, points, column, depth)
+                self._keep(cells, rows, column, continues)
+                for probe in self.probes:
+                    own = (total for totals in cells for total in totals if total.dtype is probe.dtype)
+                    emitter.assign(element(probe, lane), emitter.value(poisoned(element(probe, lane), own)))
 
     def _row_point(self, row: Expr) -> Point:
         positions = build.unflatten(row, list(self.mapping.rows.sizes.values()))
@@ -146,7 +194,7 @@ class _Task:
         right = {e: Load(panel, (*(span.position for span in depth), *flat)) for e, panel in self.right.items()}
         left = {e: _own(self.left[e], [*self.rows, *depth]) if e in self.left else e for e in contraction.left}
         steps, joined = emitter.joined(depth, [*left.values(), *right.values()])
-        with tiles.each_point(emitter, steps, self.mapping.context.options.unroll or 9) as step:
+        with each_point(emitter, steps, self.mapping.context.options.unroll or 9) as step:
             at = {**joined, **step}
             vectors = emitter.values(walk.rewrite_all(right.values(), given=at))
             shared = {e: emitter.let(Intrinsic(IN_REGISTER, (v,), v.dtype), "right") for e, v in zip(right, vectors)}
@@ -163,7 +211,8 @@ class _Task:
         for row, totals in zip(rows, cells):
             for accumulation, tensor, total in zip(self.contraction.accumulations, self.totals, totals):
                 placement = emitter.place(tensor)
-                offset = build.add(build.mul(row, placement.strides[len(self.rows) - 1]), column)
+                pitch = placement.strides[len(self.rows) - 1]
+                offset = build.add(build.mul(build.add(row, self.shifts[0]), pitch), self.shifts[1], column)
                 pairs.append((accumulation.statement, element(placement.array, offset), total))
         with emitter.when(continues):
             for statement, kept, total in pairs:
@@ -171,13 +220,31 @@ class _Task:
         for _, kept, total in pairs:
             emitter.assign(kept, total)
 
-    def _epilogue(self, point: Point) -> None:
-        emitter, kernel, spans = self.emitter, self.mapping.kernel, [*self.rows, *self.columns]
-        emitter.comment(origins(kernel.maps_and_updates))
-        outputs = [
-            output.at(point) for output in finished(kernel, self.contraction, [_own(t, spans) for t in self.totals])
-        ]
-        BoxMap.of(emitter, spans, outputs, tiles.colliding_axes(kernel)).emit(emitter, may_repeat(emitter, kernel))
+    def _finish(self, point: Point) -> None:
+        emitter, kernel = self.emitter, self.mapping.kernel
+        totals = [_own(tensor, self.stored) for tensor in self.totals]
+        outputs = [output.at(point) for output in finished(kernel, self.contraction, totals)]
+        suspect = emitter.mutable("suspect", build.FALSE) if self.probes else build.FALSE
+        for probe in self.probes:
+            with emitter.loop("n", 0, probe.size) as n, emitter.when(build.op("isnan", element(probe, n))):
+                emitter.assign(suspect, build.TRUE)  # type: ignore[arg-type]
+        with emitter.when(build.op("not", suspect)):
+            box = BoxMap.of(emitter, self.stored, outputs, tiles.colliding_axes(kernel))
+            box.emit(emitter, may_repeat(emitter, kernel))
+        if self.probes:
+            with emitter.when(suspect), each_point(emitter, self.stored) as at:
+                self._repair({**point, **at}, totals, outputs)
+
+    def _repair(self, point: Point, totals: Sequence[Load], outputs: Sequence[Output]) -> None:
+        emitter, kernel = self.emitter, self.mapping.kernel
+        floats = [total for total in totals if total.dtype.is_float]
+        wrong = [build.op("isnan", build.mul(total, 0)) for total in walk.rewrite_all(floats, given=point)]
+        is_needed = walk.substitute(build.both(*self.contraction.needed), point)
+        is_wrong = emitter.let(emitter.value(build.both(is_needed, build.either(*wrong))), "is_wrong")
+        with emitter.when(is_wrong):
+            serial.repair_point(emitter, kernel, {a: point[a] for a in kernel.outer})
+        with emitter.when(build.op("not", is_wrong)):
+            emitter.store([output.at(point) for output in outputs])
 
 
 def finished(kernel: Kernel, contraction: Contraction, totals: Sequence[Expr]) -> list[Output]:

@@ -12,6 +12,7 @@ from tc.schedule.context import Context
 from tc.schedule.cpu import tiles
 from tc.schedule.cpu.tiles import Tiling
 from tc.schedule.cpu.vectors import VectorEmitter
+from tc.schedule.spans import each_point
 
 
 @dataclass(frozen=True)
@@ -22,11 +23,10 @@ class General:
 
     def lower(self) -> list[Nest]:
         emitter, task = VectorEmitter(self.kernel, self.context), self.tiling.task()
-        with tiles.each_point(emitter, self.tiling.box(emitter, task)) as point:
+        with each_point(emitter, tiles.live_box(emitter, self.kernel, self.tiling, task)) as point:
             serial.emit_point(emitter, self.kernel, {a: point[a] for a in self.kernel.outer})
         return [emitter.nest(task, f"general: a task takes {self.tiling}")]
 
 
 def choose(kernel: Kernel, context: Context[Cpu]) -> General:
-    assert not any(isinstance(r.index, tiles.Stopped) for r in tiles.inner_ranges(kernel)), "it would read past a stop"
     return General(kernel, context, tiles.task_tiling(kernel, kernel.outer))

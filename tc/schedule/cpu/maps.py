@@ -4,20 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 
+from tc.analysis import bounds
+from tc.analysis.costs import expression_work, point_work
 from tc.ir import build, walk
 from tc.ir.expr import Expr, Load, Var
 from tc.ir.kernel import Kernel, Output
-from tc.ir.program import origins
+from tc.ir.program import Range, origins
 from tc.loops import Address, Invoke, Nest, Primitive
 from tc.options import Cpu
 from tc.schedule.context import Context
 from tc.schedule.cpu import tiles
-from tc.schedule.cpu.costs import expression_work, point_work, task_points
-from tc.schedule.cpu.tiles import Span, Tiling
+from tc.schedule.cpu.tiles import Tiling
 from tc.schedule.cpu.vectors import VectorEmitter, may_repeat
 from tc.schedule.emitter import Point
 from tc.schedule.rounding import ceiling
+from tc.schedule.spans import Span, each_block, each_point, narrowed
 
 _TRANSPOSE = Primitive("tc_transpose", "cpu/transpose.h")
 _TRANSPOSE_CYCLES = 3.0  # for a vector
@@ -81,7 +84,7 @@ class BoxMap:
         return cls(outputs, rest, along, across, turned, emitter.cycles(along, roots, known))
 
     def emit(self, emitter: VectorEmitter, repeatable: bool = True) -> None:
-        with tiles.each_point(emitter, self.loops) as point:
+        with each_point(emitter, self.loops) as point:
             outputs = [output.at(point) for output in self.outputs]
             if self.along is None:
                 emitter.store(outputs)
@@ -105,17 +108,24 @@ class BoxMap:
         if len(self.outputs) == 1 and first.value in self.turned and first.tensor in emitter.local:
             transpose(first.written, self.turned[0], along, across)
             return
-        with tiles.each_block(emitter, [across, along], _LARGEST_TRANSPOSED) as (rows, columns):
+        with each_block(emitter, [across, along], _LARGEST_TRANSPOSED) as (rows, columns):
             staged: Point = {}
             for load in self.turned:
                 tile = emitter.buffer(f"{load.tensor.name}_turned", load.dtype, [rows.most], [columns.most])
                 staged[load] = copy = Load(tile, (rows.position, columns.position))
                 transpose(copy, load, columns, rows)
-            with tiles.each_point(emitter, [rows]) as row:
+            with each_point(emitter, [rows]) as row:
                 _sweep(emitter, columns, [o.at(staged).at({**point, **row}) for o in self.outputs], repeatable)
 
 
 def _sweep(emitter: VectorEmitter, span: Span, outputs: Sequence[Output], repeatable: bool) -> None:
+    lists = [list(takewhile(lambda c: not c.checked, build.conjuncts(o.predicate))) for o in outputs]
+    common = [c for c in lists[0] if all(c in own for own in lists)]
+    live, rest = bounds.clipped(Range.of(span.index), common) if span.index.bounds[0] == 0 else (None, common)
+    if live and len(rest) < len(common):
+        span = narrowed(emitter, span, live)
+        outputs = [output.at({c: build.TRUE for c in common if c not in rest}) for output in outputs]
+
     def store(index: Expr) -> None:
         emitter.store([output.at({span.index: index}) for output in outputs])
 
@@ -133,7 +143,7 @@ class Pointwise:
     def lower(self) -> list[Nest]:
         kernel, emitter, task = self.kernel, VectorEmitter(self.kernel, self.context), self.tiling.task()
         emitter.comment(origins(kernel.statements))
-        spans = self.tiling.box(emitter, task)
+        spans = tiles.live_box(emitter, self.kernel, self.tiling, task)
         box = BoxMap.of(emitter, spans, kernel.substituted()[1], tiles.colliding_axes(kernel))
         box.emit(emitter, may_repeat(emitter, kernel))
         along = f", in vectors along {box.along.index.name}" if box.along else ""
@@ -148,7 +158,7 @@ def choose(kernel: Kernel, context: Context[Cpu]) -> Pointwise:
     axes = [
         s.index for s in emitter.in_memory_order(map(Span.whole, kernel.outer), accesses) if s.index not in fixed.sizes
     ]
-    capacity = task_points(kernel.points, point_work(kernel))
+    capacity = tiles.task_points(kernel.points, point_work(kernel))
     crossing = [a for a in axes[:-1] for x in accesses if emitter.stride(x, a) == 1 and emitter.stride(x, axes[-1])]
     if crossing:  # what is read down its columns is read a few lines at a time
         fixed |= Tiling.of(crossing[:1], _SIDE, 16)

@@ -7,6 +7,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from tc.analysis import bounds
+from tc.analysis.costs import expression_work, likely_volume
 from tc.ir import build, walk
 from tc.ir.expr import Check, Const, Expr, Load, Tensor, Var
 from tc.ir.kernel import Kernel, Output, written_out
@@ -17,15 +19,15 @@ from tc.poly.passes import Nested, passes
 from tc.schedule.builder import element
 from tc.schedule.context import Context
 from tc.schedule.cpu import maps, tiles
-from tc.schedule.cpu.costs import expression_work, likely_volume
-from tc.schedule.cpu.tiles import Span, Tiling
-from tc.schedule.cpu.totals import in_blocks, monoid_for
+from tc.schedule.cpu.positions import monoid_for
+from tc.schedule.cpu.tiles import Tiling
 from tc.schedule.cpu.vectors import LINE_BYTES, VectorEmitter, may_repeat
 from tc.schedule.emitter import Point
 from tc.schedule.memory import Placement
 from tc.schedule.monoids import Monoid, State
 from tc.schedule.rounding import ceiling
-from tc.schedule.serial import Accumulator
+from tc.schedule.spans import Span, each_point, span_of
+from tc.schedule.totals import Accumulator, in_blocks
 
 _LARGEST_KEPT = 1 << 20  # bytes of a row that is kept for later passes; a longer one is computed again
 _REGISTERS = {4: 14, 2: 60}  # and the most operations that a pass with so many can have
@@ -47,8 +49,7 @@ class Rows:
             array = emitter.shared(statement.target.name, statement.target.dtype, math.prod(shape), LINE_BYTES)
             strides = tuple(stride * (n > 1) for stride, n in zip(dense_strides(shape), shape))
             emitter.local[statement.target] = Placement(array, strides)
-        box = [tiles.clipped(emitter, span) for span in self.tiling.box(emitter, task)]
-        with tiles.each_point(emitter, box) as point:
+        with each_point(emitter, tiles.live_box(emitter, kernel, self.tiling, task)) as point:
             for group in self.passes:
                 emitter.comment(origins(group))
                 if any(isinstance(s, Reduce) for s in group):
@@ -63,7 +64,16 @@ def _is_kept(kernel: Kernel, statement: Statement) -> bool:
 
 
 def _ranges(kernel: Kernel, statement: Statement) -> list[Range]:
-    return list(statement.ranges if isinstance(statement, Reduce) else kernel.output(statement).ranges)
+    return list(statement.ranges if isinstance(statement, Reduce) else _output(kernel, statement).ranges)
+
+
+def _output(kernel: Kernel, statement: Statement) -> Output:
+    """A map runs over just the part of the row that is needed, and so can share a pass with its readers."""
+    output = kernel.output(statement)
+    if not isinstance(statement, Map) or len(output.ranges) != 1:
+        return output
+    live, rest = bounds.clipped(output.ranges[0], build.conjuncts(output.predicate))
+    return replace(output, ranges=(live,), predicate=build.both(*rest))
 
 
 def _outputs(kernel: Kernel, group: Sequence[Statement]) -> tuple[list[Output], Point]:
@@ -71,7 +81,7 @@ def _outputs(kernel: Kernel, group: Sequence[Statement]) -> tuple[list[Output], 
     outputs: list[Output] = []
     values: Point = {}
     for statement in (s for s in group if not isinstance(s, Reduce)):
-        outputs.append(kernel.output(statement).at(values))
+        outputs.append(_output(kernel, statement).at(values))
         if isinstance(statement, Map):
             values[outputs[-1].written] = outputs[-1].value
     return outputs, values
@@ -95,7 +105,7 @@ def _hoisted(emitter: VectorEmitter, roots: Sequence[Expr], spans: Sequence[Span
 
 def _store(emitter: VectorEmitter, kernel: Kernel, group: Sequence[Statement], point: Point) -> None:
     outputs = [output.at(point) for output in _outputs(kernel, group)[0]]
-    spans = [tiles.span_of(emitter, r, point) for r in _ranges(kernel, group[0])]
+    spans = [span_of(emitter, r, point) for r in _ranges(kernel, group[0])]
     fixed = _hoisted(emitter, [output.value for output in outputs], spans)
     maps.BoxMap.of(emitter, spans, [output.at(fixed) for output in outputs]).emit(emitter, may_repeat(emitter, kernel))
 
@@ -106,7 +116,7 @@ class _Pass:
     def __init__(self, emitter: VectorEmitter, kernel: Kernel, group: Sequence[Statement], point: Point) -> None:
         self.emitter = emitter
         self.monoids = [monoid_for(s) for s in group if isinstance(s, Reduce)]
-        spans = [tiles.span_of(emitter, r, point) for r in _ranges(kernel, group[0])]
+        spans = [span_of(emitter, r, point) for r in _ranges(kernel, group[0])]
         self.outputs, values = _outputs(kernel, group)
         self.terms = [tuple(walk.rewrite_all(monoid.terms, given=values)) for monoid in self.monoids]
         self._substitute(point)
@@ -148,8 +158,9 @@ class _Pass:
         size = registers * emitter.lanes
         saved = [[emitter.registers("lanes", e.dtype, size) for e in monoid.identity] for monoid in self.monoids]
         with emitter.side_by_side(registers) as lane:
-            unit = size if any(monoid.drifts for monoid in self.monoids) else None
-            totals = in_blocks(emitter, self.spans, unit, self._start, functools.partial(self._take, lane), self._merge)
+            block = min((monoid.block for monoid in self.monoids if monoid.block), default=None)
+            take = functools.partial(self._take, lane)
+            totals = in_blocks(emitter, self.spans, block, self._start, take, self._merge, size)
             for arrays, total in zip(saved, totals):
                 for array, cell in zip(arrays, total.cells):
                     emitter.assign(element(array, lane), cell)
@@ -160,7 +171,7 @@ class _Pass:
 
     def _take(self, lane: Var, totals: list[Accumulator], block: Sequence[Span]) -> None:
         *slower, along = block
-        with tiles.each_point(self.emitter, slower) as at:
+        with each_point(self.emitter, slower) as at:
             self.emitter.sweep(along, lane, lambda index: self._absorb(totals, {**at, along.index: index}), self.work)
 
     def _absorb(self, totals: Sequence[Accumulator], at: Point) -> None:
@@ -178,7 +189,7 @@ class _Pass:
 
     def _merge(self, totals: list[Accumulator], parts: list[Accumulator]) -> None:
         for total, part in zip(totals, parts):
-            total.set(total.monoid.merge(total.cells, part.cells))
+            total.merge(part)
 
     def _across(self, monoid: Monoid, arrays: Sequence[Array]) -> State:
         """Merges the registers, and then the lanes of the one that is left."""

@@ -12,11 +12,11 @@ from tc.loops import EXCHANGE, Intrinsic, Nest
 from tc.options import Cpu
 from tc.schedule import scans
 from tc.schedule.context import Context
-from tc.schedule.cpu import tiles
-from tc.schedule.cpu.tiles import Span, Tiling
+from tc.schedule.cpu.tiles import Tiling
 from tc.schedule.cpu.vectors import VectorEmitter
 from tc.schedule.rounding import ceiling
 from tc.schedule.scans import Lane, Pass, Team
+from tc.schedule.spans import Span, each_point
 
 _TASK_STEPS = 1 << 15  # of single columns
 _ENOUGH_TASKS = 4
@@ -51,13 +51,13 @@ class VectorScan:
         if self.contiguous:
             team = Team(emitter.lanes, 1, 4 if scan.likely_length >= 16 * emitter.lanes else 1)
             backwards = any(emitter.stride(access, scan.range.index) == -1 for access in scan.accesses[:1])
-            with tiles.each_point(emitter, spans) as point, emitter.side_by_side() as lane:
+            with each_point(emitter, spans) as point, emitter.side_by_side() as lane:
                 rank = build.sub(team.size - 1, lane) if backwards else lane
                 Lane(emitter, work, team, rank, _exchanged).emit(point | chosen)
         else:
             team, last = Team(1, 4), spans[-1]
             registers = min(_REGISTERS, ceiling(last.most, emitter.lanes))
-            with tiles.each_point(emitter, spans[:-1]) as point, emitter.side_by_side(registers) as lane:
+            with each_point(emitter, spans[:-1]) as point, emitter.side_by_side(registers) as lane:
                 column = Lane(emitter, work, team, build.const(0), _exchanged)
                 emitter.sweep(last, lane, lambda at: column.emit(point | chosen | {last.index: at}), _TASK_STEPS)
         return emitter.nest(task, f"{work}; a task takes {tiling}; {team}")

@@ -15,9 +15,9 @@ from tc.loops import Let, Nest
 from tc.options import Cpu
 from tc.schedule.context import Context
 from tc.schedule.cpu.maps import BoxMap
-from tc.schedule.cpu.tiles import Span, each_point
 from tc.schedule.cpu.vectors import VectorEmitter
 from tc.schedule.emitter import Point
+from tc.schedule.spans import Span, each_point
 from tc.schedule.stencils import Footprint, Tile
 
 Ends = tuple[Expr, Expr]

@@ -10,6 +10,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from tc.analysis.costs import likely_volume
 from tc.ir import build, walk
 from tc.ir.expr import Expr, Load, Tensor, Var, axis, extent, extents
 from tc.ir.kernel import Kernel
@@ -17,8 +18,6 @@ from tc.ir.program import Map, Range, Reduce, Statement, Update, dense_strides, 
 from tc.loops import Comment, For, Nest
 from tc.options import Cpu
 from tc.schedule.context import Context, Mapping
-from tc.schedule.cpu.costs import likely_volume
-from tc.schedule.cpu.stops import stopped
 from tc.schedule.cpu.tiles import Tiling
 from tc.schedule.cpu.vectors import LINE_BYTES, VectorEmitter
 from tc.schedule.emitter import Point
@@ -38,12 +37,11 @@ class TaskLocal:
     context: Context[Cpu]
     tiling: Tiling
     choose: Callable[[Kernel, Context[Cpu]], Mapping]  # for a stage
-    may_stop: bool  # whether those mappings all heed a `Stopped` axis
 
     def lower(self) -> list[Nest]:
         emitter, task = VectorEmitter(self.kernel, self.context), self.tiling.task()
         boxed, descriptions = _in_box(emitter, self.kernel, self.tiling, task), []
-        for stage in _stages(stopped(emitter, boxed) if self.may_stop else boxed):
+        for stage in _stages(boxed):
             for statement in stage.statements:
                 if statement.target in stage.stored and not isinstance(statement, Update):
                     tensor = statement.target
@@ -53,7 +51,7 @@ class TaskLocal:
                 emitter.emit(Comment(nest.mapping))
                 emitter.emit(For(nest.block, build.const(0), build.const(nest.block.extent), 1, nest.body))
                 descriptions.append(nest.name)
-        return [emitter.nest(task, f"chain: a task takes {self.tiling} through {', '.join(descriptions)}")]
+        return [emitter.nest(task, f"task-local: a task takes {self.tiling} through {', '.join(descriptions)}")]
 
 
 def _in_box(emitter: VectorEmitter, kernel: Kernel, tiling: Tiling, task: Var) -> Kernel:
@@ -92,9 +90,9 @@ def _in_box(emitter: VectorEmitter, kernel: Kernel, tiling: Tiling, task: Var) -
         if whole in kernel.stored:
             subscripts = tuple(positions.get(index, build.subscript(index)) for index in statement.axes)
             value = moved.value if direct else build.load(target, axes)
-            ranges = tuple(map(Range.of, axes))
+            ranges, stores = tuple(map(Range.of, axes)), build.both(is_new, moved.needed)
             phases.append(
-                Update(whole, whole, ranges, subscripts, value, moved.origin, is_new, absorbed=moved.absorbed)
+                Update(whole, whole, ranges, subscripts, value, moved.origin, stores, absorbed=moved.absorbed)
             )
     return Kernel(tuple(index for index in own.values() if index.extent > 1), tuple(phases), kernel.stored)
 

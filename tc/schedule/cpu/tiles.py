@@ -3,46 +3,20 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 
-from tc.ir import build, walk
+from tc.analysis.costs import point_work
+from tc.ir import build
 from tc.ir.expr import Expr, Load, Var, axis
 from tc.ir.kernel import Kernel
 from tc.ir.program import Range, Update, domain
-from tc.schedule.cpu.costs import point_work, task_points
-from tc.schedule.emitter import Emitter, Point
+from tc.schedule.emitter import Emitter
 from tc.schedule.rounding import ceiling, rounded_up
+from tc.schedule.spans import Span, live_part
 
-
-@dataclass(frozen=True, eq=False)
-class Stopped(Var):
-    """An axis whose values from `end`, which is 1 at least, are not needed. A reduction must leave them out."""
-
-    end: Expr = field(kw_only=True)
-
-
-@dataclass(frozen=True)
-class Span:
-    """`index` runs over `count` values from `start`. Neither has a `Load`."""
-
-    index: Var
-    start: Expr
-    count: Expr
-
-    @classmethod
-    def whole(cls, index: Var) -> Span:
-        return cls(index, build.const(0), build.const(index.extent))
-
-    @property
-    def most(self) -> int:
-        return self.count.bounds[1]
-
-    @property
-    def position(self) -> Expr:
-        """Of the index in the span."""
-        return build.sub(self.index, self.start)
+TASK_WORK = 1 << 17  # operations on single elements, some microseconds' worth: less does not pay for a second thread
+_MOST_TASKS = 4096
 
 
 @dataclass(frozen=True)
@@ -95,53 +69,6 @@ def even_share(extent: int, most: int, multiple: int = 1) -> int:
     return min(extent, rounded_up(ceiling(extent, ceiling(extent, rounded_up(most, multiple))), multiple))
 
 
-def clipped(emitter: Emitter, span: Span) -> Span:
-    """Without the values that are not needed, which may be all of them."""
-    if not isinstance(span.index, Stopped):
-        return span
-    count = build.op("min", span.count, build.op("max", build.sub(span.index.end, span.start), 0))
-    return Span(span.index, span.start, emitter.let(count, f"{span.index.name}_live"))
-
-
-def span_of(emitter: Emitter, over: Range, point: Point) -> Span:
-    """The range's bounds may mention only what `point` has."""
-    lo, hi = (emitter.let(end, "bound") for end in emitter.values(walk.rewrite_all([over.lo, over.hi], given=point)))
-    count = emitter.let(build.op("max", build.sub(hi, lo), 0), f"{over.index.name}_count")
-    return clipped(emitter, Span(over.index, lo, count))
-
-
-@contextmanager
-def each_point(emitter: Emitter, spans: Sequence[Span], unrolled: int = 0) -> Iterator[Point]:
-    """Serial loops over a box. The innermost are unrolled, as far as `unrolled` points."""
-    point: Point = {}
-    with ExitStack() as loops:
-        for n, span in enumerate(spans):
-            inside = math.prod(build.known(s.count) or math.inf for s in spans[n:])
-            position = emitter.loop(span.index.name, 0, span.count, unroll=0 if inside <= unrolled else None)
-            point[span.index] = build.add(span.start, loops.enter_context(position))
-        yield point
-
-
-@contextmanager
-def each_block(emitter: Emitter, spans: Sequence[Span], capacity: int) -> Iterator[list[Span]]:
-    """Serial loops over parts of a box, each of `capacity` points at most."""
-    sizes: list[int] = []
-    for span in reversed(spans):
-        sizes.insert(0, max(1, min(span.most, capacity)))
-        capacity //= max(1, span.most)
-    block = []
-    with ExitStack() as loops:
-        for span, size in zip(spans, sizes):
-            if size >= span.most:
-                block.append(span)
-                continue
-            parts = build.div_up(span.count, size)
-            first = build.mul(loops.enter_context(emitter.loop(f"{span.index.name}_block", 0, parts)), size)
-            count = build.const(1) if size == 1 else build.op("min", build.sub(span.count, first), size)
-            block.append(Span(span.index, build.add(span.start, first), emitter.let(count, f"{span.index.name}_count")))
-        yield block
-
-
 def largest_first(accesses: Iterable[Load]) -> list[Load]:
     return sorted(accesses, key=lambda access: -access.tensor.size)
 
@@ -155,6 +82,17 @@ def colliding_axes(kernel: Kernel) -> list[Var]:
     scatters = [s for s in kernel.statements if isinstance(s, Update) and s.op]
     apart = [{next(iter(t)) for s in u.subscripts if len(t := build.linear(s).terms) == 1} for u in scatters]
     return [index for index in kernel.outer if any(index not in own for own in apart)]
+
+
+def live_box(emitter: Emitter, kernel: Kernel, tiling: Tiling, task: Var) -> list[Span]:
+    """A task's box, without the ends at which the kernel has nothing to do."""
+    box, needed = tiling.box(emitter, task), kernel.needed
+    return [live_part(emitter, span, needed, box) for span in box]
+
+
+def task_points(points: int, work: int) -> int:
+    """How many of the points, each `work` operations, make one task."""
+    return max(ceiling(TASK_WORK, work), ceiling(points, _MOST_TASKS))
 
 
 def task_tiling(kernel: Kernel, axes: Sequence[Var], least: int = 1, multiple: int = 1) -> Tiling:

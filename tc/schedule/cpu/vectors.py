@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
+from tc.analysis.costs import data_nodes, expression_work
 from tc.ir import build, walk
 from tc.ir.dtypes import F64, DType
 from tc.ir.expr import Expr, Load, Tensor, Var, axis
@@ -14,11 +15,10 @@ from tc.ir.program import Update, dense_strides, expressions
 from tc.loops import For, Nest
 from tc.options import Cpu
 from tc.schedule.context import Context
-from tc.schedule.cpu.costs import data_nodes, expression_work
-from tc.schedule.cpu.tiles import Span
 from tc.schedule.emitter import Emitter, Point
 from tc.schedule.memory import Placement
 from tc.schedule.rounding import ceiling, rounded_up
+from tc.schedule.spans import Span
 
 LINE_BYTES = 64
 _LONG_BODY = 48  # operations; such a body is not written out a second time for the end of an axis

@@ -2,34 +2,41 @@
 
 from __future__ import annotations
 
-from tc.ir.kernel import Kernel
-from tc.ir.program import origins
+from tc.analysis.splitting import can_split
+from tc.ir import walk
+from tc.ir.kernel import Kernel, Output, Split
+from tc.ir.program import volume
 from tc.options import Gpu
 from tc.schedule.context import Context, Mapping
 from tc.schedule.gpu import general, pointwise, reductions, transposes
 from tc.schedule.gpu.work import Work
-from tc.schedule.monoids import monoid_of
-
-
-def _work(kernel: Kernel) -> Work | None:
-    if kernel.has_loop or any(map(kernel.inner, kernel.reductions)):
-        return None
-    reduces, outputs = kernel.substituted()
-    return Work(kernel.outer, tuple(map(monoid_of, reduces)), tuple(outputs), tuple(origins(kernel.maps_and_updates)))
 
 
 def accepts(kernel: Kernel) -> bool:
-    """Reductions that wait for each other can be split over the device only if one running pass does them all."""
-    work = _work(kernel)
-    if work is None or len(work.passes) < 2 or any(output.ranges for output in work.outputs):
+    """Reductions that wait for each other can be spread over the device only if they can be split."""
+    work = Work.of(kernel)
+    if work is None or not can_split(kernel) or not reductions.supports(work):
         return False
-    return len(work.running().passes) == 1
+    wide = [output for output in work.outputs if output.ranges]
+    return (len(work.passes) > 1 or bool(wide)) and all(_is_a_row(output, work) for output in wide)
 
 
-def choose(kernel: Kernel, context: Context[Gpu], may_split: bool = True) -> Mapping:
-    work = _work(kernel)
+def _is_a_row(output: Output, work: Work) -> bool:
+    """Whether it is about as long as the reductions, and contiguous."""
+    last = [s for s in output.subscripts if s.bounds[0] != s.bounds[1]][-1]
+    fits = volume(output.ranges) <= 2 * volume(work.monoids[0].ranges)
+    return fits and walk.mentions(last, [r.index for r in output.ranges])
+
+
+def split(kernel: Kernel, context: Context[Gpu]) -> Split | None:
+    work = Work.of(kernel)
+    return reductions.split(work, context) if work and reductions.supports(work) else None
+
+
+def choose(kernel: Kernel, context: Context[Gpu]) -> Mapping:
+    work = Work.of(kernel)
     if work and work.monoids and reductions.supports(work):
-        return reductions.choose(work, context, may_split)
+        return reductions.choose(work, context)
     if work and not work.monoids and not any(output.ranges for output in work.outputs):
         return transposes.choose(work, context) or pointwise.choose(work, context)
     return general.choose(kernel, context)

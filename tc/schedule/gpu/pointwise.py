@@ -70,7 +70,7 @@ def choose(work: Work, context: Context[Gpu]) -> Pointwise:
     # Broadcast operands come from the cache, so only a stencil's overlap is worth a larger tile.
     counts = Counter(a.tensor for a in accesses)
     overlapping = [a for a in accesses if counts[a.tensor] > 1]
-    tiling = tiling.grown(memory, overlapping, {}, min(16, most), fixed=1)
+    tiling = tiling.grown(memory, overlapping, {}, min(16, most), fixed=axes[-1:])
     tile_bytes = tiling.size * max(a.tensor.dtype.bytes for a in accesses) * max(1, len(accesses) - 1)
     unroll = options.unroll or max(1, min(_BYTES_IN_FLIGHT // tile_bytes, most // tiling.size))
     threads = options.threads or (256 if tiling.count >= 256 * context.target.multiprocessors else 128)

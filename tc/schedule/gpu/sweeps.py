@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from tc.ir import build
-from tc.ir.expr import Expr
+from tc.ir.dtypes import I64
+from tc.ir.expr import Expr, Var
+from tc.loops import Let
 from tc.schedule.emitter import Emitter
 from tc.schedule.gpu.warps import WARP
 from tc.schedule.rounding import ceiling
@@ -81,3 +83,56 @@ class Sweep:
             taken = wanted if active is build.TRUE else emitter.let(build.op("min", wanted, end - 1), "last")
             dealt.append((taken, active))
         return dealt
+
+
+class LiveSweep:
+    """Deals out the positions from `begin` to `end`, which lie `within` a box: first whole runs, and then the edges.
+
+    With a `start`, runs are aligned from there rather than from position 0.
+    """
+
+    def __init__(
+        self,
+        emitter: Emitter,
+        begin: Expr,
+        end: Expr,
+        within: tuple[int, int],
+        team: int,
+        member: Expr,
+        run: int,
+        start: Expr | None,
+    ) -> None:
+        self.emitter, self.begin, self.end, self.within = emitter, begin, end, within
+        self.team, self.member, self.run, self.start = team, member, run, start or build.const(0)
+        self.first = emitter.let(build.div_up(build.add(begin, self.start), run), "first_run")
+        self.last = emitter.let(build.div(build.add(end, self.start), run), "last_run")
+        own = build.sub(build.sub(self.last, self.first), member)
+        self.rounds = emitter.let(build.op("max", build.div_up(own, team), 0), "rounds")
+
+    def _named(self, value: Expr, lo: int, hi: int) -> Expr:
+        """With its limits, so that folding knows that what it subscripts is in bounds."""
+        name = Var("at", I64, (lo, hi))
+        self.emitter.emit(Let(name, value))
+        return name
+
+    def _position(self, run: Expr) -> Expr:
+        return build.sub(build.mul(run, self.run), self.start)
+
+    def round(self, number: Expr) -> Slot:
+        run = build.add(self.first, self.member, build.mul(number, self.team))
+        least, most = self.start.bounds
+        run = self._named(run, ceiling(self.within[0] + least, self.run), (self.within[1] + most) // self.run)
+        return Slot(tuple(build.add(self._position(run), lane) for lane in range(self.run)))
+
+    def edges(self, body: Callable[[Slot], None]) -> None:
+        if self.run == 1:
+            return
+        head = self.emitter.let(build.op("min", self._position(self.first), self.end), "head_end")
+        tail = self.emitter.let(build.op("max", self._position(self.last), head), "tail_start")
+        before = self.emitter.let(build.op("max", build.sub(head, self.begin), 0), "head")
+        count = build.op("min", build.add(before, build.sub(self.end, tail)), 2 * self.run)
+        with self.emitter.loop("edge", self.member, count, self.team, unroll=1) as n:
+            position = build.select(
+                build.lt(n, before), build.add(self.begin, n), build.add(tail, build.sub(n, before))
+            )
+            body(Slot((self._named(position, *self.within),)))

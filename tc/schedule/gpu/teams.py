@@ -1,8 +1,7 @@
 """Lowers reductions in which a team of threads shares each tile of outer points.
 
 Along rows, a team is neighbouring threads. Along columns, neighbouring threads take neighbouring tiles, and a team is
-spread across the block. A team of one is a thread that reduces alone. With `parts`, a team spans that many blocks, and
-leaves its states in scratch for a second kernel.
+spread across the block. A team of one is a thread that reduces alone.
 """
 
 from __future__ import annotations
@@ -10,11 +9,12 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from tc.analysis import bounds
 from tc.ir import build, walk
 from tc.ir.dtypes import I32
-from tc.ir.expr import Const, Expr, Load, Op, Tensor, Var, axis, extents
+from tc.ir.expr import Const, Expr, Load, Op, Var, axis
 from tc.ir.kernel import Output
 from tc.ir.program import Range, volume
 from tc.loops import Barrier, Nest
@@ -24,15 +24,18 @@ from tc.schedule.context import Context
 from tc.schedule.emitter import Emitter, Point
 from tc.schedule.evaluation import Known
 from tc.schedule.gpu.accesses import coordinates, heavy, in_memory_order
-from tc.schedule.gpu.sweeps import Slot, Sweep
+from tc.schedule.gpu.sweeps import LiveSweep, Slot, Sweep
 from tc.schedule.gpu.tiling import Tiling
 from tc.schedule.gpu.warps import WARP, shuffled
 from tc.schedule.gpu.work import Work
-from tc.schedule.monoids import Merging, Monoid, State
+from tc.schedule.monoids import Monoid, State
 from tc.schedule.rounding import ceiling
-from tc.schedule.serial import BLOCK, Accumulator
+from tc.schedule.spans import Span
+from tc.schedule.totals import Accumulator, in_blocks
 
 Totals = list[list[Accumulator]]  # for each monoid of a pass, and each point of the tile
+
+_IN_FLIGHT = 4  # runs of a range that is not constant, whose loads go out together
 
 
 @dataclass(frozen=True)
@@ -45,7 +48,6 @@ class Teams:
     team: int
     run: int  # neighbouring positions of the row that a thread takes together
     unroll: int | None  # runs in flight; None keeps the whole row in registers from one pass to the next
-    parts: int = 1
     peeled: Load | None = None  # an access whose rows start off alignment, and are swept from their aligned part
     together: int = 1  # see `Sweep`
 
@@ -60,13 +62,11 @@ class Teams:
             f"{self.team} thread{'s' * (self.team > 1)} to {self.tiling}, runs of {self.run}",
             "kept in registers" if self.unroll is None else f"{passes} pass{'es' * (passes > 1)}",
             *(["peeled to alignment"] if self.peeled else []),
-            *([f"split in {self.parts}"] if self.parts > 1 else []),
         ]
         return f"{kind} reduction: {', '.join(notes)}"
 
-    def lower_first(self) -> tuple[Nest, Work | None]:
-        """The kernel and, if it is split, the work of the second stage."""
-        return _Lowering(self).run()
+    def lower(self) -> list[Nest]:
+        return [_Lowering(self).run()]
 
 
 class _Lowering:
@@ -74,13 +74,11 @@ class _Lowering:
         self.teams, self.work = teams, teams.work
         self.emitter = emitter = Emitter(teams.context.memory, teams.context.options.vector)
         tiles, per_block = teams.tiling.count, teams.tiles_per_block
-        groups = ceiling(tiles, per_block)
-        self.block, self.thread = axis("block", groups * teams.parts), axis("thread", teams.threads)
-        self.part, group = build.unflatten(self.block, [teams.parts, groups])
+        self.block, self.thread = axis("block", ceiling(tiles, per_block)), axis("thread", teams.threads)
         slow, fast = build.unflatten(self.thread, [per_block, teams.team][:: 1 if teams.along_rows else -1])
         self.seat, member = (slow, fast) if teams.along_rows else (fast, slow)
         self.member = emitter.let(member, "member")
-        wanted = build.add(build.mul(group, per_block), self.seat)
+        wanted = build.add(build.mul(build.subscript(self.block), per_block), self.seat)
         # Threads past the last tile repeat it, and store nothing: all must reach the shuffles and barriers.
         self.active = build.lt(wanted, tiles)
         tile = emitter.let(build.op("min", wanted, tiles - 1), "tile")
@@ -89,8 +87,8 @@ class _Lowering:
         self.spans: dict[Var, tuple[Expr, Expr]] = {}  # start and length, in a pass whose ranges are not constant
         self.sweeps: dict[int, tuple[Sweep, list[Slot]]] = {}
 
-    def run(self) -> tuple[Nest, Work | None]:
-        emitter, teams, second = self.emitter, self.teams, None
+    def run(self) -> Nest:
+        emitter, teams = self.emitter, self.teams
         with emitter.when(self.active if teams.team == 1 else build.TRUE):
             if teams.team == 1:
                 self.active = build.TRUE
@@ -98,13 +96,9 @@ class _Lowering:
                 emitter.comment(origin for monoid in monoids for origin in monoid.origins)
                 totals = self._reduce(monoids, self._later(number + 1))
                 self._combine(totals)
-                if teams.parts > 1:
-                    second = self._hand_over(monoids, totals)
-                else:
-                    self._finish(totals)
-            if second is None:
-                self._outputs()
-        return Nest("reduce", self.block, self.thread, emitter.finish(), teams.describe()), second
+                self._finish(totals)
+            self._outputs()
+        return Nest("reduce", self.block, self.thread, emitter.finish(), teams.describe())
 
     # Dealing out the row
 
@@ -117,23 +111,38 @@ class _Lowering:
         """Rows of one length are dealt out alike, so that what one pass has loaded serves the next."""
         teams, length = self.teams, volume(ranges)
         if length not in self.sweeps:
-            member = build.add(build.mul(self.part, teams.team), self.member)
-            members, head = teams.team * teams.parts, self._head(length)
-            sweep = Sweep(length, members, member, teams.run, teams.unroll, head, teams.together)
+            head = self._head(length)
+            sweep = Sweep(length, teams.team, self.member, teams.run, teams.unroll, head, teams.together)
             self.sweeps[length] = sweep, sweep.rest(self.emitter)
         return self.sweeps[length]
 
-    def _head(self, length: int) -> Expr | None:
-        """Written so that the peeled access's address comes out as a plain multiple of the run."""
-        access, run = self.teams.peeled, self.teams.run
-        if access is None or length < 2 * run:
+    def _row_start(self) -> Expr | None:
+        """Where the peeled access's row starts, in elements from an aligned address."""
+        access = self.teams.peeled
+        if access is None:
             return None
         placement = self.emitter.place(access.tensor)
-        origin: Point = {r.index: build.const(0) for monoid in self.work.monoids for r in monoid.ranges}
+        origin: Point = {index: build.const(0) for index in walk.variables(access) if index in self.work.indices}
         start = placement.offset(walk.rewrite_all(access.subscripts, given=origin | self.points[0])).expr()
-        start = build.add(start, placement.array.misalignment // access.dtype.bytes)
-        first_run = self.emitter.let(build.div_up(start, run), "aligned")
-        return build.sub(build.mul(first_run, run), start)
+        return build.add(start, placement.array.misalignment // access.dtype.bytes)
+
+    def _head(self, length: int) -> Expr | None:
+        """Written so that the peeled access's address comes out as a plain multiple of the run."""
+        start, run = self._row_start(), self.teams.run
+        if start is None or length < 2 * run:
+            return None
+        return build.sub(build.mul(self.emitter.let(build.div_up(start, run), "aligned"), run), start)
+
+    def _ends(self, over: Range) -> list[Expr]:
+        ends = self.emitter.values(walk.rewrite_all([over.lo, over.hi], given=self.points[0]), dict(self.known))
+        return [self.emitter.let(end, name) for end, name in zip(ends, ("start", "end"))]
+
+    def _live_sweep(self, over: Range, inner: int) -> LiveSweep:
+        """Over the flat positions of a row whose slowest range is `over`, and has `inner` for each of its values."""
+        begin, end = (build.mul(at, inner) for at in self._ends(over))
+        least, most = over.index.bounds
+        within, teams = (least * inner, (most + 1) * inner), self.teams
+        return LiveSweep(self.emitter, begin, end, within, teams.team, self.member, teams.run, self._row_start())
 
     def _at(self, indices: Sequence[Var], slot: Slot, point: Point) -> Iterator[Point]:
         for position in slot.positions:
@@ -177,42 +186,61 @@ class _Lowering:
         return [[Accumulator(self.emitter, monoid) for _ in self.points] for monoid in monoids]
 
     def _reduce(self, monoids: Sequence[Monoid], later: Sequence[Expr]) -> Totals:
-        totals, ranges = self._accumulators(monoids), monoids[0].ranges
-        if all(r.constant for r in ranges):
+        ranges, emitter = monoids[0].ranges, self.emitter
+        is_constant = all(r.constant for r in ranges)
+        if is_constant:
             sweep, rest = self._sweep(ranges)
-            self._repeat(totals, build.const(sweep.rounds), lambda into, n: self._absorb(into, sweep.round(n)))
+        if self.teams.unroll is None:
+            totals = self._accumulators(monoids)
             self._absorb(totals, rest, self.known, later)
             return totals
-        emitter, team = self.emitter, self.teams.team
-        for r in ranges:
-            ends = emitter.values(walk.rewrite_all([r.lo, r.hi], given=self.points[0]), dict(self.known))
-            lo = emitter.let(ends[0], "start")
-            self.spans[r.index] = lo, emitter.let(build.op("max", build.sub(ends[1], lo), 0), "length")
-        length = functools.reduce(build.mul, (self.spans[r.index][1] for r in ranges))
-        rounds = emitter.let(build.div_up(build.sub(length, self.member), team), "rounds")
-
-        def take(into: Totals, n: Expr) -> None:
-            self._absorb(into, [Slot((build.add(self.member, build.mul(n, team)),))])
-
-        self._repeat(totals, rounds, take)
-        self.spans.clear()
+        totals, needed = self._accumulators(monoids), build.both(*self.work.needed)
+        with emitter.when(build.either(*(walk.substitute(needed, point) for point in self.points))):
+            if is_constant:
+                self._repeat(totals, build.const(sweep.rounds), lambda into, n: self._absorb(into, sweep.round(n)))
+                self._absorb(totals, rest)
+            else:
+                self._reduce_live_part(totals, ranges)
         return totals
 
+    def _reduce_live_part(self, totals: Totals, ranges: Sequence[Range]) -> None:
+        emitter, teams = self.emitter, self.teams
+        slowest = self._order(ranges, self.work.streamed)[0]
+        others = [r for r in ranges if r.index is not slowest]
+        if all(r.constant for r in others):
+            sweep = self._live_sweep(next(r for r in ranges if r.index is slowest), volume(others))
+        else:
+            for r in ranges:
+                lo, hi = self._ends(r)
+                self.spans[r.index] = lo, emitter.let(build.op("max", build.sub(hi, lo), 0), "length")
+            length = functools.reduce(build.mul, (self.spans[r.index][1] for r in ranges))
+            sweep = LiveSweep(emitter, build.const(0), length, (0, length.bounds[1]), teams.team, self.member, 1, None)
+        self._repeat(totals, sweep.rounds, lambda into, n: self._absorb(into, [sweep.round(n)]))
+        sweep.edges(lambda slot: self._absorb(totals, [slot]))
+        self.spans.clear()
+
     def _repeat(self, totals: Totals, rounds: Expr, body: Callable[[Totals, Expr], None]) -> None:
-        """A long sum is formed in blocks, so that it does not drift."""
         emitter, monoids = self.emitter, [row[0].monoid for row in totals]
-        step = max(1, 4 * BLOCK // (self.teams.run * (self.teams.unroll or 1)))
-        if rounds.bounds[1] <= step or not any(monoid.drifts for monoid in monoids):
-            if rounds.bounds[1] > 0:
-                with emitter.loop("round", 0, rounds, unroll=1 if isinstance(rounds, Const) else 4) as n:
-                    body(totals, n)
-            return
-        with emitter.loop("start", 0, rounds, step) as start:
-            partial = self._accumulators(monoids)
-            with emitter.loop("round", start, build.op("min", build.add(start, step), rounds), unroll=1) as n:
-                body(partial, n)
-            for total, part in zip(_flat(totals), _flat(partial)):
-                total.set(total.monoid.merge(total.cells, part.cells))
+        is_constant, unused = isinstance(rounds, Const), [totals]
+        terms = self.teams.run * (self.teams.unroll or 1 if is_constant else 1)
+        # A round's terms are added in a tree, or are few, so a running total may take more of them.
+        block = min((max(2, 4 * monoid.block // terms) for monoid in monoids if monoid.block), default=None)
+
+        def start() -> Totals:
+            return unused.pop() if unused else self._accumulators(monoids)
+
+        def take(into: Totals, spans: Sequence[Span]) -> None:
+            with emitter.loop("round", 0, spans[0].count, unroll=1 if is_constant else _IN_FLIGHT) as n:
+                body(into, build.add(spans[0].start, n))
+
+        def merge(into: Totals, parts: Totals) -> None:
+            for total, part in zip(_flat(into), _flat(parts)):
+                total.merge(part)
+
+        if rounds.bounds[1] > 0:
+            in_blocks(
+                emitter, [Span(axis("round", rounds.bounds[1]), build.const(0), rounds)], block, start, take, merge
+            )
 
     def _absorb(
         self, totals: Totals, slots: Sequence[Slot], known: Known | None = None, later: Sequence[Expr] = ()
@@ -275,31 +303,10 @@ class _Lowering:
     def _finish(self, totals: Totals) -> None:
         for row in totals:
             for total, point in zip(row, self.points):
-                finished = self.emitter.values(
-                    walk.rewrite_all(total.monoid.finish(total.cells), given=point), self.known
-                )
+                finished = walk.rewrite_all(total.monoid.finish(total.cells), given=point)
                 for reduction, value in zip(total.monoid.reductions, finished):
                     result = walk.substitute(reduction.element, point)
-                    self.known[result] = self.emitter.let(value, reduction.target.name)
-
-    def _hand_over(self, monoids: Sequence[Monoid], totals: Totals) -> Work:
-        """Stores this block's states, and returns the work of merging all the blocks'."""
-        part, outer = axis("part", self.teams.parts), self.teams.tiling.axes
-        axes = (*outer, part) if self.teams.along_rows else (part, *outer)
-        merging, stores = [], []
-        for monoid, row in zip(monoids, totals):
-            name, shape = f"{monoid.targets[0].name}_parts", extents(axes)
-            partials = [Tensor(name, value.dtype, shape) for value in monoid.identity]
-            merging.append(
-                Merging(monoid.reductions, monoid, Range.of(part), tuple(build.load(t, axes) for t in partials))
-            )
-            for total, point in zip(row, self.points):
-                for tensor, cell in zip(partials, total.cells):
-                    output = Output.of(tensor, axes, cell, monoid.origins[0])
-                    stores.append(output.at({**point, part: self.part}))
-        with self.emitter.when(build.both(self.active, build.eq(self.member, 0))):
-            self.emitter.store(stores)
-        return Work(self.work.outer, tuple(merging), self.work.outputs, self.work.origins)
+                    self.known[result] = self.emitter.let(self.emitter.value(value, self.known), reduction.target.name)
 
     # Storing
 
@@ -310,6 +317,8 @@ class _Lowering:
             emitter.store([o.at(point) for o in outputs if not o.ranges for point in self.points], self.known)
         for length in dict.fromkeys(volume(o.ranges) for o in outputs if o.ranges):
             alike = [o for o in outputs if o.ranges and volume(o.ranges) == length]
+            if self._store_live_part(alike):
+                continue
             sweep, rest = self._sweep(alike[0].ranges)
             if sweep.rounds:
                 with emitter.when(self.active), emitter.loop("round", 0, sweep.rounds, unroll=1) as n:
@@ -317,6 +326,28 @@ class _Lowering:
             for slot in rest:
                 with emitter.when(build.both(self.active, slot.active)):
                     emitter.store(self._stores(alike, [slot]), self.known)
+
+    def _store_live_part(self, outputs: Sequence[Output]) -> bool:
+        """If the outputs are needed in one interval of a row that is not kept, sweeps just that."""
+        if self.teams.unroll is None or len(self.points) > 1 or any(len(o.ranges) != 1 for o in outputs):
+            return False
+        clipped = [bounds.clipped(o.ranges[0], build.conjuncts(o.predicate)) for o in outputs]
+        live = clipped[0][0]
+        if live.constant or walk.has_checks(*(o.predicate for o in outputs)):
+            return False
+        if any((own.lo, own.hi) != (live.lo, live.hi) for own, _ in clipped):
+            return False
+        inside = [replace(o, predicate=build.both(*rest)) for o, (_, rest) in zip(outputs, clipped)]
+
+        def store(slot: Slot) -> None:
+            self.emitter.store(self._stores(inside, [slot]), self.known)
+
+        with self.emitter.when(self.active):
+            sweep = self._live_sweep(live, 1)
+            with self.emitter.loop("round", 0, sweep.rounds, unroll=_IN_FLIGHT) as n:
+                store(sweep.round(n))
+            sweep.edges(store)
+        return True
 
 
 def _flat(totals: Totals) -> list[Accumulator]:

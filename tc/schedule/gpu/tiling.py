@@ -56,8 +56,10 @@ class Tiling:
         total = extent(self.axes)
         return [coordinates(build.const(position), self.axes) for position in range(self.count * self.size, total)]
 
-    def grown(self, memory: Memory, loads: Sequence[Load], window: Mapping[Var, int], most: int, fixed: int) -> Tiling:
-        """Enlarged, up to `most` points, while they share enough loads. The last `fixed` axes stay as they are.
+    def grown(
+        self, memory: Memory, loads: Sequence[Load], window: Mapping[Var, int], most: int, fixed: Sequence[Var]
+    ) -> Tiling:
+        """Enlarged, up to `most` points, while they share enough loads. The `fixed` axes stay as they are.
 
         `window` is the part of a reduction that is unrolled.
         """
@@ -72,7 +74,8 @@ class Tiling:
         while True:
             larger = [
                 replace(best, box=(*best.box[:n], side, *best.box[n + 1 :]))
-                for n, a in enumerate(self.axes[: len(self.axes) - fixed])
+                for n, a in enumerate(self.axes)
+                if a not in fixed
                 for side in [s for s in range(best.box[n] + 1, _LONGEST_SIDE + 1) if a.extent % s == 0][:1]
             ]
             costs = {t: n / t.size for t in larger if t.size <= most and (n := elements(t)) <= room}

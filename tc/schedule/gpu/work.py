@@ -9,9 +9,9 @@ from functools import cached_property
 from tc.diagnostics import Origin
 from tc.ir import walk
 from tc.ir.expr import Expr, Load, Var, extent
-from tc.ir.kernel import Output
-from tc.ir.program import bounds_of
-from tc.schedule.monoids import Monoid, running
+from tc.ir.kernel import Kernel, Output
+from tc.ir.program import bounds_of, origins
+from tc.schedule.monoids import Monoid, monoid_of, online
 
 
 @dataclass(frozen=True)
@@ -20,10 +20,25 @@ class Work:
     monoids: tuple[Monoid, ...]
     outputs: tuple[Output, ...]
     origins: tuple[Origin, ...]  # of the statements that are not reductions
+    needed: tuple[Expr, ...]  # as for a `Kernel`
+
+    @classmethod
+    def of(cls, kernel: Kernel) -> Work | None:
+        if kernel.has_loop or any(map(kernel.inner, kernel.reductions)):
+            return None
+        reductions, outputs = kernel.substituted()
+        monoids, sources = tuple(map(monoid_of, reductions)), tuple(origins(kernel.maps_and_updates))
+        return cls(kernel.outer, monoids, tuple(outputs), sources, tuple(kernel.needed))
 
     @property
     def points(self) -> int:
         return extent(self.outer)
+
+    @cached_property
+    def indices(self) -> set[Var]:
+        """Those that run along a row."""
+        ranges = (*(monoid.ranges for monoid in self.monoids), *(output.ranges for output in self.outputs))
+        return {r.index for own in ranges for r in own}
 
     @cached_property
     def passes(self) -> list[list[Monoid]]:
@@ -32,19 +47,15 @@ class Work:
         for monoid in self.monoids:
             needs = set(walk.tensors(*monoid.terms, *bounds_of(monoid.ranges)))
             last = passes[-1] if passes else []
-            if (
-                last
-                and constant_lengths(last[0]) == constant_lengths(monoid) != ()
-                and all(needs.isdisjoint(m.targets) for m in last)
-            ):
+            if last and _in_step(last[0], monoid) and all(needs.isdisjoint(m.targets) for m in last):
                 last.append(monoid)
             else:
                 passes.append([monoid])
         return passes
 
-    def running(self) -> Work:
+    def online(self) -> Work:
         """In as few passes as can be, at the price of more arithmetic."""
-        return replace(self, monoids=tuple(running([r for monoid in self.monoids for r in monoid.reductions])))
+        return replace(self, monoids=tuple(online([r for monoid in self.monoids for r in monoid.reductions])))
 
     def reads(self, *roots: Expr) -> list[Load]:
         """The loads that go to memory."""
@@ -64,6 +75,7 @@ class Work:
         return written + self.reads(*(e for output in outputs for e in output.expressions))
 
 
-def constant_lengths(monoid: Monoid) -> tuple[int, ...]:
-    """Empty unless every range is constant."""
-    return tuple(r.index.extent for r in monoid.ranges) if all(r.constant for r in monoid.ranges) else ()
+def _in_step(a: Monoid, b: Monoid) -> bool:
+    """Whether one sweep can serve both."""
+    simple = len(a.ranges) == 1 or a.ranges == b.ranges or all(r.constant for r in a.ranges)
+    return simple and bounds_of(a.ranges) == bounds_of(b.ranges) != []

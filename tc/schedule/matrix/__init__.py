@@ -8,7 +8,6 @@ from tc.analysis.contraction import recognise
 from tc.ir.kernel import Kernel
 from tc.options import Gpu, Options
 from tc.schedule.context import Context, Mapping
-from tc.schedule.masking import trimmed
 from tc.schedule.matrix import block_local_sizes, flash_sizes, hopper, sizes
 from tc.schedule.matrix.block_local import BlockLocal
 from tc.schedule.matrix.flash import flash_of
@@ -21,6 +20,11 @@ def choose(kernel: Kernel, context: Context[Gpu]) -> Mapping | None:
     """`None` leaves the kernel to the memory-bound mappings."""
     if composite := _composite(kernel, context.target, context.options):
         return composite(context)
+    return tiled(kernel, context)
+
+
+def tiled(kernel: Kernel, context: Context[Gpu], may_split: bool = False) -> Tiled | None:
+    """With `may_split`, as it would be if its depth were cut as it asks."""
     contraction = recognise(kernel)
     if contraction is None:
         return None
@@ -28,9 +32,12 @@ def choose(kernel: Kernel, context: Context[Gpu]) -> Mapping | None:
     matrix = sizes.matrix_type(contraction, kernel, context.target, context.options)
     if not outputs or any(output.ranges for output in outputs) or not sizes.has_reuse(contraction, matrix):
         return None
-    problem = Problem.of(contraction, outputs, context.memory)
+    problem = Problem.of(contraction, outputs, context.memory, may_split)
     chosen = hopper.choose_product(problem, matrix, context) or sizes.choose_product(problem, matrix, context)
-    return Tiled(kernel, context, problem, *chosen) if chosen else None
+    if chosen is None:
+        return None
+    product, parts = chosen
+    return Tiled(kernel, context, problem, product, parts, sizes.may_overflow(contraction, matrix))
 
 
 def accepts(kernel: Kernel, target: Gpu, options: Options) -> bool:
@@ -45,6 +52,6 @@ def _composite(kernel: Kernel, target: Gpu, options: Options) -> Callable[[Conte
         return lambda context: FlashMapping(kernel, context, flash, tiles)
     if not block_local_sizes.is_promising(kernel):
         return None
-    shorter = trimmed(kernel)
-    owned = block_local_sizes.choose_sizes(shorter, target, options)
-    return (lambda context: BlockLocal(shorter, context, owned)) if owned else None
+    uniform = block_local_sizes.with_uniform_ranges(kernel)
+    found = block_local_sizes.choose_sizes(uniform, target, options)
+    return (lambda context: BlockLocal(uniform, context, found)) if found else None

@@ -10,10 +10,11 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+from tc.analysis import bounds
 from tc.ir import build, walk
 from tc.ir.expr import Expr, Load, Tensor, Var, axis
 from tc.ir.kernel import Kernel, Output
-from tc.ir.program import Reduce, Statement, Update, dense_strides, origins, reads
+from tc.ir.program import Range, Reduce, Statement, Update, dense_strides, origins, reads
 from tc.loops import Barrier, Nest
 from tc.options import Gpu
 from tc.schedule.context import Context
@@ -54,27 +55,6 @@ class _Teams:
     term_run: int
 
 
-def _needed(kernel: Kernel) -> dict[Tensor, Expr]:
-    """For a value with one inner axis, where its readers stop: scores are not needed past the end of a cache."""
-    ends: dict[Tensor, Expr] = {}
-    made = {s.target for s in kernel.statements}
-    for s in reversed(kernel.statements):
-        inner = kernel.inner(s)
-        if len(inner) != 1 or s.target in kernel.stored or walk.has_checks(*s.expressions):
-            continue
-        found: set[Expr | None] = set()
-        for reader in kernel.statements:
-            limits: dict[Expr, Expr | None] = dict.fromkeys(kernel.inner(reader), ends.get(reader.target))
-            if isinstance(reader, Reduce):
-                limits = {r.index: r.hi for r in reader.ranges if not r.constant}
-            loads = [load for load in walk.loads(*reader.expressions) if load.tensor is s.target]
-            found.update(limits.get(load.subscripts[s.axes.index(inner[0])]) for load in loads)
-        end = found.pop() if len(found) == 1 else None
-        if end is not None and made.isdisjoint(walk.tensors(end)):
-            ends[s.target] = end
-    return ends
-
-
 class _Lowering:
     def __init__(self, mapping: BlockLocal) -> None:
         self.kernel, self.context, self.sizes = mapping.kernel, mapping.context, mapping.sizes
@@ -83,7 +63,6 @@ class _Lowering:
         self.block, self.thread = axis("block", self.outer.tiles(self.sizes.points)), axis("thread", self.sizes.threads)
         self.seat = axis("seat", self.sizes.points)  # which of the block's points
         self.kept: dict[Tensor, tuple[Statement, Tensor]] = {}
-        self.needed = _needed(self.kernel)
 
     def nest(self) -> Nest:
         statements = self.kernel.statements
@@ -97,8 +76,10 @@ class _Lowering:
             if s.target in read:
                 self.emitter.emit(Barrier())
         points = f"{self.sizes.points} point{'s' * (self.sizes.points > 1)}"
-        description = f"a block owns {points}, and keeps the values of {len(statements)} phases in shared memory"
-        return Nest("owned", self.block, self.thread, self.emitter.finish(), description)
+        description = (
+            f"block-local: a block owns {points}, and keeps the values of {len(statements)} phases in shared memory"
+        )
+        return Nest("block_local", self.block, self.thread, self.emitter.finish(), description)
 
     def _shared(self, like: Tensor, axes: Sequence[Var]) -> Tensor:
         tensor = replace(like, shape=(self.sizes.points, *(a.extent for a in axes)))
@@ -123,10 +104,10 @@ class _Lowering:
 
     def _end(self, statement: Statement, results: Flat) -> Expr:
         """How many of a point's results are needed."""
-        if statement.target not in self.needed:
+        if isinstance(statement, Update) or len(results.axes) != 1 or self.sizes.points > 1:
             return build.const(results.extent)
-        end = walk.substitute(build.op("min", self.needed[statement.target], results.extent), self._point(0))
-        return self.emitter.let(self.emitter.value(build.op("max", end, 0)), "needed")
+        live = bounds.clipped(Range.of(results.axes[0]), build.conjuncts(statement.needed))[0]
+        return self.emitter.let(self.emitter.value(walk.substitute(live.hi, self._point(0))), "needed")
 
     def _finish(self, statement: Statement, value: Expr) -> None:
         """Puts `value`, of the statement's axes, where it is wanted."""
@@ -144,10 +125,13 @@ class _Lowering:
                 is_real = build.lt(self._position(self.seat), self.outer.extent)
                 outputs.append(replace(output, value=value, predicate=build.both(is_real, output.predicate)))
             known = Known()
-            if not isinstance(statement, Update):
-                once = [walk.substitute(value, point)]
-                emitter.values(once, known, keep=once)
-            emitter.store([output.at(point) for output in outputs], known)
+            with emitter.when(
+                build.TRUE if isinstance(statement, Update) else walk.substitute(statement.needed, point)
+            ):
+                if not isinstance(statement, Update):
+                    once = [walk.substitute(value, point)]
+                    emitter.values(once, known, keep=once)
+                emitter.store([output.at(point) for output in outputs], known)
 
     def _teams(self, statement: Reduce) -> _Teams:
         memory, threads, is_fixed = self.context.memory, self.sizes.threads, statement.ranges[0].constant
@@ -191,7 +175,8 @@ class _Lowering:
         rounds = build.div_up(runs, count)
         with emitter.loop("round", 0, rounds, unroll=_IN_FLIGHT // 2) as round_:
             run = build.add(build.mul(round_, count), team)
-            first = results.clamped(build.mul(run, teams.result_run), teams.result_run)
+            last = build.op("max", build.sub(runs, 1), 0)  # a team with nothing to do repeats it
+            first = build.mul(build.op("min", run, last), teams.result_run)
             points = [
                 self._point(seat) | results.point(build.add(first, lane))
                 for seat in range(self.sizes.points)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from tc.analysis import bounds, costs
 from tc.analysis.contraction import contraction_of
 from tc.ir import walk
-from tc.ir.expr import Cast, Op, Tensor, Var, extent
+from tc.ir.expr import Tensor, Var, extent
 from tc.ir.kernel import Kernel
-from tc.ir.program import Range, Reduce, Statement, Update, domain, expressions, reads, volume
+from tc.ir.program import Range, Reduce, Statement, Update, bounds_of, domain, expressions, reads, volume
 from tc.options import Gpu, Options
 from tc.schedule.gpu.warps import WARP
 from tc.schedule.matrix.sizes import DEVICE_BYTES_A_CYCLE, LATENCY, LAUNCH, has_reuse
@@ -21,7 +22,6 @@ _BYTES_A_CYCLE = 48  # that one multiprocessor loads
 _OPERATIONS_A_CYCLE = 96
 _MERGING = 64  # operations for a team to merge one result
 _SECTOR = 32
-_UNKNOWN_LENGTH = 1024  # of a range that nothing bounds
 _MANY_BYTES = 128 * 1024  # for one block, which then needs more loads in flight
 _LARGE_PRODUCT = 1 << 24  # multiply-adds
 _MOST_NODES = 600
@@ -52,7 +52,7 @@ def choose_sizes(kernel: Kernel, target: Gpu, options: Options) -> BlockLocalSiz
         return None
     if walk.count(*expressions(statements)) > _MOST_NODES:
         return None
-    operations = sum(_terms(kernel, s) * _operations(s) for s in statements)
+    operations = sum(_terms(kernel, s) * (1 + costs.arithmetic(s.value)) for s in statements)
     operations += _MERGING * sum(extent(kernel.inner(r)) for r in kernel.reductions)
     private, common, distinct = _traffic(kernel)
 
@@ -86,23 +86,25 @@ def _is_uniform(kernel: Kernel, statement: Statement, varying: Range) -> bool:
     return alone and not any(walk.mentions(end, kernel.inner(statement)) for end in (varying.lo, varying.hi))
 
 
+def with_uniform_ranges(kernel: Kernel) -> Kernel:
+    """A range that differs between the results of one outer point becomes a guard."""
+
+    def uniform(s: Statement) -> Statement:
+        varies = any(not r.constant and not _is_uniform(kernel, s, r) for r in domain(s))
+        if not varies or not isinstance(s, Reduce) or s.gives_position or walk.loads(*bounds_of(s.ranges)):
+            return s
+        return s if walk.has_checks(*bounds_of(s.ranges)) else bounds.as_box(s)
+
+    return replace(kernel, phases=tuple(map(uniform, kernel.statements)))
+
+
 def _lengths(kernel: Kernel, statement: Statement) -> dict[Var, int]:
-    """Of each index but the outer ones. One with varying bounds is taken to cover half of what it subscripts."""
-    lengths = {}
-    for r in (r for r in domain(statement) if r.index not in kernel.outer):
-        loads = walk.loads(*statement.expressions)
-        covered = [n for load in loads for s, n in zip(load.subscripts, load.tensor.shape) if s is r.index]
-        lengths[r.index] = volume([r]) if r.constant else ceiling(min(volume([r]), *covered or [_UNKNOWN_LENGTH]), 2)
-    return lengths
+    """Of each index but the outer ones."""
+    return {r.index: costs.likely_length(r) for r in domain(statement) if r.index not in kernel.outer}
 
 
 def _terms(kernel: Kernel, statement: Statement) -> int:
     return math.prod(_lengths(kernel, statement).values())
-
-
-def _operations(statement: Statement) -> int:
-    nodes = walk.nodes(statement.value, children=walk.outside_subscripts)
-    return 1 + sum(isinstance(node, Op | Cast) for node in nodes)
 
 
 def _traffic(kernel: Kernel) -> tuple[int, int, int]:

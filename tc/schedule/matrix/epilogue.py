@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from tc.ir import build, walk
@@ -12,7 +13,7 @@ from tc.ir.kernel import Output
 from tc.schedule.emitter import Emitter, Point
 from tc.schedule.evaluation import Known
 from tc.schedule.matrix.problem import Flat
-from tc.schedule.matrix.tiles import CHUNK_BYTES, Fragment
+from tc.schedule.matrix.tiles import CHUNK_BYTES, Fragment, Strip
 
 Held = Callable[[Expr, Expr], Point]  # the registers that stand for nodes, at a thread's row and column
 
@@ -37,13 +38,24 @@ def reading(outputs: Sequence[Output], values: dict[Tensor, Expr]) -> list[Outpu
     return [output.with_expressions(walk.rewrite_all(output.expressions, rule)) for output in outputs]
 
 
-def store_tile(emitter: Emitter, outputs: Sequence[Output], totals: Fragment, window: Window, held: Held) -> None:
+@contextmanager
+def each_inside(emitter: Emitter, strip: Strip, side: Flat, first: Expr) -> Iterator[Point]:
+    """A loop over a thread's rows or columns, the padding apart."""
+    with emitter.loop("n", 0, strip.count, unroll=1) as n:
+        position = build.add(first, strip.at(n))
+        with emitter.when(build.lt(position, side.extent)):
+            yield side.named(emitter, emitter.narrowed("position", position, side.extent))
+
+
+def store_tile(
+    emitter: Emitter, outputs: Sequence[Output], totals: Fragment, window: Window, held: Held, unless: Expr
+) -> None:
     """Padding stores nothing, and evaluates nothing."""
     columns = window.columns
     widest = CHUNK_BYTES // min(output.tensor.dtype.bytes for output in outputs)
     totals = totals.widened(emitter, math.gcd(widest, columns.extent))
     run = math.gcd(totals.columns.run, columns.extent)
-    with emitter.loop("j", 0, totals.columns.count // run, unroll=0) as group:
+    with emitter.when(build.op("not", unless)), emitter.loop("j", 0, totals.columns.count // run, unroll=0) as group:
         j = build.mul(group, run)
         start = build.div(build.add(window.column, totals.columns.at(j)), run)
         with emitter.when(build.lt(start, columns.extent // run)):

@@ -1,25 +1,25 @@
 """FlashAttention-style fusion: finds a contraction whose result is only reduced along its columns, and not stored.
 
 The result, the *scores*, feeds reductions for each row, and perhaps a second product. Nearest neighbours, a loss over
-logits, two small layers and attention all have this form. A sum weighted by `exp(x - top)`, where `top` is the maximum
-of `x`, does not wait for the maximum: it is rescaled whenever the maximum so far grows.
+logits, two small layers and attention all have this form. A sum that is marked `Rescaled` does not wait for its
+maximum: this is the online softmax.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from tc.analysis import bounds
 from tc.analysis.contraction import Accumulation, Contraction, contraction_of, unwidened
 from tc.ir import build, walk
-from tc.ir.dtypes import BF16, F16, DType
-from tc.ir.expr import Cast, Check, Expr, Load, Op, Select, Tensor, Var, extent, extents
-from tc.ir.factors import Factor, factors_of, product_of, scaled
+from tc.ir.dtypes import BF16, F16
+from tc.ir.expr import Cast, Check, Expr, Load, Op, Tensor, Var, extent, extents
+from tc.ir.factors import Factor, factors_of, is_positive, product_of, scaled, unrounded
 from tc.ir.kernel import Kernel, Output
-from tc.ir.program import Range, Reduce, Update, volume
-from tc.schedule.masking import is_positive
+from tc.ir.program import Range, Reduce, Rescaled, Update, bounds_of, volume
 from tc.schedule.matrix.epilogue import reading
-from tc.schedule.matrix.softmaxes import exponential_of, with_mask_inside
 from tc.schedule.monoids import Monoid, monoid_of
 
 _MOST_REDUCTIONS = 8
@@ -31,13 +31,14 @@ _MOST_NODES = 400
 class Softmax:
     top: Var  # stands for the maximum in the outputs
     argument: Expr
-    sharpness: Expr  # a positive constant
-    weight: Var  # stands for `exp((argument - top) * sharpness)`, with the maximum so far
+    rate: Expr  # of the batch
+    weight: Var  # stands for `exp((argument - top) * rate)`, with the maximum so far
 
 
 @dataclass(frozen=True)
 class RowReduction:
     monoid: Monoid  # over the columns
+    guard: Expr  # false for a term that is left out
     result: Var
 
 
@@ -62,6 +63,8 @@ class Flash:
     reductions: tuple[RowReduction, ...]
     second: SecondProduct | None
     outputs: tuple[Output, ...]  # one for each row, or over the second product's axes
+    live: tuple[Expr, ...]  # where one is false, a score is in no range
+    is_exact: bool  # otherwise a row with a result that is not finite must be evaluated again, term by term
 
     @property
     def expressions(self) -> list[Expr]:
@@ -88,7 +91,7 @@ def flash_of(kernel: Kernel) -> Flash | None:
         return None
     renamed = [_over(r, dict(zip(kernel.inner(r), columns))) for r in leading]
     first = contraction_of(renamed, (*kernel.outer, *columns), columns)
-    return _Matcher(kernel, first).chain(later, outputs) if first else None
+    return _Matcher(kernel, first).flash(later, outputs) if first and first.is_exact and not first.live else None
 
 
 def _has_the_shapes(kernel: Kernel) -> bool:
@@ -98,7 +101,7 @@ def _has_the_shapes(kernel: Kernel) -> bool:
     if not 1 <= len(rest) < _MOST_REDUCTIONS or columns == 1:
         return False
     shapes = [(extent(kernel.inner(r)), volume(r.ranges)) for r in rest]
-    along = [width for width, length in shapes if length == columns and width <= _WIDEST_SECOND]
+    along = [width for width, length in shapes if length <= columns and width <= _WIDEST_SECOND]
     return bool(along) and len(along) + shapes.count((columns, volume(first.ranges))) >= len(rest)
 
 
@@ -114,80 +117,78 @@ class _Matcher:
         self.leading = {a.statement.target: (a, score) for a, score in zip(first.accumulations, self.scores)}
         self.results: dict[Tensor, Expr] = {}
         self.softmax: Softmax | None = None
-        self.exponential: Factor | None = None
+        self.top: Tensor | None = None
+        self.masks: tuple[Expr, ...] = ()  # where one is false, the softmax's weight is 0
         self.reductions: list[RowReduction] = []
         self.second: SecondProduct | None = None
+        self.is_exact = True
 
-    def chain(self, later: Sequence[Reduce], outputs: Sequence[Output]) -> Flash | None:
-        aligned = [statement for statement in map(self._over_columns, later) if statement]
+    def flash(self, later: Sequence[Reduce], outputs: Sequence[Output]) -> Flash | None:
+        aligned = [found for found in map(self._over_columns, later) if found]
         if len(aligned) < len(later):
             return None
-        top, exact = self._find_softmax([replace(s, value=self._unrounded(s.value)) for s in aligned])
-        if not all(map(self._take, exact if top else aligned)):
-            return None
+        followers = [s.online for s, _ in aligned if isinstance(s.online, Rescaled)]
+        if followers:
+            aligned = [(s.rewritten(self._unrounded), live) for s, live in aligned]
+        ranges = dict.fromkeys(live for _, live in aligned)
+        live = next(iter(ranges)) if len(ranges) == 1 else (build.either(*(build.both(*own) for own in ranges)),)
+        for statement, own in aligned:
+            if followers and statement.target is followers[0].top:
+                taken = self._take_top(statement, own, followers[0].rate)
+            else:
+                taken = self._take(statement, own, is_narrower=own != live)
+            if not taken:
+                return None
         stores = [store for store in map(self._store, outputs) if store]
-        if not stores or len(stores) < len(outputs):
-            return None
-        flash = Flash(self.first, self.scores, self.softmax, tuple(self.reductions), self.second, tuple(stores))
-        terms = [s.value for s in aligned]
         # Padding rows hold another row's scores, and must not fail a check because of them.
-        checked = any(isinstance(e, Check) and walk.mentions(e, self.scores) for e in walk.nodes(*terms))
-        return None if checked or (top and not self._is_closed(top.value)) else flash
+        terms = walk.nodes(*(s.value for s, _ in aligned))
+        if (
+            not stores
+            or len(stores) < len(outputs)
+            or any(isinstance(e, Check) and walk.mentions(e, self.scores) for e in terms)
+        ):
+            return None
+        parts = self.softmax, tuple(self.reductions), self.second, tuple(stores)
+        is_checked = walk.has_checks(*self.first.left, *self.first.right)  # a tile that is skipped would check nothing
+        return Flash(self.first, self.scores, *parts, () if is_checked else live, self.is_exact)
 
-    def _over_columns(self, statement: Reduce) -> Reduce | None:
-        """With the first product's columns as its reduction indices, and variables for the scores."""
+    def _over_columns(self, statement: Reduce) -> tuple[Reduce, tuple[Expr, ...]] | None:
+        """Over all the first product's columns, with variables for the scores; and the conditions of its ranges."""
         columns = self.first.columns
-        indices = [r.index for r in statement.ranges if r.index.within != (0, 1)]
+        ranges = {r.index: r for r in statement.ranges if not r.constant or r.index.extent != 1}
         loads = [load for load in walk.loads(statement.value) if load.tensor in self.leading]
         places = {self._columns_of(load) for load in loads}
-        if len(places) != 1 or not all(r.constant for r in statement.ranges):
+        ends = bounds_of(statement.ranges)
+        if len(places) != 1 or not walk.is_harmless(*ends) or not self._is_closed(*ends):
             return None
         (place,) = places
-        if len(indices) != len(place) or {i: i.extent for i in indices} != dict(zip(place, extents(columns))):
+        if len(ranges) != len(place) or set(place) != ranges.keys() or any(i.bounds[0] < 0 for i in place):
+            return None
+        if any(walk.mentions(end, self.kernel.inner(statement)) for end in ends):
             return None
         given: dict[Expr, Expr] = dict(zip(place, columns))
+        live = [c for index, r in ranges.items() for c in bounds.limits(given[index], r)]
         for load in loads:
             accumulation, score = self.leading[load.tensor]
             given[load] = accumulation.finish(score)
-        value = walk.substitute(statement.value, given)
-        return replace(statement, ranges=tuple(map(Range.of, columns)), value=value)
+        moved = replace(statement, ranges=tuple(map(Range.of, columns))).rewritten(given=given)
+        return moved, tuple(walk.rewrite_all(live, given=given))
 
     def _columns_of(self, load: Load) -> tuple[Expr, ...]:
         axes = self.leading[load.tensor][0].statement.axes
         return tuple(load.subscripts[axes.index(column)] for column in self.first.columns)
 
-    def _unrounded(self, value: Expr) -> Expr:
+    def _unrounded(self, node: Expr) -> Expr | None:
         """Keeps what comes of the scores in full precision, where the program stores it in its operands' 16 bits."""
         narrow = {unwidened(operand).dtype for operand in (*self.first.left, *self.first.right)} & {F16, BF16}
-        made = {r.target for r in self.kernel.reductions}
-
-        def rule(node: Expr) -> Expr | None:
-            match node:
-                case Op("detach", (inner,)):
-                    return inner
-                case Op("div", (a, b)) if (
-                    narrow and a.dtype.is_float and is_positive(b) and walk.mentions(a, self.scores)
-                ):
-                    return build.mul(a, build.div(1, b))
-                case Cast(inner, wide) if inner.dtype in narrow:
-                    if walk.mentions(inner, self.scores) or not made.isdisjoint(walk.tensors(inner)):
-                        return _widened(inner, wide)
-            return None
-
-        return walk.rewrite(value, rule)
-
-    def _find_softmax(self, statements: Sequence[Reduce]) -> tuple[Reduce | None, list[Reduce]]:
-        """Its maximum, if there is one, and the other statements."""
-        for top in statements:
-            if top.op == "max" and top.target.dtype.is_float and not self.kernel.inner(top):
-                others = [with_mask_inside(s, top, self.first) for s in statements if s is not top]
-                if found := exponential_of(top, [s.value for s in others]):
-                    result, dtype = Var(top.target.name, top.target.dtype), top.target.dtype
-                    self.softmax = Softmax(result, top.value, found.sharpness, Var("weight", dtype))
-                    self.exponential = "mul", found.node
-                    self.results[top.target] = result
-                    return top, others
-        return None, []
+        match node:
+            case Op("div", (a, b)) if narrow and a.dtype.is_float and is_positive(b) and walk.mentions(a, self.scores):
+                return build.mul(a, build.div(1, b))
+            case Cast(inner) if inner.dtype in narrow and (
+                walk.mentions(inner, self.scores) or not self._is_closed(inner)
+            ):
+                return unrounded(node)
+        return None
 
     def _is_closed(self, *terms: Expr) -> bool:
         """Whether they wait for no reduction along the row."""
@@ -196,35 +197,70 @@ class _Matcher:
     def _resolved(self, e: Expr) -> Expr:
         return walk.rewrite(e, lambda node: self.results.get(node.tensor) if isinstance(node, Load) else None)
 
-    def _take(self, statement: Reduce) -> bool:
-        result = Var(statement.target.name, statement.target.dtype)
-        varying = (*self.first.columns, *self.scores)
-        factors = factors_of(statement.value) if statement.op == "add" else [("mul", statement.value)]
-        inside = [f for f in factors if walk.mentions(f[1], varying)]
-        outside = [f for f in factors if f not in inside]
+    def _take_top(self, top: Reduce, live: tuple[Expr, ...], rate: Expr) -> bool:
+        dtype, masked = top.target.dtype, build.const(-math.inf, top.target.dtype)
+        argument = build.select(build.both(*live), top.value, masked)
+        self.softmax = Softmax(Var(top.target.name, dtype), argument, rate, Var("weight", dtype))
+        self.top, self.masks = top.target, (*live, *bounds.guarded(top.value, masked)[0])
+        self.results[top.target] = self.softmax.top
+        self.is_exact &= is_positive(rate)
+        return self._is_closed(argument) and not walk.mentions(rate, self.first.rows)
+
+    def _take(self, statement: Reduce, live: tuple[Expr, ...], is_narrower: bool) -> bool:
+        result, online = Var(statement.target.name, statement.target.dtype), statement.online
         if self.second and self.second.accumulation.statement.target in walk.tensors(statement.value):
             return False
-        outside = [(name, self._resolved(e)) for name, e in outside]
-        if self.softmax and self.exponential and statement.op == "add" and inside.count(self.exponential) == 1:
-            inside[inside.index(self.exponential)] = ("mul", self.softmax.weight)
-            outside = [*map(_as_multiplier, outside), ("mul", _one_if_finite(self.softmax.top))]
-        if not self._is_closed(*(e for _, e in inside)):
+        guards, inside, outside = list(live), [("mul", statement.value)], list[Factor]()
+        if self.softmax and isinstance(online, Rescaled) and (online.top, online.rate) == (self.top, self.softmax.rate):
+            guards += bounds.conjuncts(online.guard)
+            inside = [("mul", self.softmax.weight), *factors_of(online.factor)]
+            outside = [("mul", online.scale), ("mul", _one_if_finite(self.softmax.top))]
+            self.is_exact &= not guards
+        elif statement.op == "add":
+            own, term = bounds.guarded(statement.value, build.const(0, result.dtype))
+            guards += own
+            varying = (*self.first.columns, *self.scores)
+            outside = [] if guards else [f for f in factors_of(term) if not walk.mentions(f[1], varying)]
+            inside = [f for f in factors_of(term) if f not in outside]
+        if not self._is_closed(*guards, *(e for _, e in inside)):
             return False
-        self.results[statement.target] = scaled(result, outside)
+        self.results[statement.target] = scaled(result, [(name, self._resolved(e)) for name, e in outside])
         if self.kernel.inner(statement):
-            return self._take_product(statement, inside, result)
-        own = replace(statement, value=product_of(inside, result))
-        self.reductions.append(RowReduction(monoid_of(own), result))
+            return self._take_product(statement, guards, inside, result, live if is_narrower else ())
+        term = product_of(inside, result)
+        self.reductions.append(
+            RowReduction(monoid_of(replace(statement, value=term)), self._guard(guards, term), result)
+        )
         return True
 
-    def _take_product(self, statement: Reduce, factors: Sequence[Factor], result: Var) -> bool:
-        axes = self.kernel.inner(statement)
-        left = product_of([f for f in factors if not walk.mentions(f[1], axes)], result)
-        right = product_of([f for f in factors if walk.mentions(f[1], axes)], result)
-        if self.second or statement.op != "add" or walk.mentions(right, (*self.first.rows, *self.scores)):
+    def _guard(self, guards: Sequence[Expr], term: Expr) -> Expr:
+        """A masked weight is 0 already."""
+        is_weight = self.softmax and term is self.softmax.weight
+        return build.both(*(g for g in guards if not (is_weight and bounds.implies(self.masks, g))))
+
+    def _take_product(
+        self, statement: Reduce, guards: Sequence[Expr], factors: Sequence[Factor], result: Var, live: Sequence[Expr]
+    ) -> bool:
+        axes, per_score = self.kernel.inner(statement), (*self.first.rows, *self.scores)
+        if (
+            self.second
+            or statement.op != "add"
+            or any(walk.mentions(g, axes) for g in guards if walk.mentions(g, per_score))
+        ):
             return False
-        self.second = SecondProduct(Accumulation(statement, ((left, right),)), axes, left, right, result)
-        return bool(walk.loads(right))
+        left = product_of([f for f in factors if not walk.mentions(f[1], axes)], result)
+        right: Expr | None = product_of([f for f in factors if walk.mentions(f[1], axes)], result)
+        assert right is not None
+        if walk.mentions(right, per_score) or not walk.loads(right):
+            return False
+        if guards:  # the mapping itself loads nothing beyond the ranges that all the statements share
+            own = [g for g in guards if not walk.mentions(g, per_score) and (g in live or g not in self.masks)]
+            left = build.select(self._guard([g for g in guards if not walk.mentions(g, axes)], left), left, 0)
+            right = bounds.in_bounds_only(build.select(build.both(*own), right, 0))
+            self.is_exact = False
+        if right is not None:
+            self.second = SecondProduct(Accumulation(statement, ((left, right),)), axes, left, right, result)
+        return right is not None
 
     def _store(self, output: Output) -> Output | None:
         loads = walk.loads(*output.expressions)
@@ -242,22 +278,6 @@ class _Matcher:
         if len(lengths) != len(place) or lengths != dict(zip(place, extents(axes))):
             return None
         return reading([output.at(dict(zip(place, axes)))], self.results)[0]
-
-
-def _widened(narrow: Expr, wide: DType) -> Expr:
-    """`narrow` in the type `wide`, without the rounding that made it."""
-    match narrow:
-        case Cast(value) if value.dtype is wide:
-            return value
-        case Select(condition, then, otherwise):
-            return build.select(condition, _widened(then, wide), _widened(otherwise, wide))
-    return build.cast(narrow, wide)
-
-
-def _as_multiplier(factor: Factor) -> Factor:
-    """One division for the row, rather than one for each of its elements."""
-    name, e = factor
-    return ("mul", build.div(1, e)) if name == "div" else factor
 
 
 def _one_if_finite(top: Expr) -> Expr:

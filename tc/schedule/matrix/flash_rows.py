@@ -10,13 +10,13 @@ from contextlib import contextmanager
 from tc.ir import build, walk
 from tc.ir.dtypes import F32
 from tc.ir.expr import Expr, Op, Select
+from tc.ir.factors import is_positive
 from tc.loops import Array, If, Intrinsic, Primitive
 from tc.schedule.builder import element
 from tc.schedule.emitter import Emitter, Point
 from tc.schedule.gpu.warps import shuffled
-from tc.schedule.masking import is_positive
 from tc.schedule.matrix.epilogue import Window
-from tc.schedule.matrix.flash import Flash, Softmax
+from tc.schedule.matrix.flash import Flash, RowReduction, Softmax
 from tc.schedule.matrix.tiles import Fragment, assign_all, filled, merge_lanes
 from tc.schedule.matrix.warp_tiles import MMA_HEADER
 
@@ -27,7 +27,9 @@ _LARGEST_EXPONENT = 1024  # its rounding changes a weight by 2^-14 at most
 class Rows:
     """Lanes that share a row agree on its maximum after each tile. Their other states are merged only at the end."""
 
-    def __init__(self, emitter: Emitter, flash: Flash, layout: Fragment, second: Fragment | None, rough: bool) -> None:
+    def __init__(
+        self, emitter: Emitter, flash: Flash, layout: Fragment, second: Fragment | None, batch: Point, rough: bool
+    ) -> None:
         """`rough` is for weights that will be rounded to 16 bits, far more coarsely than the hardware's `exp` errs."""
         self.emitter, self.flash, self.layout, self.second = emitter, flash, layout, second
         count = layout.rows.count
@@ -35,7 +37,7 @@ class Rows:
         if flash.softmax:  # a rough softmax's scale joins the constant that `exp2` needs anyway
             whole = flash.softmax.argument, build.const(1, flash.softmax.top.dtype)
             self.argument, self.scale = _without_scale(whole[0]) if self.rough else whole
-            self.rate = flash.softmax.sharpness
+            self.rate = emitter.let(emitter.value(walk.substitute(flash.softmax.rate, batch)), "rate")
             if self.rough:
                 self.rate = emitter.let(build.mul(build.mul(self.scale, self.rate), math.log2(math.e)), "rate")
         self.states = [[filled(emitter, r.result.name, count, e) for e in r.monoid.identity] for r in flash.reductions]
@@ -50,7 +52,7 @@ class Rows:
             self._weigh(tile, flash.softmax, is_plain, assumed)
         for reduction, state in zip(flash.reductions, self.states):
             monoid = reduction.monoid
-            with tile.each_score() as (i, j), emitter.when(tile.counts(j, monoid.terms[0])):
+            with tile.each_score() as (i, j), emitter.when(tile.takes(i, j, reduction)):
                 cells = tuple(element(array, i) for array in state)
                 terms = tuple(walk.rewrite_all(monoid.terms, given=tile.point(i, j)))
                 assign_all(emitter, cells, monoid.absorb(cells, [terms]))
@@ -135,6 +137,14 @@ class Rows:
             for reduction, state in zip(self.flash.reductions, self.states):
                 merge_lanes(self.emitter, reduction.monoid, [element(array, i) for array in state], masks)
 
+    @property
+    def totals(self) -> list[Array]:
+        """What is not finite in a row that went wrong. In one with no terms, the maximum is -inf."""
+        weighted = [
+            state[0] for r, state in zip(self.flash.reductions, self.states) if self.flash.is_weighted(*r.monoid.terms)
+        ]
+        return [*weighted, *filter(None, [self.tops]), *(self.second.arrays if self.second else ())]
+
     def results(self, i: Expr) -> Point:
         """What stands for each reduction's variable, after `finish`."""
         found: Point = {
@@ -180,6 +190,10 @@ class _Tile:
         """False for padding, unless the term is a weight, which is 0 there anyway."""
         is_weight = self.flash.softmax and term is self.flash.softmax.weight
         return build.TRUE if is_weight else build.lt(self._column(j), self.window.columns.extent)
+
+    def takes(self, i: Expr, j: Expr, reduction: RowReduction) -> Expr:
+        guard = walk.substitute(reduction.guard, self.point(i, j))
+        return build.both(self.counts(j, reduction.monoid.terms[0] if guard is build.TRUE else guard), guard)
 
     def point(self, i: Expr, j: Expr) -> Point:
         window, scores = self.window, self.scores

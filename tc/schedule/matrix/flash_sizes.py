@@ -49,6 +49,9 @@ def choose_sizes(flash: Flash, kernel: Kernel, target: Gpu, options: Options) ->
     matrix = sizes.matrix_type(first, kernel, target, options)
     if second and matrix is F32:
         matrix = None
+    operands = [*first.left, *first.right]
+    if matrix and sizes.may_overflow(first, matrix) and not sizes.keeps_only(matrix, kernel, operands):
+        return None  # a row's reductions could hide an infinite score from the repair
     if second and matrix and not _takes_both(flash, kernel, matrix):
         return None
     is_attention = bool(flash.softmax and second)
@@ -72,7 +75,11 @@ def _takes_both(flash: Flash, kernel: Kernel, matrix: DType) -> bool:
     """Whether the second product fits the first one's tensor cores. A softmax's weights may be rounded."""
     assert flash.second
     left, right = flash.second.left, flash.second.right
-    may_round = flash.is_weighted(left) or sizes.keeps_only(matrix, kernel, [*flash.first.left, left])
+    may_round = (
+        flash.is_weighted(left)
+        or flash.second.accumulation.statement.operands is matrix
+        or sizes.keeps_only(matrix, kernel, [*flash.first.left, left])
+    )
     return unwidened(right).dtype is matrix and (may_round or unwidened(left).dtype is matrix)
 
 

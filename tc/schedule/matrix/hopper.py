@@ -14,7 +14,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import ClassVar
 
-from tc.ir import build
+from tc.analysis import bounds
+from tc.ir import build, walk
 from tc.ir.dtypes import U64, DType
 from tc.ir.expr import Expr
 from tc.loops import Address, Barrier, If, Invoke, Primitive
@@ -24,6 +25,7 @@ from tc.schedule.emitter import Emitter
 from tc.schedule.gpu.warps import WARP
 from tc.schedule.matrix import sizes
 from tc.schedule.matrix.boxes import Boxes
+from tc.schedule.matrix.live import unit_of
 from tc.schedule.matrix.multiplier import Step
 from tc.schedule.matrix.pipeline import load_now
 from tc.schedule.matrix.problem import Problem, words
@@ -150,26 +152,26 @@ class SpecialisedProduct(Product[WarpgroupTiles]):
 
         def fill(step: Expr, starts_boxes: Expr) -> None:
             ring.wait_until_empty(step)
-            number = emitter.narrowed("next", build.add(share.first_step, step), self.problem.depth.tiles(self.depth))
+            number = emitter.narrowed("next", build.add(share.steps.first, step), self.problem.depth.tiles(self.depth))
             k, stage = build.mul(number, self.depth), ring.stage(step)
             with emitter.when(starts_boxes):
                 invoke(emitter, "mbarrier_arrive_expect", ring.full(step), sum(s.staging.nbytes for s, _ in boxed))
                 for stager, first in boxed:
                     boxes = self.boxes[stager.staging]
                     boxes.load(emitter, stager.tile(stage), share.batch, (first, k), ring.full(step))
-            load_now([stager.transfer(share.batch, first, k, stage) for stager, first in copied])
+            load_now([stager.transfer(share.batch, first, k, stage, share.steps.inside) for stager, first in copied])
 
         if not copied:
-            with emitter.when(leader), emitter.loop("step", 0, share.steps, unroll=1) as step:
+            with emitter.when(leader), emitter.loop("step", 0, share.steps.count, unroll=1) as step:
                 fill(step, build.TRUE)
             return
         # A thread can announce its copies only when they have landed, so it does that some steps late.
         lag = max(1, self.stages - 2)
-        with emitter.loop("step", 0, build.add(share.steps, lag), unroll=1) as step:
+        with emitter.loop("step", 0, build.add(share.steps.count, lag), unroll=1) as step:
             with emitter.when(build.le(lag, step)):
                 emitter.emit(Invoke(Primitive(f"tc_copy_async_wait<{lag - 1}>", ASYNC_HEADER)), PUBLISH)
                 invoke(emitter, "mbarrier_arrive", ring.full(build.sub(step, lag)))
-            with emitter.when(build.lt(step, share.steps)):
+            with emitter.when(build.lt(step, share.steps.count)):
                 fill(step, leader if boxed else build.FALSE)
             emitter.emit(Invoke(Primitive("tc_copy_async_commit", ASYNC_HEADER)))
 
@@ -185,7 +187,7 @@ class SpecialisedProduct(Product[WarpgroupTiles]):
         """Starts a step before it waits for the one before, so that the tensor cores never idle."""
         thread, warpgroup = who
         pending = min(1, self.stages - 1)
-        with emitter.loop("step", 0, share.steps, unroll=1) as step:
+        with emitter.loop("step", 0, share.steps.count, unroll=1) as step:
             ring.wait_until_full(step)
             left, right = (tiles_of(side, ring.stage(step)) for side in sides)
             tiles = Step(left, right, share.batch, self.depth)
@@ -226,13 +228,23 @@ def _candidates(problem: Problem, matrix: DType, options: Options) -> Iterator[W
                 yield WarpgroupTiles.of(rows, columns, matrix)
 
 
+def _ends_with_tiles(problem: Problem, depth: int) -> bool:
+    """TMA fills in zeros only past the end of a tensor, so no other end that all rows share may cut a tile."""
+    shared = [c for c in problem.contraction.live if not walk.mentions(c, (*problem.rows.axes, *problem.columns.axes))]
+    if not shared or len(problem.depth.axes) > 1:
+        return not shared
+    live = bounds.hull(problem.depth.axes[0], shared)
+    return all(unit_of(end, live.index) % depth == 0 for end in (live.lo, live.hi))
+
+
 def _fitted(
     problem: Problem, by: WarpgroupTiles, depth: int, steps: int, context: Context[Gpu]
 ) -> SpecialisedProduct | None:
     """`None` if an operand has to be computed or moves in small pieces, which one warpgroup would do too slowly."""
     left, right = both_sides(problem, by, depth, context)
     operands = [*left.values(), *right.values()]
-    boxes = {staging: found for staging in operands if (found := Boxes.of(staging, context.memory))}
+    boxed = operands if _ends_with_tiles(problem, depth) else []
+    boxes = {staging: found for staging in boxed if (found := Boxes.of(staging, context.memory))}
     if not all(s in boxes or (s.asynchronous and s.width * by.dtype.bytes == CHUNK_BYTES) for s in operands):
         return None
     room = context.target.shared_bytes // (sum(staging.nbytes for staging in operands) + _BARRIER_BYTES)

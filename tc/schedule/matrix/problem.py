@@ -48,9 +48,10 @@ class Problem:
     rows: Flat
     columns: Flat
     depth: Flat
+    may_split: bool = False  # whether split-K is still to be decided
 
     @classmethod
-    def of(cls, contraction: Contraction, outputs: Sequence[Output], memory: Memory) -> Problem:
+    def of(cls, contraction: Contraction, outputs: Sequence[Output], memory: Memory, may_split: bool) -> Problem:
         """The columns are the side along which the result is contiguous."""
         largest = max(outputs, key=lambda output: output.tensor.nbytes)
         written = _spacing(largest.written, memory)
@@ -65,7 +66,7 @@ class Problem:
             return Flat(tuple(order))
 
         rows, columns = side(contraction.rows, contraction.left), side(contraction.columns, contraction.right)
-        return cls(contraction, Flat(contraction.batch), rows, columns, _depth_order(contraction, memory))
+        return cls(contraction, Flat(contraction.batch), rows, columns, _depth_order(contraction, memory), may_split)
 
     @property
     def points(self) -> int:

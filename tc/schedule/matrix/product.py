@@ -15,6 +15,7 @@ from tc.ir.program import identity
 from tc.options import Gpu
 from tc.schedule.context import Context
 from tc.schedule.emitter import Emitter, Point
+from tc.schedule.matrix.live import LiveTiles
 from tc.schedule.matrix.multiplier import Multiplier, Source, Step
 from tc.schedule.matrix.pipeline import pipelined
 from tc.schedule.matrix.problem import Flat, Problem, words
@@ -31,13 +32,12 @@ By = TypeVar("By", bound=Multiplier, covariant=True)
 
 @dataclass(frozen=True)
 class BlockWork:
-    """A block's share of the work: the tile from `row` and `column`, over `steps` tiles of depth from `first_step`."""
+    """A block's share of the work: the tile from `row` and `column`, over some tiles of the depth."""
 
     batch: Point
     row: Expr
     column: Expr
-    first_step: Expr
-    steps: Expr  # at least 1
+    steps: LiveTiles
 
 
 @dataclass(frozen=True)
@@ -153,10 +153,14 @@ class StagedProduct(Product[Multiplier]):
 
         def transfers(step: Expr, stage: Expr) -> list[Transfer]:
             sides, k = ((left, share.row), (right, share.column)), build.mul(step, self.depth)
-            return [stager.transfer(share.batch, first, k, stage) for side, first in sides for stager in side.values()]
+            return [
+                stager.transfer(share.batch, first, k, stage, share.steps.inside)
+                for side, first in sides
+                for stager in side.values()
+            ]
 
         limit, asynchronous = self.problem.depth.tiles(self.depth), any(s.asynchronous for s in self.stagings)
-        steps = pipelined(emitter, share.first_step, share.steps, limit, self.stages, asynchronous, transfers)
+        steps = pipelined(emitter, share.steps.first, share.steps.count, limit, self.stages, asynchronous, transfers)
         with steps as (number, stage):
             step = step_of(self.problem, tiles_of(left, stage), tiles_of(right, stage), share.batch, number, self.depth)
             self.multiplier.multiply(emitter, thread, self.problem.contraction.accumulations, totals, step)

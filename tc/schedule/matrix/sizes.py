@@ -20,7 +20,7 @@ from tc.options import Gpu, Options
 from tc.schedule.context import Context
 from tc.schedule.gpu.warps import WARP
 from tc.schedule.matrix.multiplier import Multiplier
-from tc.schedule.matrix.problem import Flat, Problem, operations, words
+from tc.schedule.matrix.problem import Problem, operations, words
 from tc.schedule.matrix.product import StagedProduct, register_limit
 from tc.schedule.matrix.register_tiles import MOST_UNROLLED, RegisterTiles
 from tc.schedule.matrix.warp_tiles import WarpTiles, instruction_depth
@@ -48,10 +48,15 @@ def matrix_type(contraction: Contraction, kernel: Kernel, target: Gpu, options: 
     exact = {unwidened(operand).dtype for operand in operands}
     for dtype in (F16, BF16) if target.capability >= 80 else (F16,):
         is_allowed = all(a.statement.operands is dtype for a in contraction.accumulations)
-        may_round = (is_allowed and dtype is BF16) or keeps_only(dtype, kernel, operands)
+        may_round = is_allowed or keeps_only(dtype, kernel, operands)
         if exact == {dtype} or (dtype in exact and may_round):
             return dtype
     return F32 if options.tf32 and target.capability >= 80 else None
+
+
+def may_overflow(contraction: Contraction, matrix: DType | None) -> bool:
+    """Whether an operand is rounded to a type of smaller range."""
+    return matrix is F16 and any(unwidened(e).dtype is not F16 for e in (*contraction.left, *contraction.right))
 
 
 def keeps_only(dtype: DType, kernel: Kernel, operands: Sequence[Expr]) -> bool:
@@ -144,9 +149,9 @@ def _blocks(problem: Problem, multiplier: Multiplier) -> int:
 
 
 def _splits(problem: Problem, multiplier: Multiplier, matrix: DType | None, context: Context[Gpu]) -> list[int]:
-    if context.options.split:
-        return [context.options.split]
-    depth, blocks = problem.depth.extent, _blocks(problem, multiplier)
+    if context.options.split or not problem.may_split:
+        return [context.options.split if context.options.split and problem.may_split else 1]
+    depth, blocks = problem.contraction.length, _blocks(problem, multiplier)
     least, most = (
         ceiling(depth, _LONGEST_SUM * (instruction_depth(matrix) if matrix else 1)),
         max(1, depth // (128 if matrix else 32)),
@@ -157,7 +162,7 @@ def _splits(problem: Problem, multiplier: Multiplier, matrix: DType | None, cont
 
 def _cycles(problem: Problem, multiplier: Multiplier, matrix: DType | None, split: int, target: Gpu) -> float:
     contraction = problem.contraction
-    depth = ceiling(problem.depth.extent, split)
+    depth = ceiling(contraction.length, split)
     blocks = ceiling(_blocks(problem, multiplier) * split, target.multiprocessors)  # on the busiest multiprocessor
     loaded = multiplier.rows * len(contraction.left) + multiplier.columns * len(contraction.right)
     loading = loaded * (matrix.bytes if matrix else 4) / LOADED_BYTES_A_CYCLE
@@ -173,9 +178,10 @@ def _cycles(problem: Problem, multiplier: Multiplier, matrix: DType | None, spli
     return doubt * (max(busy * stalls, waiting) + (split > 1) * (LAUNCH + partials))
 
 
-def _depths(depth: Flat, matrix: DType | None, split: int) -> Sequence[int]:
+def _depths(problem: Problem, matrix: DType | None, split: int) -> Sequence[int]:
     """Tile depths, the best first."""
-    length, inner = ceiling(depth.extent, split), depth.axes[-1].extent
+    depth = problem.depth
+    length, inner = ceiling(problem.contraction.length, split), depth.axes[-1].extent
     unit = instruction_depth(matrix) if matrix else 8
     plain = [unit * n for n in ((4, 2, 1) if matrix else (4, 3, 2, 1))]
     if matrix is None and depth.extent < unit:
@@ -198,7 +204,7 @@ def _fitted(
 ) -> StagedProduct | str:
     """The best depth and stages that leave room for a second block, or else that fit at all; or why none does."""
     options, room = context.options, context.target.shared_bytes
-    depths = [options.tile[2]] if options.tile else _depths(problem.depth, matrix, split)
+    depths = [options.tile[2]] if options.tile else _depths(problem, matrix, split)
     if matrix and depths[0] % instruction_depth(matrix):
         return f"the matrix units need a tile whose depth is a multiple of {instruction_depth(matrix)}"
     if not matrix and not options.tile:  # a deeper tile would be a loop, which costs registers

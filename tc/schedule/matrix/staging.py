@@ -7,10 +7,11 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
+from tc.analysis import bounds
 from tc.ir import build, walk
-from tc.ir.dtypes import DType
-from tc.ir.expr import Check, Expr, Load, Select, axis
-from tc.loops import Array, Invoke, Primitive
+from tc.ir.dtypes import I64, DType
+from tc.ir.expr import Check, Expr, Load, Op, Select, axis
+from tc.loops import Array, If, Invoke, Primitive
 from tc.options import Gpu
 from tc.schedule.builder import element
 from tc.schedule.context import Context
@@ -105,16 +106,27 @@ class Staging:
         if read is not main_access(self.value) or self.width * self.value.dtype.bytes < 4:
             return False
         guards = {walk.substitute(guard, point) for point in self._any_run()}
-        return self.width == 1 or (len(guards) == 1 and not self.turned)
+        return self.width == 1 or ((len(guards) == 1 or bounds.is_positional(guard)) and not self.turned)
 
 
 def _guarded_read(value: Expr) -> tuple[Expr, Expr]:
     """`value` as `guard ? read : 0`."""
-    guards = []
-    while isinstance(value, Select) and value.otherwise is build.const(0, value.dtype):
-        guards.append(value.condition)
-        value = value.then
-    return build.both(*guards), value
+    guards, read = bounds.guarded(value, build.const(0, value.dtype))
+    return build.both(*guards), read
+
+
+def _in_every_lane(conditions: Sequence[Expr]) -> Expr:
+    """Of comparisons that differ only in a constant, the strictest stands for the rest."""
+    strictest: dict[object, tuple[int, Expr]] = {}
+    for part in (part for condition in conditions for part in build.conjuncts(condition)):
+        key: object = part
+        margin = 0
+        if isinstance(part, Op) and part.name in ("lt", "le") and part.args[0].dtype is I64:
+            form = build.linear(part.args[0]) - build.linear(part.args[1])
+            key, margin = tuple(form.terms.items()), form.constant + (part.name == "lt")
+        if key not in strictest or margin > strictest[key][0]:
+            strictest[key] = margin, part
+    return build.both(*(part for _, part in strictest.values()))
 
 
 class Stager:
@@ -130,8 +142,11 @@ class Stager:
     def tile(self, stage: Expr | int) -> SharedTile:
         return SharedTile(self.array, self.staging.layout, stage)
 
-    def transfer(self, batch: Point, first: Expr, first_k: Expr, stage: Expr | int) -> Transfer:
-        return Transfer(self, batch, first, first_k, self.tile(stage))
+    def transfer(
+        self, batch: Point, first: Expr, first_k: Expr, stage: Expr | int, live: Expr = build.TRUE
+    ) -> Transfer:
+        """Where `live` is false nothing is read, and the tile gets zeros."""
+        return Transfer(self, batch, first, first_k, self.tile(stage), live)
 
 
 @dataclass(frozen=True)
@@ -142,13 +157,14 @@ class _Run:
     position: Expr  # in the tile
     k: Expr
     points: list[Point]
-    inside: Expr  # false beyond the depth, where the tile gets zeros
+    inside: list[Expr]  # for each point; false beyond the depth, where the tile gets zeros
 
 
 class Transfer:
     """One tile on its way. `start` issues the reads, and `finish` stores what they brought to registers."""
 
-    def __init__(self, stager: Stager, batch: Point, first: Expr, first_k: Expr, tile: SharedTile) -> None:
+    def __init__(self, stager: Stager, batch: Point, first: Expr, first_k: Expr, tile: SharedTile, live: Expr) -> None:
+        self.live = live
         self.stager, self.batch, self.first, self.first_k, self.tile = stager, batch, first, first_k, tile
         self.emitter, self.staging = stager.emitter, stager.staging
         self.rounds = ceiling(self.staging.runs, stager.threads)
@@ -163,7 +179,7 @@ class Transfer:
                 self._copy(run)
                 return
             wanted = [(read, n) for read in self.held for n in range(self.staging.width)]
-            roots = [build.select(run.inside, walk.substitute(read, run.points[n]), 0) for read, n in wanted]
+            roots = [build.select(run.inside[n], walk.substitute(read, run.points[n]), 0) for read, n in wanted]
             for (read, n), value in zip(wanted, self.emitter.values(roots)):
                 self.emitter.assign(element(self.held[read], self._slot(run, n)), value)
 
@@ -177,7 +193,7 @@ class Transfer:
                 cells = {read: element(array, self._slot(run, n)) for read, array in self.held.items()}
                 known.update({cell: cell for cell in cells.values()})
                 value = walk.substitute(staging.value, {**point, **cells})
-                values.append(value if value in known else build.select(run.inside, value, 0))
+                values.append(value if value in known else build.select(run.inside[n], value, 0))
             start = self.tile.offset(run.position, run.k)
             step = staging.layout.pitch if staging.turned else 1
             offsets = [start + build.linear(n * step) for n in range(staging.width)]
@@ -189,9 +205,25 @@ class Transfer:
     def _copy(self, run: _Run) -> None:
         guard, read = _guarded_read(self.staging.value)
         assert isinstance(read, Load)
-        guard, *subscripts = walk.rewrite_all([guard, *read.subscripts], given=run.points[0])
-        wanted, place = build.both(run.inside, guard), self.emitter.place(read.tensor)
-        offset = place.offset(subscripts)
+        wanted = [build.both(inside, walk.substitute(guard, point)) for inside, point in zip(run.inside, run.points)]
+        if len(set(wanted)) == 1:
+            self._copy_whole(run, read, wanted[0])
+            return
+        # A run that the edge of a range cuts goes through registers.
+        emitter, is_whole = self.emitter, self.emitter.value(_in_every_lane(wanted))
+        with emitter.block() as whole:
+            self._copy_whole(run, read, build.TRUE)
+        with emitter.block() as cut:
+            values = emitter.values(
+                [build.select(own, walk.substitute(read, p), 0) for own, p in zip(wanted, run.points)]
+            )
+            start = self.tile.offset(run.position, run.k)
+            emitter.write(self.tile.array, [start + build.linear(n) for n in range(len(values))], values)
+        emitter.emit(If(is_whole, tuple(whole), tuple(cut)))
+
+    def _copy_whole(self, run: _Run, read: Load, wanted: Expr) -> None:
+        place = self.emitter.place(read.tensor)
+        offset = place.offset(walk.rewrite_all(read.subscripts, given=run.points[0]))
         if gathered := [term for term in offset.terms if walk.reads_or_checks(term)]:
             found = self.emitter.values([build.select(wanted, term, 0) for term in gathered])
             (offset,) = self.emitter.evaluate_offsets(
@@ -215,7 +247,10 @@ class Transfer:
                     row = staging.side.clamped(row, 1 if staging.along_depth else staging.width)
                 ragged = staging.depth.extent % staging.layout.depth
                 inside = build.lt(step, staging.depth.extent) if ragged else build.TRUE
-                yield _Run(round_, position, k, [self.batch | point for point in staging.points(row, step)], inside)
+                points = [self.batch | point for point in staging.points(row, step)]
+                yield _Run(
+                    round_, position, k, points, [build.both(inside, walk.substitute(self.live, p)) for p in points]
+                )
 
     def _start_of(self, number: Expr) -> Sequence[Expr]:
         """The position and depth, in the tile, of a run."""

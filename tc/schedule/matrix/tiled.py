@@ -1,24 +1,26 @@
-"""The mapping of a contraction: a block for each tile of the result, and for each part of the depth if it is split."""
+"""The mapping of a contraction: a block for each tile of the result."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from tc.analysis.contraction import Accumulation
-from tc.ir import build
-from tc.ir.expr import Expr, Tensor, Var, axis, extents
-from tc.ir.kernel import Kernel, Output
-from tc.ir.program import Map, Range, Reduce, Step, origins
+from tc.analysis.bounds import Tile
+from tc.ir import build, walk
+from tc.ir.expr import Expr, Var, axis
+from tc.ir.kernel import Kernel, Split
+from tc.ir.program import origins
 from tc.loops import Nest
 from tc.options import Gpu
+from tc.schedule import serial
 from tc.schedule.context import Context
 from tc.schedule.emitter import Emitter
-from tc.schedule.gpu import basic
-from tc.schedule.matrix.epilogue import Window, reading, store_tile
+from tc.schedule.matrix.epilogue import Window, each_inside, reading, store_tile
+from tc.schedule.matrix.live import LiveTiles, is_suspect, live_tiles
 from tc.schedule.matrix.multiplier import Multiplier
 from tc.schedule.matrix.problem import Problem
 from tc.schedule.matrix.product import BlockWork, Product
+from tc.schedule.matrix.tiles import Fragment
 from tc.schedule.rounding import ceiling
 
 _BAND = 8  # rows of tiles that neighbouring blocks sweep together, so that the L2 cache holds both their operands
@@ -30,74 +32,74 @@ class Tiled:
     context: Context[Gpu]
     problem: Problem
     product: Product[Multiplier]
-    split: int = 1  # every part has at least one step
+    parts: int  # that the depth would best be cut into
+    is_rounded: bool  # a finite operand may have become infinite
+
+    @property
+    def split(self) -> Split | None:
+        depth = self.problem.contraction.depth
+        ranges = self.kernel.reductions[0].ranges
+        order = tuple(map(depth.index, self.problem.depth.axes))
+        return Split(self.parts, order, self.product.depth) if self.parts > 1 and len(depth) == len(ranges) else None
 
     def lower(self) -> Sequence[Nest]:
-        accumulations = self.problem.contraction.accumulations
-        totals = [Var("total", a.statement.target.dtype) for a in accumulations]
-        part = axis("part", self.split)
-        if self.split == 1:
-            finished = {a.statement.target: a.finish(total) for a, total in zip(accumulations, totals)}
-            return [self._nest(reading(self.kernel.substituted()[1], finished), totals, part)]
-        problem = self.problem
-        axes = (part, *problem.batch.axes, *problem.rows.axes, *problem.columns.axes)
-        shape = extents(axes)
-        partials = [
-            Map(Tensor(f"{a.statement.target.name}_parts", total.dtype, shape), axes, total, a.statement.origin)
-            for a, total in zip(accumulations, totals)
-        ]
-        first = self._nest([Output(p, (), axes, p.value) for p in partials], totals, part)
-        second = basic.choose(self._second_stage(partials, part), self.context, may_split=False)
-        return [first, *second.lower()]
-
-    def _second_stage(self, partials: Sequence[Map], part: Var) -> Kernel:
-        """The kernel, with each reduction over the parts instead."""
-
-        def combined(accumulation: Accumulation, partial: Map) -> list[Step]:
-            statement = accumulation.statement
-            gathered = replace(statement, ranges=(Range.of(part),), value=build.load(partial.target, partial.axes))
-            if not accumulation.factors:
-                return [gathered]
-            unscaled = replace(statement.target, name=f"{statement.target.name}_sum")
-            value = accumulation.finish(build.load(unscaled, statement.axes))
-            return [replace(gathered, target=unscaled), Map(statement.target, statement.axes, value, statement.origin)]
-
-        new = {a.statement.target: combined(a, p) for a, p in zip(self.problem.contraction.accumulations, partials)}
-        phases = [p for s in self.kernel.statements for p in (new[s.target] if isinstance(s, Reduce) else [s])]
-        return replace(self.kernel, phases=tuple(phases))
-
-    def _nest(self, outputs: Sequence[Output], totals: Sequence[Var], part: Var) -> Nest:
-        problem, product = self.problem, self.product
+        problem, product, contraction = self.problem, self.product, self.problem.contraction
         rows, columns, depth = product.tile
         down, across = problem.rows.tiles(rows), problem.columns.tiles(columns)
-        grid = [problem.batch.extent, self.split, down * across]
-        block, thread = axis("block", grid[0] * grid[1] * grid[2]), axis("thread", product.threads)
+        block, thread = axis("block", problem.batch.extent * down * across), axis("thread", product.threads)
         emitter = Emitter(self.context.memory, self.context.options.vector)
-        batch, own_part, tile = build.unflatten(block, grid)
+        batch, tile = build.unflatten(block, [problem.batch.extent, down * across])
         point = problem.batch.named(emitter, batch)
-        own_part = emitter.let(own_part, "part")
+        if any(walk.mentions(c, (*problem.rows.axes, *problem.columns.axes)) for c in contraction.live):
+            tile = build.sub(down * across - 1, tile)  # in a lower triangle the last have most to do, so they go first
         tile_row, tile_column = _in_bands(emitter.let(tile, "tile"), down, across)
         row = build.mul(emitter.let(tile_row, "tile_row"), rows)
         column = build.mul(emitter.let(tile_column, "tile_column"), columns)
-        every = problem.depth.tiles(depth)
-        each = ceiling(every, self.split)
-        first = build.mul(own_part, each)
-        steps = emitter.let(build.op("min", each, build.sub(every, first)), "steps")
+        steps = self._steps(
+            emitter,
+            Tile(point)
+            .along(problem.rows.axes, row, rows, problem.rows.extent)
+            .along(problem.columns.axes, column, columns, problem.columns.extent),
+        )
         emitter.comment(origins(self.kernel.reductions))
-        with product.compute(emitter, thread, BlockWork(point, row, column, first, steps)) as fragment:
-            if self.split == 1:
-                emitter.comment(origins(self.kernel.maps_and_updates))
-
-            def held(i: Expr, j: Expr) -> dict[Expr, Expr]:
-                return {total: fragment.cell(array, i, j) for total, array in zip(totals, fragment.arrays)}
-
-            window = Window({**point, part: own_part}, problem.rows, problem.columns, row, column)
-            store_tile(emitter, outputs, fragment, window, held)
-        parts = f", the depth in {self.split} parts" * (self.split > 1)
-        description = f"contraction in tiles of {rows}x{columns}x{depth}{parts}: {product}"
+        with product.compute(emitter, thread, BlockWork(point, row, column, steps)) as fragment:
+            emitter.comment(origins(self.kernel.maps_and_updates))
+            self._store(emitter, fragment, Window(point, problem.rows, problem.columns, row, column))
+        live = ", over its live part" * bool(contraction.live or contraction.needed)
+        description = f"contraction in tiles of {rows}x{columns}x{depth}{live}: {product}"
         # Room for a block that never comes would only cost registers.
         resident = min(product.resident_blocks, ceiling(block.extent, self.context.target.multiprocessors))
-        return Nest("contraction", block, thread, emitter.finish(), description, resident, product.needs_arch_features)
+        return [
+            Nest("contraction", block, thread, emitter.finish(), description, resident, product.needs_arch_features)
+        ]
+
+    def _steps(self, emitter: Emitter, tile: Tile) -> LiveTiles:
+        contraction = self.problem.contraction
+        steps = live_tiles(emitter, self.problem.depth, self.product.depth, contraction.live, tile, least=0)
+        if not contraction.needed:
+            return steps
+        is_dead = tile.nowhere(contraction.needed)
+        return replace(steps, count=emitter.let(emitter.value(build.select(is_dead, 0, steps.count)), "steps"))
+
+    def _store(self, emitter: Emitter, fragment: Fragment, window: Window) -> None:
+        contraction = self.problem.contraction
+        totals = [Var("total", a.statement.target.dtype) for a in contraction.accumulations]
+        finished = {a.statement.target: a.finish(total) for a, total in zip(contraction.accumulations, totals)}
+
+        def held(i: Expr, j: Expr) -> dict[Expr, Expr]:
+            return {total: fragment.cell(array, i, j) for total, array in zip(totals, fragment.arrays)}
+
+        is_exact = contraction.is_exact and not self.is_rounded
+        suspect = build.FALSE if is_exact else is_suspect(emitter, fragment, fragment.arrays)
+        store_tile(emitter, reading(self.kernel.substituted()[1], finished), fragment, window, held, unless=suspect)
+        if is_exact:
+            return
+        with (
+            emitter.when(suspect),
+            each_inside(emitter, fragment.rows, window.rows, window.row) as row,
+            each_inside(emitter, fragment.columns, window.columns, window.column) as column,
+        ):
+            serial.repair_point(emitter, self.kernel, window.batch | row | column)
 
 
 def _in_bands(tile: Expr, down: int, across: int) -> tuple[Expr, Expr]:

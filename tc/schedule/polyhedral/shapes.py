@@ -12,7 +12,7 @@ from tc.poly.region import Piece, written
 from tc.poly.scheduler import Member, Stage
 from tc.poly.scop import Scop
 from tc.poly.tiling import Shape, fastest_first, heaviest
-from tc.schedule.cpu.costs import TASK_WORK
+from tc.schedule.cpu.tiles import TASK_WORK
 from tc.schedule.gpu.warps import WARP
 from tc.schedule.rounding import ceiling
 

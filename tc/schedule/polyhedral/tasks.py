@@ -17,11 +17,11 @@ from tc.poly.region import touched
 from tc.poly.tree import Band, Run, Tree
 from tc.schedule.context import Context
 from tc.schedule.cpu import rows
-from tc.schedule.cpu.tiles import Span
 from tc.schedule.cpu.vectors import VectorEmitter
 from tc.schedule.emitter import Point
 from tc.schedule.memory import Placement
 from tc.schedule.polyhedral.lowering import Lowering, lane_accesses, runs, terms, tile_counts, volume_of
+from tc.schedule.spans import Span
 
 _MOST_TASKS = 1 << 16
 _FEWEST_LANES = 3

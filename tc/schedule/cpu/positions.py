@@ -1,23 +1,15 @@
-"""The running states of reductions, and the blocks that keep long sums from drifting."""
+"""The state of an `argmin` or `argmax` in the lanes of a vector."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TypeVar
 
 from tc.ir import build
 from tc.ir.dtypes import I32, I64
 from tc.ir.expr import Expr
 from tc.ir.program import Reduce
-from tc.schedule.cpu import tiles
-from tc.schedule.cpu.tiles import Span
-from tc.schedule.emitter import Emitter
 from tc.schedule.monoids import Monoid, Position, State, monoid_of
-from tc.schedule.serial import BLOCK
-
-Total = TypeVar("Total")
 
 
 @dataclass(frozen=True)
@@ -52,23 +44,3 @@ def monoid_for(reduction: Reduce) -> Monoid:
         return monoid
     least, most = reduction.ranges[0].index.bounds
     return _NarrowPosition((reduction,)) if I32.limits[0] <= least and most < I32.limits[1] else monoid
-
-
-def in_blocks(
-    emitter: Emitter,
-    spans: Sequence[Span],
-    unit: int | None,
-    start: Callable[[], Total],
-    take: Callable[[Total, Sequence[Span]], None],
-    merge: Callable[[Total, Total], None],
-) -> Total:
-    """Reduces over a box. One step of a running total covers `unit` points; with `None` the totals cannot drift."""
-    total = start()
-    points = math.prod(span.most for span in spans)
-    capacities = [] if unit is None else [n for n in (unit * BLOCK**2, unit * BLOCK) if 2 * n < points]
-    if not capacities:
-        take(total, spans)
-        return total
-    with tiles.each_block(emitter, spans, capacities[0]) as block:
-        merge(total, in_blocks(emitter, block, unit, start, take, merge))
-    return total

@@ -1,0 +1,34 @@
+"""Whether accesses reach every element of a tensor, so that what it held before cannot matter."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tc.ir import build
+from tc.ir.expr import Expr, Var
+from tc.ir.program import Range, Update, volume
+from tc.poly import dependences
+
+
+def is_permutation(ranges: Sequence[Range], subscripts: Sequence[Expr], shape: Sequence[int]) -> bool:
+    """Whether the subscripts are distinct axes among the ranges, each as long as the tensor is there."""
+    axes = {r.index for r in ranges if r.constant}
+    long = [(s, n) for s, n in zip(subscripts, shape) if n != 1 or s.children]
+    return len(dict(long)) == len(long) and all(isinstance(s, Var) and s in axes and s.extent == n for s, n in long)
+
+
+def reaches_all(ranges: Sequence[Range], subscripts: Sequence[Expr], shape: Sequence[int]) -> bool:
+    """Whether it is such a permutation, and no other range can be empty."""
+    return is_permutation(ranges, subscripts, shape) and all(build.sub(r.hi, r.lo).bounds[0] > 0 for r in ranges)
+
+
+def write_all(updates: Sequence[tuple[Sequence[Range], Update]]) -> bool:
+    """Whether plain updates, each inside its loops, together write every element, whatever the scalars and data."""
+    size = updates[0][1].target.size
+    if sum(volume([*loops, *update.ranges]) for loops, update in updates) < size:
+        return False
+    for loops, update in updates:  # no two points of an update write one element, so it is enough to count them
+        is_box = not loops and all(r.constant for r in update.ranges) and update.predicate is build.TRUE
+        if is_box and volume(update.ranges) == size:
+            return True
+    return dependences.write_everything(updates)

@@ -1,0 +1,248 @@
+"""Gives a range and a guard one normal form, so that work follows the live part however that was spelled.
+
+A reduction's long range is cut to where its terms are not the identity, through masks of 0 and of -inf, and the guards
+that it then implies are dropped. A range that saves little becomes a box with a guard, and so does an update's.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import TypeVar
+
+from tc.analysis import bounds, costs
+from tc.analysis.contraction import is_contraction
+from tc.ir import build, walk
+from tc.ir.dtypes import BOOL, I64
+from tc.ir.expr import Cast, Const, Expr, Load, Op, Select, Tensor, Var, axis, extents
+from tc.ir.factors import is_positive
+from tc.ir.program import (
+    Loop,
+    Map,
+    Node,
+    Program,
+    Range,
+    Reduce,
+    Step,
+    Update,
+    bounds_of,
+    domain,
+    identity,
+    needed_for,
+    steps,
+    volume,
+)
+from tc.rewrite.device import Device
+
+# What an element needs if it is not to be 0, -inf or inf. `None` for one that always is.
+_Live = tuple[Expr, ...] | None
+_Ranged = TypeVar("_Ranged", Reduce, Update)
+_MOST_CONDITIONS = 8
+_WORTHWHILE = 0.8  # of a box; a range that is likely to keep more, as a padded filter's does, is better as a guard
+
+
+def live_ranges(program: Program, device: Device) -> Program:
+    return replace(program, body=tuple(_region(program.body, _Masks())))
+
+
+def _region(body: Iterable[Node], masks: _Masks) -> Iterator[Step]:
+    checks: list[Map] = []
+    for step in steps(body):
+        if isinstance(step, Loop):
+            yield replace(step, body=tuple(_region(step.body, masks)))
+        elif isinstance(step, Map):
+            masks.learn(step)
+            yield step
+        elif isinstance(step, Update):
+            yield _update(step, checks)
+        else:
+            yield from _reduction(step, masks, checks)
+    # They come last, so as not to stand between statements that could share a kernel.
+    if scalar := [check for check in checks if not check.axes]:
+        yield replace(scalar[0], value=build.add(*(check.value for check in scalar)))
+    yield from (check for check in checks if check.axes)
+
+
+class _Masks:
+    """Follows the elements that a guard sets to 0 or an infinity through the statements that use them."""
+
+    def __init__(self) -> None:
+        self.known: dict[tuple[Tensor, float], tuple[Sequence[Var], tuple[Expr, ...]]] = {}
+        self.masked: set[Tensor] = set()
+
+    def learn(self, statement: Map) -> None:
+        for neutral, conditions in self._of(statement.value).items():
+            if conditions:
+                self.known[statement.target, neutral] = statement.axes, conditions
+                self.masked.add(statement.target)
+
+    def live(self, term: Expr, neutral: Const) -> list[Expr]:
+        """Conditions that hold wherever the term is not `neutral`."""
+        own = bounds.guarded(term, neutral)[0]
+        if term.checked:  # only what a guard keeps from being evaluated may be skipped
+            return own[: next((n for n, guard in enumerate(own) if guard.checked), len(own))]
+        return list(dict.fromkeys([*own, *(self._of(term).get(neutral.value) or ())]))
+
+    def _of(self, root: Expr) -> Mapping[float, _Live]:
+        nodes = list(costs.data_nodes(root))
+        if self.masked.isdisjoint(walk.tensors(root)) and not any(isinstance(node, Select) for node in nodes):
+            return {}
+        found: dict[tuple[Expr, float], _Live] = {}
+        for node in nodes:
+            for neutral in (0, -math.inf, math.inf):
+                live = self._step(node, neutral, found)
+                found[node, neutral] = live and tuple(dict.fromkeys(live))[:_MOST_CONDITIONS]
+        return {neutral: found[root, neutral] for neutral in (0, -math.inf, math.inf)}
+
+    def _step(self, node: Expr, neutral: float, found: Mapping[tuple[Expr, float], _Live]) -> _Live:
+        match node:
+            case Const(value):
+                return None if value == neutral else ()
+            case Load(tensor, subscripts) if (tensor, neutral) in self.known:
+                axes, conditions = self.known[tensor, neutral]
+                return tuple(walk.rewrite_all(conditions, given=dict(zip(axes, subscripts))))
+            case Select(condition, then, otherwise):
+                a, b = found[then, neutral], found[otherwise, neutral]
+                if (a is None) == (b is None):
+                    return _either(a, b)
+                guards = bounds.conjuncts(condition if b is None else bounds.negation(condition))
+                return (*filter(bounds.is_positional, guards), *(a or b or ()))
+            case Cast(value) if value.dtype is not BOOL and (neutral == 0 or value.dtype.is_float):
+                return found[value, neutral]
+            case Op("add" | "sub", (a, b)) if neutral == 0:
+                return _either(found[a, 0], found[b, 0])
+            case Op("add" | "sub" as name, (a, b)):
+                return _both(found[a, neutral], found[b, neutral if name == "add" else -neutral])
+            case Op("neg", (a,)):
+                return found[a, -neutral]
+            case Op("exp" | "exp2" | "exp10", (a,)) if neutral == 0:
+                return found[a, -math.inf]
+            case Op("mul", (a, b)) if neutral == 0:
+                return _both(found[a, 0], found[b, 0])
+            case Op("mul" | "div", (a, b)) if neutral == 0 or is_positive(b):
+                return found[a, neutral]
+            case Op("mul", (a, b)) if is_positive(a):
+                return found[b, neutral]
+        return ()
+
+
+def _both(a: _Live, b: _Live) -> _Live:
+    """For a value that is neutral if either operand is. A constant operand is no mask, and a NaN passes through it."""
+    return (*(a or ()), *(b or ()))
+
+
+def _either(a: _Live, b: _Live) -> _Live:
+    """For a value that is neutral if both operands are."""
+    return b if a is None else a if b is None else tuple(c for c in a if c in b)
+
+
+def _reduction(statement: Reduce, masks: _Masks, checks: list[Map]) -> Iterator[Step]:
+    if is_contraction(statement) or not _varies_with_every_axis(statement):
+        own, statement = _checks_apart(statement)
+        checks += own
+    if statement.gives_position or walk.has_checks(*bounds_of(statement.ranges)):
+        yield statement  # an argmax tells a term of -inf from none at all
+        return
+    neutral = identity(statement.op, statement.value.dtype)
+    indices = [r.index for r in statement.ranges]
+    guards = bounds.guarded(statement.value, neutral)[0]
+    live = list(filter(bounds.is_positional, masks.live(statement.value, neutral)))
+    if statement.op != "add" and not (neutral.dtype.is_float and math.isinf(neutral.value)):
+        live = [c for c in live if c in guards]
+    for position, r in enumerate(statement.ranges):
+        # A mask of -inf keeps one term, so that a softmax of nothing else is still NaN.
+        keeps_one = neutral.dtype.is_float and (statement.op != "add" or not set(live) <= set(guards))
+        tighter = _tightened(r, live, indices[position + 1 :], keeps_one)
+        if tighter != r and _pays(tighter):
+            statement = _with_range(statement, position, tighter)
+    if not all(r.constant for r in statement.ranges) and not any(map(_pays, statement.ranges)):
+        statement = bounds.as_box(statement)
+    outside = [g for g in guards if g in live and not walk.mentions(g, indices)]
+    if outside and is_contraction(statement) and walk.is_harmless(*statement.expressions):
+        yield from _guarded_afterwards(statement, outside, neutral)
+    else:
+        yield statement
+
+
+def _tightened(over: Range, live: Sequence[Expr], later: Sequence[Var], keeps_one: bool) -> Range:
+    index = over.index
+    own = [c for c in live if walk.mentions(c, [index]) and not walk.mentions(c, later)]
+    if not own or volume([over]) < costs.SHORT_RANGE:
+        return over
+    tighter, rest = bounds.clipped(over, own)
+    if rest and over.constant:
+        hull = bounds.hull(index, rest)
+        tighter = bounds.clipped(tighter, hull.conditions)[0]
+    may_be_empty = not bounds.implies((), build.lt(tighter.lo, tighter.hi))
+    if not keeps_one or not may_be_empty:
+        return tighter
+    if not over.constant:
+        return over
+    lo = build.op("min", tighter.lo, index.extent - 1)
+    return Range(index, lo, build.op("max", tighter.hi, build.add(lo, 1)))
+
+
+def _pays(over: Range) -> bool:
+    """Whether it is better as a range than as a guard on its box."""
+    box = bounds.box_length(over)
+    if over.constant or box < costs.SHORT_RANGE:
+        return False
+    unknown = walk.loads(over.lo, over.hi) or not all(v.within for v in walk.variables(over.lo, over.hi))
+    return bool(unknown) or costs.likely_length(over) <= _WORTHWHILE * box
+
+
+def _with_range(statement: Reduce, position: int, tighter: Range) -> Reduce:
+    ranges = list(statement.ranges)
+    ranges[position] = tighter
+    statement = replace(statement, ranges=tuple(ranges), value=bounds.assuming(tighter.conditions, statement.value))
+    first, end = build.known(tighter.lo), build.known(tighter.hi)
+    if first is None or end is None or end <= first:
+        return statement
+    index = axis(tighter.index.name, end - first)
+    ranges[position] = Range.of(index)
+    return replace(statement, ranges=tuple(ranges)).rewritten(given={tighter.index: build.add(index, first)})
+
+
+def _guarded_afterwards(statement: Reduce, guards: Sequence[Expr], neutral: Const) -> list[Step]:
+    """A guard on the result's indices alone, as for a triangle of it, selects from a plain contraction."""
+    whole = replace(statement, target=replace(statement.target), value=bounds.assuming(guards, statement.value))
+    value = build.select(build.both(*guards), whole.element, neutral)
+    return [whole, Map(statement.target, statement.axes, value, statement.origin)]
+
+
+def _update(update: Update, checks: list[Map]) -> Update:
+    """Points that do not depend on data are a box with a predicate, which any map's mapping runs in parallel."""
+    varying = [r for r in update.ranges if not r.constant]
+    ends = walk.rewrite_all(bounds_of(varying), walk.unchecked)
+    largest = max(tensor.size for tensor in (update.target, *walk.tensors(*update.expressions)))
+    is_sparse = math.prod(map(bounds.box_length, update.ranges)) > largest * (costs.SHORT_RANGE if update.op else 4)
+    own, plain = _checks_apart(update)
+    if (
+        not varying
+        or is_sparse
+        or walk.has_checks(*bounds_of(plain.ranges))
+        or any(map(walk.variables, walk.loads(*ends)))
+    ):
+        return update
+    checks += own
+    axes, given, conditions = bounds.box_of(plain.ranges)
+    moved = plain.rewritten(given=given)
+    return replace(moved, ranges=tuple(map(Range.of, axes)), predicate=build.both(*conditions, moved.predicate))
+
+
+def _varies_with_every_axis(statement: Reduce) -> bool:
+    used = walk.variables(*bounds_of(statement.ranges))
+    return bool(statement.axes) and all(a in used or a.extent == 1 for a in statement.axes)
+
+
+def _checks_apart(statement: _Ranged) -> tuple[list[Map], _Ranged]:
+    """A statement that makes the bounds checks in the ends of the ranges, and the statement without them."""
+    ends = [end for end in bounds_of(statement.ranges) if end.checked]
+    over = needed_for(ends, domain(statement))
+    if not ends or not all(r.constant for r in over):
+        return [], statement
+    axes = tuple(r.index for r in over)
+    checks = Map(Tensor("ends", I64, extents(axes)), axes, build.add(*ends), statement.origin)
+    ranges = tuple(Range(r.index, *walk.rewrite_all([r.lo, r.hi], walk.unchecked)) for r in statement.ranges)
+    return [checks], replace(statement, ranges=ranges)

@@ -193,6 +193,15 @@ Instruction = Let | Declare | Store | Copy | Invoke | For | If | Barrier | Comme
 
 
 @dataclass(frozen=True)
+class Waves:
+    """A launch is repeated for each of `ticks`, and every `period`-th is the next wavefront. Some may be empty."""
+
+    ticks: Range
+    period: int
+    first: Expr
+
+
+@dataclass(frozen=True)
 class Remark:
     """Why a statement is slower than it might be."""
 
@@ -217,7 +226,7 @@ class Nest:
     needs_arch_features: bool = False  # must be built for sm_90a rather than sm_90
     vector_bytes: int = 0  # in one register of the CPU
     remarks: tuple[Remark, ...] = ()
-    waves: Range | None = None  # the launch is repeated for each of these wavefronts
+    waves: Waves | None = None
     tree: str = ""  # isl's schedule tree, if the nest came from one
 
     @functools.cached_property

@@ -48,7 +48,7 @@ def _region(
                     made = retried if len(retried) <= len(made) and merging.can_merge(previous, retried[0]) else made
             if made[0].nest.thread.extent == threads:
                 steps[-1] = shared.merged(previous, made.pop(0))
-        steps += (HostLoop(i.nest.waves, (i,)) if i.nest.waves else i for i in made)
+        steps += (HostLoop(waves.ticks, (i,), waves.period) if (waves := i.nest.waves) else i for i in made)
     return [grids.launchable(step) for step in steps] if isinstance(target, Gpu) else steps
 
 

@@ -24,6 +24,7 @@ from tc.rewrite.recurrent_products import recurrent_products
 from tc.rewrite.row_totals import row_totals
 from tc.rewrite.split_reductions import split_reductions
 from tc.rewrite.time_tiles import tile_time
+from tc.rewrite.two_buffers import two_buffers
 
 ProgramPass = Callable[[Program, Device], Program]
 KernelPass = Callable[[Kernel, Device], Sequence[Kernel]]
@@ -46,6 +47,7 @@ PROGRAM_PASSES: dict[str, ProgramPass] = {
     "carry_lags": _anywhere(carry_lags),
     "tile_time": tile_time,
     "recurrent_products": recurrent_products,
+    "two_buffers": two_buffers,
     "align_reshapes": _anywhere(fuse.align_reshapes),
     "live_ranges": live_ranges,
     "demand": demand,

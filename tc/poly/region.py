@@ -29,6 +29,12 @@ class Piece:
     loops: tuple[Range, ...] = ()  # those around it
     guard: tuple[Expr, ...] = ()
     private: tuple[Tensor, ...] = ()  # of rank 0; the target of each `Reduce` is among them
+    depth: int = 0  # how many of `loops` the source has; the rest are the ranges of a scatter
+
+    @property
+    def box(self) -> tuple[Range, ...]:
+        """What one execution of its statements runs over."""
+        return self.ranges[self.depth :]
 
     @property
     def ranges(self) -> tuple[Range, ...]:
@@ -134,6 +140,7 @@ class Region:
         self.stored = {self._first.get(tensor, tensor) for tensor in kernel.stored}
         self.fresh = {s.target for s in kernel.statements if not isinstance(s, Update)}  # nothing before is in them
         self._carried = {self._first[carry.final] for loop in loops(kernel.phases) for carry in loop.carries}
+        self.loops = [loop.range for loop in loops(kernel.phases)]
         merged = self._body(kernel.phases)
         self._users: dict[Tensor, set[Piece]] = defaultdict(set)
         for piece in pieces(merged):
@@ -208,7 +215,8 @@ class Region:
         totals = [s.target for s in statements(actions) if isinstance(s, Reduce)]
         guard = _common_guard(actions)
         actions = tuple(_without(action, guard) for action in actions)
-        return Piece(piece.axes, actions, around, guard, (*totals, *(a.tensor for a in scalars.values())))
+        private = (*totals, *(window.tensor for window in scalars.values()))
+        return Piece(piece.axes, actions, around, guard, private, sum(r in self.loops for r in around))
 
 
 def _moving(access: Load) -> list[Expr]:

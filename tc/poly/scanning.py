@@ -17,23 +17,18 @@ from tc.ir.build import Linear
 from tc.ir.dtypes import I64
 from tc.ir.expr import Expr, Var
 from tc.ir.program import Range, Update
+from tc.loops import Waves
 from tc.poly import footprints
 from tc.poly.budget import TooHard
 from tc.poly.footprints import Footprint, Wishes
 from tc.poly.region import Piece, Window, moved
-from tc.poly.scheduler import NODE, functions_of, image, pieces_in, rows_of, width_of
+from tc.poly.scheduler import NODE, describe, functions_of, image, pieces_in, rows_of, width_of
 from tc.poly.scop import Access, Scop
 from tc.poly.tiling import heaviest
 from tc.poly.translation import expression
-from tc.poly.tree import Band, Line, Local, Role, Run, Tree, When
+from tc.poly.tree import Band, Launch, Line, Local, Role, Run, Tree, When
 
 _PARAM, _SET = isl.dim_type.param, isl.dim_type.set
-
-
-@dataclass(frozen=True)
-class Launch:
-    waves: Range | None  # a host repeats the launch for each, and some may be empty
-    body: tuple[Tree, ...]
 
 
 @dataclass(frozen=True)
@@ -48,14 +43,14 @@ class _Place:
 def launch(scop: Scop, schedule: isl.Schedule, wishes: Wishes) -> Launch:
     scanner = _Scanner(scop, wishes)
     body = tuple(scanner.node(schedule.get_root().child(0), _Place(schedule.get_domain(), scop.context, {})))
-    return Launch(scanner.waves, body)
+    return Launch(body, scanner.waves, tuple(scop.region.written), describe(schedule))
 
 
 class _Scanner:
     def __init__(self, scop: Scop, wishes: Wishes) -> None:
         self.scop, self.wishes, self.model = scop, wishes, scop.model()
         self.limits = self.model.context
-        self.waves: Range | None = None
+        self.waves: Waves | None = None
 
     def node(self, node: isl.ScheduleNode, at: _Place) -> Iterator[Tree]:
         kind = node.get_type()
@@ -121,10 +116,9 @@ class _Scanner:
 
     def _line(self, role: Role, dimension: isl.UnionPwAff, at: _Place) -> tuple[Line, _Place]:
         values = image(at.points, dimension).intersect_params(at.known)
+        line, known = self._scan(self._name(role, dimension), values, at.known)
         if role == "wavefront":
-            self.waves = Range.between("wave", self._linear_end(values, -1), build.add(self._linear_end(values, 1), 1))
-        host = self.waves.index if self.waves and role == "wavefront" else None
-        line, known = self._scan(self._name(role, dimension), values, at.known, host)
+            self.waves = self._waves(values)
         name = self.model.symbols[line.index]
         here = isl.UnionMap.from_union_pw_aff(dimension).intersect_range(isl.Set(f"[{name}] -> {{ [{name}] }}"))
         points = here.intersect_domain(at.points).domain().detect_equalities().coalesce()
@@ -139,7 +133,7 @@ class _Scanner:
         name = "_".join(used) or "step"
         return f"{name}_tile" if role == "tiles" else name
 
-    def _scan(self, name: str, values: isl.Set, known: isl.Set, index: Var | None = None) -> tuple[Line, isl.Set]:
+    def _scan(self, name: str, values: isl.Set, known: isl.Set) -> tuple[Line, isl.Set]:
         """A loop over the hull of a line of values, and what is known inside it."""
         hull = values.remove_divs().coalesce().simple_hull()
         if not hull.is_bounded():
@@ -165,7 +159,7 @@ class _Scanner:
         whole = isl.Set.from_basic_set(hull).intersect_params(known)
         ends = [f(whole.intersect_params(self.limits), 0) for f in (isl.Set.dim_min_val, isl.Set.dim_max_val)]
         least, most = (int(end.to_str()) if end.is_int() else 0 for end in ends)
-        index = index or Var(name, I64, (max(least, I64.limits[0]), min(most, I64.limits[1]) + 1))
+        index = Var(name, I64, (max(least, I64.limits[0]), min(most, I64.limits[1]) + 1))
         self.model.value(index)
         named = whole.set_dim_name(_SET, 0, self.model.symbols[index])
         inside = named.move_dims(_PARAM, named.dim(_PARAM), _SET, 0, 1).params()
@@ -180,20 +174,28 @@ class _Scanner:
         }
         return Linear({term: f for term, f in terms.items() if f}, int(function.get_constant_val().to_str()))
 
-    def _linear_end(self, values: isl.Set, sign: int) -> Expr:
-        """A bound above the values, or below them, with no division: a host can evaluate no more."""
+    def _waves(self, values: isl.Set) -> Waves:
+        """A host cannot divide a bound, so it counts in fractions of a wavefront."""
+        first, _ = self._linear_end(values, -1)
+        last, period = self._linear_end(values, 1)
+        ticks = Range.between("wave", build.const(0), build.add(build.sub(last, build.mul(first, period)), 1))
+        return Waves(ticks, period, first)
+
+    def _linear_end(self, values: isl.Set, sign: int) -> tuple[Expr, int]:
+        """A bound above the values, as a linear function and its divisor; or one below them, whose divisor is 1."""
         value = isl.Aff.var_on_domain(isl.LocalSpace.from_space(values.get_space()), _SET, 0)
-        slopes = [value.scale_val(0)]
+        slopes = [(value.scale_val(0), 1)]
         for constraint in values.remove_divs().simple_hull().get_constraints():
             if (factor := -sign * constraint.get_coefficient_val(_SET, 0).to_python()) > 0:
-                slope = slopes[0]
+                slope, divisor = slopes[0][0], factor if sign > 0 else 1
                 for n in range(constraint.get_space().dim(_PARAM)):
                     own = constraint.get_coefficient_val(_PARAM, n).to_python()
-                    slope = slope.set_coefficient_val(_PARAM, n, -(-abs(own) // factor) * (1 if own > 0 else -1))
-                slopes.append(slope)
-        for slope in slopes:
-            if (most := values.max_val(value.scale_val(sign).sub(slope))).is_int():
-                return ((self._linear(slope) + Linear({}, int(most.to_str()))) * sign).expr()
+                    rounded = -(-abs(own) * divisor // factor)
+                    slope = slope.set_coefficient_val(_PARAM, n, rounded if own > 0 else -rounded)
+                slopes.append((slope, divisor))
+        for slope, divisor in slopes:
+            if (most := values.max_val(value.scale_val(sign * divisor).sub(slope))).is_int():
+                return ((self._linear(slope) + Linear({}, int(most.to_str()))) * sign).expr(), divisor
         raise TooHard("the number of wavefronts is not linear in the scalars")
 
     # Footprints

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from tc.ir.expr import Expr, Tensor, Var
+from tc.loops import Waves
 from tc.poly.region import Action
 
 Role = Literal["wavefront", "tiles", "steps", "points", "serial"]
@@ -61,6 +62,14 @@ class Run:
 
 
 Tree = Band | When | Local | Run
+
+
+@dataclass(frozen=True)
+class Launch:
+    body: tuple[Tree, ...]
+    waves: Waves | None
+    written: tuple[Tensor, ...]  # by it or by the other launches of its nest
+    description: str  # the schedule tree
 
 
 def nodes(body: Iterable[Tree]) -> Iterator[Tree]:

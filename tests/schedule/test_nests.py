@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import tc
+from tc.plan import Repeat
 from tc.poly import budget, tiling
 from tests.agreement import assert_agrees, assert_agrees_in_any_order, for_gpu, last_def, random
 
@@ -55,7 +56,17 @@ RECURRENT = """def f(float(L, B, H) X, float(G, H) U, float(G, H) W) -> (h, floa
         h(b, k) = tanh(p(b, k) + q(b, k)) * sigmoid(p(b, H + k) + q(b, H + k)) where k in 0:H
         Y(t, b, k) = h(b, k) } }"""
 
+SHORTEST = "def f(int32(N, N) X) -> (D) { D = X  for k in 0:N { D(i, j) = min(D(i, j), D(i, k) + D(k, j)) } }"
+LAUNCHED = WARPING.replace("c)", "c, int n, int m)").replace("0:N {", "0:n {").replace("0:M {", "0:m {")
+COUNTS = """def f(int32(L, N) k) -> (h) { h(i) = 0 where i in 0:8
+    for t in 0:L { g(i) = h(i) % 7  h(k(t, n)) += g(k(t, n)) + 1 } }"""
+TAKEN = """def f(float(N) X) -> (int64(4) top) { Y = X
+    for k in 0:4 { at argmax=! Y(i)  top(k) = at  Y(i) = i == at ? -inf : Y(i) } }"""
+
 CASES = {
+    "shortest paths of odd order": (SHORTEST, [random(183, 183, dtype="int32", below=999)]),
+    "lengths at launch": (LAUNCHED, [random(8), random(300), 7, 290]),
+    "a small scatter": (COUNTS, [random(6, 20, dtype="int32", below=8)]),
     "Gauss-Seidel": (SEIDEL, [random(67, 12)]),
     "time warping": (WARPING, [random(21), random(37)]),
     "alignment with a running best": (
@@ -96,6 +107,7 @@ def launches(entries):
 
 
 PLANS = {
+    "shortest paths": (SHORTEST, [floats(512, 512, dtype="int32")], 513, 1 << 20),
     "Gauss-Seidel": (SEIDEL, [floats(1024, 1024)], 31, 0),
     "time warping": (WARPING, [floats(1000), floats(1000)], 3, 9000),
     "alignment": (ALIGNMENT, [floats(1000, dtype="int32")] * 2, 6, 20_000),
@@ -115,6 +127,17 @@ def test_launches_and_scratch(name):
     compiled = for_gpu(last_def(source), specs)
     assert launches(compiled.plan["launches"]) <= most_launches
     assert compiled.scratch_bytes <= most_scratch
+
+
+@pytest.mark.parametrize(("source", "spec"), [(COUNTS, floats(9, 50_000, dtype="int32")), (TAKEN, floats(20_000))])
+def test_what_one_thread_would_have_to_do_stays_out_of_a_block(source, spec):
+    assert "polyhedral" not in for_gpu(last_def(source), [spec]).explain()
+
+
+def test_a_count_of_wavefronts_from_launch_scalars_is_not_rounded_up():
+    plan = for_gpu(last_def(LAUNCHED), [floats(4096), floats(4096), 4096, 4096])._plan()
+    (repeat,) = (entry for entry in plan.launches if isinstance(entry, Repeat))
+    assert repeat.stop["n"] == repeat.stop["m"] == 1 and repeat.period >= 64
 
 
 def test_explain_names_the_dependences_and_the_schedule_is_isls_tree():

@@ -6,7 +6,6 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from tc.ir.expr import Tensor
 from tc.ir.kernel import Kernel
 from tc.ir.program import loops
 from tc.loops import Nest
@@ -14,9 +13,8 @@ from tc.options import Cpu, Gpu, Options
 from tc.poly import legality, scanning, scheduler, tiling
 from tc.poly.budget import TooHard, bounded
 from tc.poly.region import Region
-from tc.poly.scanning import Launch
 from tc.poly.scop import Scop
-from tc.poly.tree import Band, Local, nodes
+from tc.poly.tree import Band, Launch, Local, nodes
 from tc.schedule.context import Context, Mapping
 from tc.schedule.memory import Memory
 from tc.schedule.polyhedral import blocks, placing, shapes, tasks
@@ -31,18 +29,17 @@ class Polyhedral:
     target: Gpu | Cpu
     options: Options
     memory: Memory
-    launches: Sequence[tuple[Launch, str]]  # each with its schedule tree
-    written: Sequence[Tensor]
+    launches: Sequence[Launch]
 
     def lower(self) -> list[Nest]:
-        return [replace(self._nest(launch), waves=launch.waves, tree=tree) for launch, tree in self.launches]
+        return [replace(self._nest(launch), waves=launch.waves, tree=launch.description) for launch in self.launches]
 
     def _nest(self, launch: Launch) -> Nest:
         if isinstance(self.target, Gpu):
             context = Context(self.target, self.options, self.memory)
-            return blocks.lower(launch.body, self.written, context, _summary(launch))
+            return blocks.lower(launch, context, _summary(launch))
         on_cpu = Context(self.target, self.options, self.memory)
-        return tasks.lower(launch.body, self.written, self.kernel, on_cpu, _summary(launch))
+        return tasks.lower(launch, self.kernel, on_cpu, _summary(launch))
 
 
 @dataclass(frozen=True)
@@ -70,15 +67,15 @@ def choose(kernel: Kernel, target: Gpu | Cpu, options: Options, memory: Memory, 
             if is_box and not gains:
                 return per_point
             schedules = [tiling.tile(scop, stage, shapes.shape(scop, stage, target)) for stage in stages]
-            launches = [(scanning.launch(scop, s, shapes.wishes(target)), scheduler.describe(s)) for s in schedules]
+            launches = [scanning.launch(scop, s, shapes.wishes(target)) for s in schedules]
     except TooHard as reason:
         return AsWritten(per_point, str(reason))
     if os.environ.get("TC_VERIFY"):
         legality.verify(scop, schedules)
-    launches = [(launch, tree) for launch, tree in launches if launch.body]
+    launches = [launch for launch in launches if launch.body]
     if not launches:
         return per_point
-    mapping = Polyhedral(kernel, target, options, memory, launches, scop.region.written)
+    mapping = Polyhedral(kernel, target, options, memory, launches)
     return AsWritten(mapping, stages[0].obstacle) if stages[0].obstacle else mapping
 
 

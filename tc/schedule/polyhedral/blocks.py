@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from tc.ir import build, walk
@@ -13,7 +13,7 @@ from tc.ir.expr import Expr, Tensor, axis
 from tc.ir.program import Loop, Range, Reduce, Update, dense_strides, identity
 from tc.loops import Barrier, Nest
 from tc.options import Gpu
-from tc.poly.tree import Band, Run, Tree
+from tc.poly.tree import Band, Launch, Run, Tree
 from tc.schedule.builder import element
 from tc.schedule.context import Context
 from tc.schedule.emitter import Emitter, Point
@@ -27,11 +27,12 @@ _TERMS_EACH = 4  # of a reduction, for each thread of a team at least
 _BANKS = 32
 
 
-def lower(body: Sequence[Tree], written: Iterable[Tensor], context: Context[Gpu], mapping: str) -> Nest:
+def lower(launch: Launch, context: Context[Gpu], mapping: str) -> Nest:
+    body = launch.body
     counts = tile_counts(body, _MOST_BLOCKS)
     wanted = max((volume_of(band.lines) * _largest_team(band) for band in parallel_bands(body)), default=1)
     most = 1024 if math.prod(counts) <= context.target.multiprocessors else 256
-    blocks = _Blocks(context, counts, written, context.options.threads or max(WARP, min(power_of_two(wanted), most)))
+    blocks = _Blocks(context, launch, counts, context.options.threads or max(WARP, min(power_of_two(wanted), most)))
     blocks.sequence(body, {})
     return Nest("nest", blocks.block, blocks.thread, blocks.emitter.finish(), mapping)
 
@@ -57,8 +58,8 @@ def _largest_team(band: Band) -> int:
 
 
 class _Blocks(Lowering):
-    def __init__(self, context: Context[Gpu], counts: Sequence[int], written: Iterable[Tensor], threads: int) -> None:
-        super().__init__(Emitter(context.memory, vector=1), counts, written)
+    def __init__(self, context: Context[Gpu], launch: Launch, counts: Sequence[int], threads: int) -> None:
+        super().__init__(Emitter(context.memory, vector=1), launch, counts)
         self.thread = axis("thread", threads)
         self.is_spread = False  # inside a band of points, where the threads have gone their own ways
 

@@ -15,7 +15,7 @@ from tc.ir.kernel import Output
 from tc.ir.program import Loop, Range, Reduce, Update, dense_strides, origins, statements, volume
 from tc.loops import Let
 from tc.poly.region import Action, actions_of, touched
-from tc.poly.tree import Band, Line, Local, Run, Tree, When, nodes
+from tc.poly.tree import Band, Launch, Line, Local, Run, Tree, When, nodes
 from tc.schedule import serial
 from tc.schedule.builder import element
 from tc.schedule.emitter import Emitter, Point
@@ -62,11 +62,11 @@ def tile_counts(body: Sequence[Tree], most: int) -> list[int]:
 
 
 class Lowering(ABC):
-    def __init__(self, emitter: Emitter, counts: Sequence[int], written: Iterable[Tensor]) -> None:
-        self.emitter, self.counts = emitter, counts
+    def __init__(self, emitter: Emitter, launch: Launch, counts: Sequence[int]) -> None:
+        self.emitter, self.counts, self.waves = emitter, counts, launch.waves
         self.block = axis("block", math.prod(counts))
         # Others may be writing these, so no read of them is made outside its guard.
-        emitter.local.update({tensor: emitter.memory.place(tensor) for tensor in written})
+        emitter.local.update({tensor: emitter.memory.place(tensor) for tensor in launch.written})
 
     @abstractmethod
     def points(self, band: Band, at: Point) -> None:
@@ -94,8 +94,11 @@ class Lowering(ABC):
                 with emitter.when(walk.substitute(node.guard, at)):
                     self.actions(node.actions, self.begin(node, at))
             case Band("wavefront", (line,), body):
-                with emitter.when(build.both(line.guard, *build.within(line.index, line.lo, line.hi))):
-                    self.sequence(body, at)
+                assert self.waves
+                wave = build.add(self.waves.first, build.div(self.waves.ticks.index, self.waves.period))
+                due = self.waves.ticks.every(self.waves.period)
+                with emitter.when(build.both(due, line.guard, *build.within(wave, line.lo, line.hi))):
+                    self.sequence(body, {line.index: self._named(line.index, wave)})
             case Band("tiles", lines, body):
                 with self.dealt(lines, self.block, self.counts, at) as inside:
                     self.sequence(body, inside)

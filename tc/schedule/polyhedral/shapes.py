@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from tc.analysis.costs import expression_work, likely_volume
-from tc.ir.program import Reduce, statements
+from tc.ir.program import Map, statements
 from tc.options import Cpu, Gpu
 from tc.poly.footprints import Wishes
 from tc.poly.region import Piece, written
@@ -33,7 +33,7 @@ def wishes(target: Gpu | Cpu) -> Wishes:
 def piece_work(piece: Piece) -> int:
     """At one of its points."""
     return sum(
-        likely_volume(s.ranges if isinstance(s, Reduce) else ()) * (1 + expression_work(*s.expressions))
+        likely_volume(() if isinstance(s, Map) else s.ranges) * (1 + expression_work(*s.expressions))
         for s in statements(piece.actions)
     )
 
@@ -48,7 +48,7 @@ def batch(stage: Stage) -> int:
 
 def _has_boxes(stage: Stage) -> bool:
     """Whether a step of the source order has parallel points, beyond the stage's own."""
-    return likely_volume(heaviest(stage.pieces).axes) >= _SHORTEST_FRONT * batch(stage)
+    return likely_volume(heaviest(stage.pieces).box) >= _SHORTEST_FRONT * batch(stage)
 
 
 def _rereads(stage: Stage) -> bool:
@@ -111,10 +111,11 @@ def _batch_sizes(scop: Scop, stage: Stage, target: Gpu | Cpu) -> dict[int, int]:
     """For each parallel member, by its position."""
     points = batch(stage)
     inner = max(
-        1, max(likely_volume(piece.axes) for piece in [p for p in stage.pieces if p.loops] or stage.pieces) // points
+        1, max(likely_volume(piece.box) for piece in [p for p in stage.pieces if p.depth] or stage.pieces) // points
     )
     if isinstance(target, Gpu):
-        room = max(min(_BLOCK // inner, points // (2 * target.multiprocessors)), WARP // inner, 1)
+        fewest = WARP // 4 if heaviest(stage.pieces).reductions else WARP  # teams fill the rest of a warp
+        room = max(min(_BLOCK // inner, points // (2 * target.multiprocessors)), fewest // inner, 1)
     else:
         work = sum(likely_volume(piece.ranges) * piece_work(piece) for piece in stage.pieces)
         room = max(ceiling(TASK_WORK * points, max(1, work)), 64 if inner < _SHORTEST_FRONT else 1)

@@ -14,7 +14,7 @@ from tc.ir.program import Reduce, statements
 from tc.loops import For, Nest
 from tc.options import Cpu
 from tc.poly.region import touched
-from tc.poly.tree import Band, Run, Tree
+from tc.poly.tree import Band, Launch, Run, Tree
 from tc.schedule.context import Context
 from tc.schedule.cpu import rows
 from tc.schedule.cpu.vectors import VectorEmitter
@@ -29,9 +29,9 @@ _LARGEST_VECTOR_BODY = 1500  # operations
 _SHORTEST_ROW = 16  # terms of a reduction that pay for merging the lanes
 
 
-def lower(body: Sequence[Tree], written: Iterable[Tensor], kernel: Kernel, context: Context[Cpu], mapping: str) -> Nest:
-    tasks = _Tasks(kernel, context, tile_counts(body, _MOST_TASKS), written)
-    tasks.sequence(body, {})
+def lower(launch: Launch, kernel: Kernel, context: Context[Cpu], mapping: str) -> Nest:
+    tasks = _Tasks(kernel, context, launch, tile_counts(launch.body, _MOST_TASKS))
+    tasks.sequence(launch.body, {})
     return replace(tasks.emitter.nest(tasks.block, mapping), name="nest")
 
 
@@ -42,8 +42,8 @@ def _values(body: Iterable[Tree]) -> list[Expr]:
 class _Tasks(Lowering):
     emitter: VectorEmitter
 
-    def __init__(self, kernel: Kernel, context: Context[Cpu], counts: Sequence[int], written: Iterable[Tensor]) -> None:
-        super().__init__(VectorEmitter(kernel, context), counts, written)
+    def __init__(self, kernel: Kernel, context: Context[Cpu], launch: Launch, counts: Sequence[int]) -> None:
+        super().__init__(VectorEmitter(kernel, context), launch, counts)
         self.context = context
         self.in_lanes = False
 

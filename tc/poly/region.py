@@ -179,10 +179,10 @@ class Region:
         if not isinstance(s, Update):
             axes = tuple(Range.of(a) for a in s.axes if a.extent != 1)
             subscripts = tuple(map(build.subscript, s.axes))
-            store = Update(target, target, (), subscripts, s.value, s.origin, absorbed=s.absorbed)
+            store = Update(target, target, (), subscripts, s.value, s.origin, s.needed, absorbed=s.absorbed)
             if not isinstance(s, Reduce):
                 return Piece(axes, (store,))
-            total = replace(s, target=Tensor(target.name, target.dtype, ()), axes=())
+            total = replace(s, target=Tensor(target.name, target.dtype, ()), axes=(), online=None)
             return Piece(axes, (total, replace(store, value=total.element, absorbed=())))
         count = next((n for n, r in enumerate(s.ranges) if not is_affine(r.lo, r.hi)), len(s.ranges))
         value = build.op(s.op, Load(target, s.subscripts), s.value) if s.op else s.value
@@ -227,10 +227,10 @@ def _common_guard(actions: Sequence[Action]) -> tuple[Expr, ...]:
     """The affine conditions that every action starts with. One after a check must wait for that."""
     common: list[Expr] | None = None
     for action in actions:
-        if not isinstance(action, Update):
+        if isinstance(action, Loop):
             return ()
         own, inner = [], [r.index for r in action.ranges]
-        for condition in build.conjuncts(action.predicate):
+        for condition in build.conjuncts(action.predicate if isinstance(action, Update) else action.needed):
             if condition.checked:
                 break
             if is_affine(condition) and not walk.mentions(condition, inner):
@@ -243,7 +243,9 @@ def _without(action: Action, guard: Sequence[Expr]) -> Action:
     def rest(condition: Expr) -> Expr:
         return build.both(*(c for c in build.conjuncts(condition) if c not in guard))
 
-    return replace(action, predicate=rest(action.predicate)) if isinstance(action, Update) else action
+    if isinstance(action, Update):
+        return replace(action, predicate=rest(action.predicate))
+    return replace(action, needed=rest(action.needed)) if isinstance(action, Reduce) else action
 
 
 def _join(found: list[Piece | Level], piece: Piece) -> bool:

@@ -22,6 +22,7 @@ from tc.poly.budget import TooHard, bounded
 from tc.poly.region import Level, Region, memories
 from tc.poly.scop import Scop
 from tc.rewrite.device import Device
+from tc.rewrite.live_ranges import live_ranges
 
 _MOST_BYTES = 1 << 24  # of a temporary with the new axis, unless the loop uses a tensor as large anyway
 
@@ -31,7 +32,9 @@ def parallel_loops(program: Program, device: Device) -> Program:
     body = tuple(_region(program.body, finals))
     results = tuple((name, finals.get(tensor, tensor)) for name, tensor in program.results)
     updates = tuple((parameter, finals.get(tensor, tensor)) for parameter, tensor in program.updates)
-    return replace(program, body=body, results=results, updates=updates)
+    if len(list(loops(body))) == len(list(loops(program.body))):
+        return program
+    return live_ranges(replace(program, body=body, results=results, updates=updates), device)
 
 
 def _region(body: Iterable[Node], same: dict[Tensor, Tensor]) -> Iterator[Step]:

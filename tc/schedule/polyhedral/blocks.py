@@ -130,7 +130,7 @@ class _Blocks(Lowering):
         emitter, last, dtype = self.emitter, reduction.ranges[-1], reduction.target.dtype
         total = element(emitter.place(reduction.target).array)
         emitter.assign(total, identity(reduction.op, dtype))
-        with emitter.when(live):
+        with emitter.when(build.both(live, walk.substitute(reduction.needed, point))):
             lo, hi = emitter.values(walk.rewrite_all([last.lo, last.hi], given=point))
             first = emitter.let(build.add(lo, rank), "first")
             own = Range.between(last.index.name, build.const(0), emitter.let(build.div_up(build.sub(hi, first), team)))

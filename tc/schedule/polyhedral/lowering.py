@@ -173,7 +173,8 @@ class Lowering(ABC):
                 with emitter.loop(action.range.index.name, lo, hi) as index:
                     self.actions(actions_of(action), {**point, action.range.index: index})
             elif isinstance(action, Reduce):
-                self.reduce(action, point)
+                with emitter.when(walk.substitute(action.needed, point)):
+                    self.reduce(action, point)
             else:
                 output = Output(action, action.ranges, action.subscripts, action.value, action.predicate)
                 serial.store_all(emitter, output, point)

@@ -121,7 +121,7 @@ class _Tasks(Lowering):
         if self.in_lanes or not self._is_row(reduction):
             super().reduce(reduction, point)
             return
-        emitter, moved = self.emitter, reduction.rewritten(given=point)
+        emitter, moved = self.emitter, replace(reduction, needed=build.TRUE).rewritten(given=point)
         views = {t: Tensor(t.name, t.dtype, t.shape) for t in (reduction.target, *walk.tensors(*moved.expressions))}
         for tensor, view in views.items():
             emitter.memory.keep(view, emitter.place(tensor))

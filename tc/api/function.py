@@ -12,7 +12,7 @@ from tc.api import backends, interpreter, notices
 from tc.api.binding import Binding, adopted, arrange, bind
 from tc.api.dispatch import Dispatcher
 from tc.api.executable import Executable
-from tc.api.gradients import Gradient
+from tc.api.gradients import Gradient, Tangent
 from tc.api.values import FUNCTIONS, Compilable
 from tc.ir.program import Program
 from tc.options import Options
@@ -85,6 +85,13 @@ class Function(Compilable):
         By default those are the float tensor parameters.
         """
         return _function_of(Gradient.of(self.unit, wrt))
+
+    def jvp(self, wrt: str | Sequence[str] | None = None) -> Function:
+        """A function of the arguments and then a tangent for each of `wrt`, which gives the float results' tangents.
+
+        By default `wrt` is the float tensor parameters.
+        """
+        return _function_of(Tangent.of(self.unit, wrt))
 
     def tune(
         self,

@@ -1,9 +1,11 @@
-"""`Function.grad`: the unit that differentiates another."""
+"""`Function.grad` and `Function.jvp`: the units that differentiate another."""
 
 from __future__ import annotations
 
+import abc
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import ClassVar, Self
 
 from tc import forks, sema
 from tc.diagnostics import ArgumentError, CompileError
@@ -19,30 +21,36 @@ _NOT_FLOAT = frozenset(name for name, dtype in ELEMENTS.items() if not dtype.is_
 
 
 @dataclass(frozen=True)
-class Gradient:
-    """Element types may be known only at a call, so the signature has room for all that could be float."""
+class Derivative(abc.ABC):
+    """Takes the primal's arguments and then seeds: tangents or cotangents.
+
+    Element types may be known only at a call, so the signature has room for all that could be float.
+    """
 
     primal: front.Unit
     wrt: tuple[str, ...] | None
+    method: ClassVar[str]
+    seed: ClassVar[str]  # what a seed is called
+    owner: ClassVar[str]  # and what it belongs to
 
     @classmethod
-    def of(cls, primal: front.Unit, wrt: str | Sequence[str] | None) -> Gradient:
+    def of(cls, primal: front.Unit, wrt: str | Sequence[str] | None) -> Self:
         for parameter in (parameter for parameter in primal.parameters if parameter.inout):
             assert isinstance(parameter, tree.Parameter)
             cause = f"it updates its inout parameter {parameter.name}; return the new value as a result instead"
             raise CompileError.at(parameter.span, f"{primal.name} cannot be differentiated: {cause}")
         names = wrt if isinstance(wrt, Iterable) and not isinstance(wrt, str) else [wrt]
-        gradient = cls(primal, None if wrt is None else tuple(map(str, names)))
+        unit, caller = cls(primal, None if wrt is None else tuple(map(str, names))), f"{primal.name}.{cls.method}"
         allowed = [parameter.name for parameter in primal.parameters if _may_be_float(parameter)]
-        for n, name in enumerate(gradient.variables):
+        for n, name in enumerate(unit.variables):
             if name not in allowed:
                 found = f"{name!r} is not a float parameter; it has {', '.join(allowed) or 'none'}"
-                raise ArgumentError(f"{primal.name}.grad: {found}")
-            if name in gradient.variables[:n]:
-                raise ArgumentError(f"{primal.name}.grad: wrt names {name} twice")
-        if not gradient.variables:
-            raise ArgumentError(f"{primal.name}.grad: there is no float tensor to differentiate by; name a parameter")
-        return gradient
+                raise ArgumentError(f"{caller}: {found}")
+            if name in unit.variables[:n]:
+                raise ArgumentError(f"{caller}: wrt names {name} twice")
+        if not unit.variables:
+            raise ArgumentError(f"{caller}: there is no float tensor to differentiate by; name a parameter")
+        return unit
 
     @forks.cached_property
     def variables(self) -> tuple[str, ...]:
@@ -50,26 +58,30 @@ class Gradient:
         return tuple(tensors) if self.wrt is None else self.wrt
 
     @forks.cached_property
-    def cotangents(self) -> dict[str, str]:
-        """The parameter for each result that may be float."""
-        results = [name for name in self.primal.results if name not in _integer_results(self.primal)]
-        return dict(zip(results, _derived(results, [p.name for p in self.primal.parameters])))
+    def outcomes(self) -> tuple[str, ...]:
+        """The primal's results that may be float."""
+        return tuple(name for name in self.primal.results if name not in _integer_results(self.primal))
+
+    @property
+    @abc.abstractmethod
+    def _ends(self) -> tuple[Sequence[str], Sequence[str]]:
+        """What the seeds belong to, and what the results do."""
+
+    @abc.abstractmethod
+    def _derive(self, flat: Program, given: Mapping[str, front.Argument]) -> Program: ...
 
     @property
     def name(self) -> str:
-        return f"{self.primal.name}_grad"
-
-    @property
-    def doc(self) -> str:
-        return f"The gradients of {self.primal.name} with respect to {', '.join(self.variables)}."
+        return f"{self.primal.name}_{self.method}"
 
     @forks.cached_property
     def parameters(self) -> Sequence[front.Parameter]:
-        return [*self.primal.parameters, *(front.Slot(name, is_cotangent=True) for name in self.cotangents.values())]
+        seeds = _derived(self._ends[0], [parameter.name for parameter in self.primal.parameters])
+        return [*self.primal.parameters, *(front.Slot(name, is_cotangent=True) for name in seeds)]
 
     @forks.cached_property
     def results(self) -> tuple[str, ...]:
-        return _derived(self.variables, [parameter.name for parameter in self.parameters])
+        return _derived(self._ends[1], [parameter.name for parameter in self.parameters])
 
     @property
     def script(self) -> front.Script:
@@ -77,28 +89,24 @@ class Gradient:
 
     @property
     def key(self) -> str:
-        return f"{self.primal.key}.grad({self.wrt})"
+        return f"{self.primal.key}.{self.method}({self.wrt})"
 
     def check(self, arguments: Mapping[str, front.Argument]) -> sema.Checked:
-        slots = self.cotangents.values()
+        slots = [slot.name for slot in self.parameters[len(self.primal.parameters) :]]
         checked = self.primal.check({name: value for name, value in arguments.items() if name not in slots})
-        wrt = self._wrt(checked.program)
-        cotangents = self._seeds(checked.program, {slot: arguments[slot] for slot in slots if slot in arguments})
         flat = front.flatten(checked.program)
         with running("differentiation", self.primal.name):
-            from tc import autodiff  # not needed by a warm start
-
-            program = replace(autodiff.gradient(flat, wrt, cotangents), name=self.name)
+            program = self._derive(flat, {slot: arguments[slot] for slot in slots if slot in arguments})
             verify(program)
-        return replace(checked, program=program)
+        return replace(checked, program=replace(program, name=self.name))
 
     def _wrt(self, program: Program) -> dict[str, Tensor | Var]:
         parameters = {parameter.name: parameter for parameter in program.parameters}
         found = {}
-        for name, result in zip(self.variables, self.results):
+        for name in self.variables:
             parameter = parameters.get(name)
             if parameter is not None and parameter.dtype.is_float:
-                found[result] = parameter
+                found[name] = parameter
             elif self.wrt is not None:
                 cause = (
                     "was left at its default; pass it" if parameter is None else f"is {parameter.dtype}, not a float"
@@ -106,22 +114,65 @@ class Gradient:
                 raise ArgumentError(f"{self.name}: {name} has no gradient, because it {cause}")
         return found
 
-    def _seeds(self, program: Program, given: Mapping[str, front.Argument]) -> dict[int, Tensor | Var]:
-        floats = {n: (name, tensor) for n, (name, tensor) in enumerate(program.results) if tensor.dtype.is_float}
-        if len(given) != len(floats):
-            wanted = f"one cotangent for each float result ({', '.join(name for name, _ in floats.values())})"
+    def _seeds(self, owners: Mapping[str, Tensor | Var], given: Mapping[str, front.Argument]) -> list[Tensor | Var]:
+        if len(given) != len(owners):
+            wanted = f"one {self.seed} for each float {self.owner} ({', '.join(owners)})"
             raise ArgumentError(f"{self.name} takes {wanted} after the arguments, but got {len(given)}")
-        seeds: dict[int, Tensor | Var] = {}
-        for (n, (name, result)), (slot, argument) in zip(floats.items(), given.items()):
-            if isinstance(argument, NumberArgument) and not result.shape:
-                seeds[n] = Var(slot, result.dtype.wide)
-            elif argument == ArrayArgument(result.dtype, result.shape):
-                seeds[n] = replace(result, name=slot)
+        seeds: list[Tensor | Var] = []
+        for (name, owner), (slot, argument) in zip(owners.items(), given.items()):
+            shape = owner.shape if isinstance(owner, Tensor) else ()
+            if isinstance(argument, NumberArgument) and not shape:
+                seeds.append(Var(slot, owner.dtype.wide))
+            elif argument == ArrayArgument(owner.dtype, shape):
+                seeds.append(Tensor(slot, owner.dtype, shape))
             else:
                 found = f"{argument.dtype}{argument.shape}" if isinstance(argument, ArrayArgument) else "a number"
-                wanted = f"{result.dtype}{result.shape}, like the result {name}"
-                raise ArgumentError(f"{self.name}: the cotangent {slot} must be {wanted}, not {found}")
+                wanted = f"{owner.dtype}{shape}, like the {self.owner} {name}"
+                raise ArgumentError(f"{self.name}: the {self.seed} {slot} must be {wanted}, not {found}")
         return seeds
+
+
+class Gradient(Derivative):
+    method, seed, owner = "grad", "cotangent", "result"
+
+    @property
+    def doc(self) -> str:
+        return f"The gradients of {self.primal.name} with respect to {', '.join(self.variables)}."
+
+    @property
+    def _ends(self) -> tuple[Sequence[str], Sequence[str]]:
+        return self.outcomes, self.variables
+
+    def _derive(self, flat: Program, given: Mapping[str, front.Argument]) -> Program:
+        from tc import autodiff  # not needed by a warm start
+
+        names, floats = dict(zip(self.variables, self.results)), _float_results(flat)
+        wrt = {names[name]: parameter for name, parameter in self._wrt(flat).items()}
+        seeds = self._seeds(dict(flat.results[n] for n in floats.values()), given)
+        return autodiff.gradient(flat, wrt, dict(zip(floats.values(), seeds)))
+
+
+class Tangent(Derivative):
+    method, seed, owner = "jvp", "tangent", "parameter"
+
+    @property
+    def doc(self) -> str:
+        return f"The tangents of the results of {self.primal.name}, given those of {', '.join(self.variables)}."
+
+    @property
+    def _ends(self) -> tuple[Sequence[str], Sequence[str]]:
+        return self.variables, self.outcomes
+
+    def _derive(self, flat: Program, given: Mapping[str, front.Argument]) -> Program:
+        from tc import autodiff  # not needed by a warm start
+
+        names, wrt = dict(zip(self.outcomes, self.results)), self._wrt(flat)
+        tangents = dict(zip(wrt.values(), self._seeds(wrt, given)))
+        return autodiff.tangent(flat, tangents, {names[name]: n for name, n in _float_results(flat).items()})
+
+
+def _float_results(program: Program) -> dict[str, int]:
+    return {name: n for n, (name, tensor) in enumerate(program.results) if tensor.dtype.is_float}
 
 
 def _derived(names: Iterable[str], taken: Sequence[str]) -> tuple[str, ...]:

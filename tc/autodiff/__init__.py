@@ -4,6 +4,6 @@
 which `addends` and `gather` turn into a sum for each element of the tensor read, and `adjoint` writes out.
 """
 
-from tc.autodiff.programs import Split, gradient
+from tc.autodiff.programs import Split, gradient, tangent
 
-__all__ = ["Split", "gradient"]
+__all__ = ["Split", "gradient", "tangent"]

@@ -9,8 +9,7 @@ from dataclasses import dataclass, field, replace
 
 from tc.autodiff import addends
 from tc.autodiff.addends import AdjointTerm
-from tc.autodiff.chain_rule import plus
-from tc.autodiff.derivatives import neg
+from tc.autodiff.derivatives import neg, plus
 from tc.autodiff.gather import gathered, is_injective
 from tc.diagnostics import Origin
 from tc.ir import build, walk

@@ -12,6 +12,7 @@ from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from tc.autodiff import derivatives
+from tc.autodiff.derivatives import plus
 from tc.autodiff.flow import smooth_operands
 from tc.ir import build, walk
 from tc.ir.expr import Cast, Expr, Load, Op, Select, Tensor
@@ -30,15 +31,6 @@ class Guarded:
 
     def under(self, condition: Expr, value: Expr) -> Guarded:
         return Guarded(tuple(dict.fromkeys((*self.guards, *build.conjuncts(condition)))), value)
-
-
-def plus(a: Expr, b: Expr) -> Expr:
-    if a is b:
-        return build.mul(2, a)
-    for first, second in ((a, b), (b, a)):
-        if isinstance(second, Op) and second.name == "neg":
-            return build.sub(first, second.args[0])
-    return build.add(a, b)
 
 
 def _sum(parts: Sequence[Guarded]) -> Guarded:
@@ -95,7 +87,7 @@ class ChainRule:
             case Select(condition):
                 return gradient.under(condition if position == 1 else build.op("not", condition), g)
         assert isinstance(node, Op)
-        found = derivatives.pulled(node, position, g, self.stored.get(node, node))
+        found = derivatives.pulled(node, position, g, self.stored.get(node, node), {})
         if found is None:
             return None
         if part := self.ties(node, node.args[position]):

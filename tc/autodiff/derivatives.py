@@ -7,14 +7,36 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
-from tc.ir.build import TRUE, add, both, const, div, either, eq, le, lt, mul, op, select, sub
+from tc.ir.build import TRUE, add, both, conjuncts, const, div, either, eq, le, lt, mul, op, select, sub
 from tc.ir.dtypes import F64
-from tc.ir.expr import Const, Expr, Op
+from tc.ir.expr import Const, Expr, Op, Select
 
 # These pass no gradient on. All but `detach` are constant between their steps.
 FLAT = frozenset({"detach", "ceil", "floor", "round", "trunc", "logb"})
+# The slope of these is infinite at an end of their domain, where it must not turn a factor of 0 into NaN.
+_SINGULAR = frozenset(
+    [
+        "sqrt",
+        "rsqrt",
+        "cbrt",
+        "rcbrt",
+        "pow",
+        "log",
+        "log2",
+        "log10",
+        "log1p",
+        "asin",
+        "acos",
+        "acosh",
+        "atanh",
+        "erfinv",
+        "erfcinv",
+        "normcdfinv",
+        "atan2",
+    ]
+)
 
 _ROOT_PI = math.sqrt(math.pi)
 _DIGAMMA_SERIES = (1 / 12, -1 / 120, 1 / 252, -1 / 240, 1 / 132, -691 / 32760, 1 / 12)  # B(2n) / 2n
@@ -22,6 +44,33 @@ _DIGAMMA_SERIES = (1 / 12, -1 / 120, 1 / 252, -1 / 240, 1 / 132, -691 / 32760, 1
 
 def neg(x: Expr) -> Expr:
     return x.args[0] if isinstance(x, Op) and x.name == "neg" else op("neg", x)
+
+
+def plus(a: Expr, b: Expr) -> Expr:
+    if a is b:
+        return mul(2, a)
+    for first, second in ((a, b), (b, a)):
+        if isinstance(second, Op) and second.name == "neg":
+            return sub(first, second.args[0])
+    return add(a, b)
+
+
+def strong_zero(factor: Expr, product: Expr) -> Expr:
+    """A multiple of `factor` that is 0 where `factor` is, even if the slope is infinite or NaN.
+
+    Testing for the 0 alone would lose the next derivative wherever the factor merely happens to be 0.
+    """
+    if factor_of_strong_zero(product) is factor:
+        return product
+    return select(both(eq(factor, 0), op("isnan", product)), 0, product)
+
+
+def factor_of_strong_zero(node: Expr) -> Expr | None:
+    if isinstance(node, Select) and node.then is const(0, node.dtype):
+        match conjuncts(node.condition):
+            case [Op("eq", (factor, Const(0))), Op("isnan", (product,))] if product is node.otherwise:
+                return factor
+    return None
 
 
 def _square(x: Expr) -> Expr:
@@ -55,7 +104,7 @@ def _bessel_one(order_zero: str, x: Expr, y: Expr) -> Expr:
     return slope if order_zero == "y0" else select(eq(x, 0), 0.5, slope)
 
 
-# For y = f(x), what the gradient g of y gives to x.
+# For y = f(x), the tangent of y when that of x is g.
 _UNARY: dict[str, Callable[[Expr, Expr, Expr], Expr]] = {
     "neg": lambda g, x, y: neg(g),
     "acos": lambda g, x, y: neg(mul(g, op("rsqrt", _one_minus_square(x)))),
@@ -107,8 +156,21 @@ def reaches(name: str, a: Expr, b: Expr) -> Expr:
     return op("or", le(a, b) if name == "min" else le(b, a), op("isnan", a))
 
 
-def pulled(node: Op, position: int, g: Expr, y: Expr) -> tuple[Expr, Expr] | None:
-    """What one operand gets of the gradient `g`, and where it gets anything. `y` stands for the node's value."""
+def pushed(node: Op, position: int, tangent: Expr, y: Expr, ties: Mapping[Expr, Expr]) -> Expr | None:
+    """What one operand's tangent adds to the node's. `y` stands for the node's value.
+
+    `ties` has, for an operand of `min` or `max` that is itself an extreme, how many terms attain it.
+    """
+    found = pulled(node, position, tangent, y, ties)
+    if found is None:
+        return None
+    where, term = found
+    is_smooth = node.name == "pow" and position == 0 and isinstance(power := node.args[1], Const) and power.value >= 1
+    return select(where, strong_zero(tangent, term) if node.name in _SINGULAR and not is_smooth else term, 0)
+
+
+def pulled(node: Op, position: int, g: Expr, y: Expr, ties: Mapping[Expr, Expr]) -> tuple[Expr, Expr] | None:
+    """Where the operand counts, and `g` times the slope there."""
     name, x = node.name, node.args[position]
     if name in _UNARY:
         return TRUE, _UNARY[name](g, x, y)
@@ -125,11 +187,11 @@ def pulled(node: Op, position: int, g: Expr, y: Expr) -> tuple[Expr, Expr] | Non
         case "mod" | "fmod" | "remainder", 1:
             return TRUE, neg(mul(g, op("round", div(sub(other, y), x))))
         case "abs" | "fabs", _:
-            return TRUE, select(eq(x, 0), 0, select(lt(x, 0), neg(g), g))
+            return op("ne", x, 0), mul(g, select(lt(x, 0), const(-1, g.dtype), 1))
         case "copysign", 0:
-            return TRUE, select(eq(x, 0), 0, select(eq(x, y), g, neg(g)))
+            return op("ne", x, 0), mul(g, select(eq(x, y), const(1, g.dtype), -1))
         case "min" | "max" | "fmin" | "fmax", _:
-            return _extreme(name, x, other, g, y)
+            return _extreme(name, x, other, g, y, ties)
         case "fdim", _:
             return op("not", le(y, 0)), neg(g) if position else g
         case "atan2", _:
@@ -150,10 +212,12 @@ def pulled(node: Op, position: int, g: Expr, y: Expr) -> tuple[Expr, Expr] | Non
     return None
 
 
-def _extreme(name: str, x: Expr, other: Expr, g: Expr, y: Expr) -> tuple[Expr, Expr]:
+def _extreme(name: str, x: Expr, other: Expr, g: Expr, y: Expr, ties: Mapping[Expr, Expr]) -> tuple[Expr, Expr]:
     """A tie is shared, except that a constant wins it: `max(x, 0)` has no slope at 0."""
     if isinstance(other, Const) and not math.isnan(other.value):
         return op("ne", y, other), g
+    own, rival = (ties.get(operand, const(1, g.dtype)) for operand in (x, other))
+    share = div(own, add(own, rival))
     if name.startswith("f"):  # `fmin` and `fmax` pass over NaN
-        return eq(x, y), select(eq(x, other), mul(g, 0.5), g)
-    return reaches(name, x, other), select(reaches(name, other, x), mul(g, 0.5), g)
+        return eq(x, y), mul(g, select(eq(x, other), share, 1))
+    return reaches(name, x, other), mul(g, select(reaches(name, other, x), share, 1))

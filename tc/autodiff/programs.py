@@ -7,9 +7,11 @@ from dataclasses import replace
 
 from tc.autodiff import flow, tapes
 from tc.autodiff.adjoint import Writer
+from tc.autodiff.linearize import linearize
 from tc.autodiff.statements import Region
 from tc.autodiff.sweep import sweep
 from tc.ir import build, walk
+from tc.ir.dtypes import DType
 from tc.ir.expr import Check, Expr, Site, Tensor, Var
 from tc.ir.program import Loop, Map, Node, Program, Reduce, Statement, Update, reads, statements, writes
 from tc.plan import OWN_BUFFERS
@@ -26,13 +28,32 @@ def gradient(program: Program, wrt: Mapping[str, Parameter], cotangents: Mapping
     """
     reverse = _Reverse(program, wrt.values())
     backward, gradients = reverse.backward(cotangents)
-    body = [*reverse.forward, *backward]
-    # The gradient of a call that would fail has to fail too, so a check that nothing repeats keeps its statement.
-    repeated = set(_sites(flow.needed(body, gradients)))
+    return _derivative(program, cotangents.values(), [*reverse.forward, *backward], dict(zip(wrt, gradients)))
+
+
+def tangent(program: Program, tangents: Mapping[Parameter, Parameter], results: Mapping[str, int]) -> Program:
+    """Takes the program's parameters and then `tangents`, which are keyed by the parameter that each belongs to.
+
+    It gives the tangents of the results at the positions `results`, under its keys.
+    """
+    writer = Writer(program.origin)
+    inputs, body = _with_tensors(writer, program, list(tangents))
+    seeds = {tensor: _as_tensor(writer, seed, tensor.dtype) for tensor, seed in zip(inputs, tangents.values())}
+    outputs = [program.results[n][1] for n in results.values()]
+    linear = linearize(body, seeds, outputs)
+    writer.body += linear.body
+    found = [linear.tangents.get(t) or writer.zeros(f"d{t.name}", t.dtype, t.shape) for t in outputs]
+    return _derivative(program, tangents.values(), writer.body, dict(zip(results, found)))
+
+
+def _derivative(
+    program: Program, seeds: Iterable[Parameter], body: Sequence[Node], results: Mapping[str, Tensor]
+) -> Program:
+    """The derivative of a call that would fail has to fail too, so a check that nothing repeats keeps its statement."""
+    repeated = set(_sites(flow.needed(body, results.values())))
     checked = [s.target for s in statements(program.body) if not repeated.issuperset(_sites([s]))]
-    body = flow.needed(body, [*gradients, *checked])
-    parameters = (*program.parameters, *cotangents.values())
-    return Program(program.name, parameters, tuple(body), tuple(zip(wrt, gradients)), (), program.origin)
+    kept = tuple(flow.needed(body, [*results.values(), *checked]))
+    return Program(program.name, (*program.parameters, *seeds), kept, tuple(results.items()), (), program.origin)
 
 
 class Split:
@@ -84,9 +105,7 @@ class _Reverse:
         assert not program.updates, "a def with an inout parameter is refused before it is checked"
         self.program, self.wrt = program, list(wrt)
         start = Writer(program.origin)
-        self.inputs = [_as_tensor(start, parameter) for parameter in self.wrt]
-        scalars: dict[Expr, Expr] = {p: build.load(t, ()) for p, t in zip(self.wrt, self.inputs) if isinstance(p, Var)}
-        self.body = list(_rewritten(program.body, given=scalars))
+        self.inputs, self.body = _with_tensors(start, program, self.wrt)
         self.recording = tapes.recorded(self.body)
         self.forward = [*start.body, *self.recording.body]
 
@@ -100,8 +119,17 @@ class _Reverse:
         return region.writer.body, [region.adjoint(tensor).total(tensor.dtype) for tensor in self.inputs]
 
 
-def _as_tensor(writer: Writer, parameter: Parameter) -> Tensor:
-    return writer.map(parameter.name, (), parameter) if isinstance(parameter, Var) else parameter
+def _with_tensors(writer: Writer, program: Program, wrt: Sequence[Parameter]) -> tuple[list[Tensor], list[Node]]:
+    """A tensor for each of `wrt`, and a body that reads those in the place of scalars."""
+    inputs = [_as_tensor(writer, parameter) for parameter in wrt]
+    scalars: dict[Expr, Expr] = {p: build.load(t, ()) for p, t in zip(wrt, inputs) if isinstance(p, Var)}
+    return inputs, list(_rewritten(program.body, given=scalars))
+
+
+def _as_tensor(writer: Writer, parameter: Parameter, dtype: DType | None = None) -> Tensor:
+    if isinstance(parameter, Tensor):
+        return parameter
+    return writer.map(parameter.name, (), build.cast(parameter, dtype or parameter.dtype))
 
 
 def _rewritten(body: Iterable[Node], rule: walk.Rule | None = None, given: walk.Given | None = None) -> Iterator[Node]:

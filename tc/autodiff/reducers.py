@@ -25,6 +25,13 @@ def division(writer: Writer, statement: Reduce | Update, tie_counts: dict[Tensor
     return lambda term, place, g: Guarded((), g)
 
 
+def weighting(
+    writer: Writer, statement: Reduce | Update, tie_counts: dict[Tensor, Tensor]
+) -> Callable[[Expr, Place, Expr], Expr]:
+    divide = division(writer, statement, tie_counts)
+    return lambda term, place, tangent: divide(term, place, tangent).expr
+
+
 def tie_count(writer: Writer, statement: Reduce | Update, known: dict[Tensor, Tensor]) -> Tensor:
     """How many terms attain each extreme."""
     if statement.target not in known:

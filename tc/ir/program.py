@@ -343,6 +343,13 @@ def copied(statement: Statement) -> Tensor | None:
     return None
 
 
+def continued(reduction: Reduce, statement: Statement) -> bool:
+    """Whether the statement is the rest of the author's reduction, which combines it with earlier contents."""
+    return not isinstance(statement, Reduce) and replace(reduction.origin, name="") == replace(
+        statement.origin, name=""
+    )
+
+
 def lineage(tensor: Tensor, parents: Mapping[Tensor, Tensor]) -> list[Tensor]:
     """The tensor and those that it was made from by updates, latest first."""
     found = [tensor]

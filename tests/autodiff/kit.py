@@ -56,7 +56,23 @@ def check(f, arguments, tolerance=1e-6):
         slope = (loss(n, STEP * direction) - loss(n, -STEP * direction)) / (2 * STEP)
         scale = 1 + np.abs(value * direction).sum()
         assert abs(np.sum(value * direction) - slope) <= tolerance * scale, f"the gradient of {f.parameters[n]}"
+    check_duality(f, arguments, seeds, values)
     return gradient, [*arguments, *seeds], values
+
+
+def tangents(arguments, seed=3):
+    rng = np.random.default_rng(seed)
+    return [rng.standard_normal(value.shape).astype(value.dtype) for value in arguments if is_float(value)]
+
+
+def check_duality(f, arguments, seeds, gradients):
+    """<Jv, w> = <v, J'w>, which holds to rounding even where the program has no slope."""
+    directions = tangents(arguments)
+    forward = f.jvp([name for name, value in zip(f.parameters, arguments) if is_float(value)])
+    pushed = as_tuple(forward(*arguments, *directions, backend="reference"))
+    left, right = ([a * b for a, b in zip(*pair, strict=True)] for pair in ((pushed, seeds), (directions, gradients)))
+    scale = 1 + sum(np.abs(products).sum() for products in left + right)
+    assert abs(sum(map(np.sum, left)) - sum(map(np.sum, right))) <= 1e-12 * scale
 
 
 def assert_same(got, expected, tolerance=1e-10):

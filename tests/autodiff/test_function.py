@@ -65,6 +65,21 @@ def test_defs_as_arguments(program):
     np.testing.assert_allclose(call(program.through.grad(), X, "sin", G), np.cos(X) * G, rtol=1e-6)
 
 
+def test_forward_mode(program):
+    forward = program.scaled.jvp()
+    assert (forward.parameters, forward.results) == (("X", "W", "gain", "dX", "dW"), ("dO",))
+    assert call(forward, X, W, G, 2 * G) == [12, 0, -24]
+    assert call(pickle.loads(pickle.dumps(program.scaled.jvp("gain"))), X, W, 3.0, 2.0) == [8, 20, 36]
+    assert call(program.best.jvp(), X, np.int32([1, 1, 1]), G) == -1
+    assert call(program.best.jvp("X"), X, W, G) == [0, -1]
+    assert call(program.cube.grad("x").jvp("x"), 2.0, 1.0, 1.0) == call(program.cube.jvp("x").grad("x"), 2, 1, 1) == 12
+    np.testing.assert_allclose(program.repeat.jvp()(X, 2, G), np.cos(np.sin(X)) * np.cos(X) * G, rtol=1e-6)
+    with pytest.raises(tc.ArgumentError, match=r"one tangent for each float parameter \(X, W\)"):
+        call(forward, X, W, dX=G)
+    with pytest.raises(tc.ArgumentError, match=r"the tangent dW must be float\(3,?\), like the parameter W"):
+        call(forward, X, W, G, G[:2])
+
+
 def test_it_pickles(program):
     assert call(pickle.loads(pickle.dumps(program.scaled.grad("W"))), X, W, G) == [2, 0, -6]
 

@@ -5,7 +5,6 @@ A warm call reads each value, looks the keys up, and runs what it finds. Everyth
 
 from __future__ import annotations
 
-import functools
 import operator
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
@@ -14,10 +13,12 @@ import numpy as np
 
 from tc import forks
 from tc.api import backends, notices, runners
+from tc.api.autocast import autocast
 from tc.api.backends import Backend
 from tc.api.binding import Binding, adopted, arrange, bind
-from tc.api.values import OMITTED, READERS, number
+from tc.api.values import OMITTED, READERS, as_list, number
 from tc.ir.arguments import ArrayArgument, NumberArgument
+from tc.ir.dtypes import DType
 from tc.options import Options
 from tc.pipeline import plans
 from tc.pipeline.front import Unit
@@ -34,15 +35,24 @@ class Dispatcher:
     """`admit` may refuse a signature. With `fixed`, the back end and target are not chosen by the call.
 
     Unless it is `traceable`, it runs the kernels whatever PyTorch is tracing, as the operator itself must.
+    One that `casts` obeys `torch.autocast`.
     """
 
     def __init__(
-        self, unit: Unit, fixed: Backend | None = None, admit: Admit | None = None, traceable: bool = True
+        self,
+        unit: Unit,
+        fixed: Backend | None = None,
+        admit: Admit | None = None,
+        traceable: bool = True,
+        casts: bool = False,
     ) -> None:
         self._unit = unit
         self._fixed = fixed
         self._admit = admit
         self._traceable = traceable
+        self._casts = casts
+        self._casting: dict[DType, Dispatcher] = {}
+        self._derived: dict[Unit, Dispatcher] = {}  # for the units made from this one
         self._watching: Callable[[], object] | None = None  # until a tensor comes, a call need not ask about tracers
         # Where some arguments are constants, the entry has their positions, and a second is keyed by their values.
         self._runners: dict[Hashable, Runner | tuple[int, ...]] = {}
@@ -58,8 +68,8 @@ class Dispatcher:
         unchecked: bool,
     ) -> Any:
         values = arrange(self._unit, args, named or {}, outputs) if named or outputs is not None else args
-        if self._watching is not None and self._watching() and self._is_traced(values):
-            return self._record(arrange(self._unit, args, named or {}, outputs), backend, options, unchecked)
+        if self._watching is not None and self._watching() and (diverted := self._diversion(values, outputs)):
+            return diverted(args, named, outputs, backend, options, unchecked)
         parts, words = [backend, options, outputs is None], []
         for value in values:
             part, word = READERS[type(value)](value)
@@ -73,9 +83,9 @@ class Dispatcher:
         if type(runner) is tuple:
             runner = self._runners.get(_with_constants(key, runner, values))
         if runner is None:
+            if diverted := self._diversion(values, outputs):
+                return diverted(args, named, outputs, backend, options, unchecked)
             arranged = arrange(self._unit, args, named or {}, outputs)
-            if self._is_traced(values):
-                return self._record(arranged, backend, options, unchecked)
             constants: tuple[int, ...] = ()
             if any(map(operator.is_not, values, arranged)):
                 runner = self._spreading(arranged, backend, options)
@@ -87,22 +97,63 @@ class Dispatcher:
         results = runner(values, words, unchecked)  # type: ignore[operator]
         return results[0] if len(results) == 1 else tuple(results) or None
 
-    def _is_traced(self, values: Sequence[Any]) -> bool:
+    def _diversion(self, values: Sequence[Any], outputs: Any) -> Callable[..., Any] | None:
+        """What to call in the place of `call`, because of something that PyTorch is doing."""
         if not (self._traceable and any(map(libraries.is_tensor, values))):
-            return False
+            return None
         with forks.postponed():
             from tc.api import tracers  # it imports PyTorch, as the caller has already
 
-        self._watching = tracers.watching
-        return tracers.need_operator(self._unit.name, values)
+        self._watching = tracers.watching_or_casting if self._casts else tracers.watching
+        if self._casts and outputs is None and (dtype := tracers.autocast_type(values)):
+            casting = self._casting.get(dtype) or self._casting.setdefault(
+                dtype, Dispatcher(autocast(self._unit, dtype))
+            )
+            return casting.call
+        if tracers.is_transformed(self._unit.name, values):
+            return self._spelled_out(self._transform)
+        return self._spelled_out(self._record) if tracers.need_operator(values) else None
 
-    def _record(self, values: Sequence[Any], backend: str | None, options: Options | None, unchecked: bool) -> Any:
+    def _spelled_out(self, inner: Callable[..., list[Any]]) -> Callable[..., Any]:
+        """Takes the arguments of `call`, and passes on a value for each parameter."""
+
+        def call(args: Sequence[Any], named: Mapping[str, Any] | None, outputs: Any, *settings: Any) -> Any:
+            results = inner(arrange(self._unit, args, named or {}, outputs), *settings)
+            return results[0] if len(results) == 1 else tuple(results) or None
+
+        return call
+
+    def _record(
+        self, values: Sequence[Any], backend: str | None, options: Options | None, unchecked: bool
+    ) -> list[Any]:
         with forks.postponed():
             from tc.api import torch_operator
 
-        settings = torch_operator.Settings(self._fixed.name if self._fixed else backend, options, unchecked)
-        results = torch_operator.record(self._unit, values, settings, self._admit)
-        return results[0] if len(results) == 1 else tuple(results) or None
+        settings = torch_operator.Settings(self._fixed.name if self._fixed else backend, options, unchecked, _untraced)
+        return torch_operator.record(self._unit, values, settings, self._admit)
+
+    def _transform(
+        self, values: Sequence[Any], backend: str | None, options: Options | None, unchecked: bool
+    ) -> list[Any]:
+        with forks.postponed():
+            from tc.api import torch_transforms, tracers
+
+        if self._admit is not None:
+            self._admit(tracers.signature(self._unit, values)[1])
+        return torch_transforms.apply(self._unit, self._run_of(backend, options), values, unchecked)
+
+    def _run_of(self, backend: str | None, options: Options | None) -> Callable[[Unit, Sequence[Any], bool], list[Any]]:
+        """Runs this unit, or one that was made from it, with no more conversions."""
+
+        def run(unit: Unit, values: Sequence[Any], unchecked: bool) -> list[Any]:
+            dispatcher = self._derived.get(unit)
+            if dispatcher is None:
+                dispatcher = self._derived[unit] = Dispatcher(unit, self._fixed, traceable=self._traceable)
+                for oldest in list(self._derived)[:-MOST_RUNNERS]:
+                    self._derived.pop(oldest, None)
+            return as_list(dispatcher.call(values, None, None, backend, options, unchecked))
+
+        return run
 
     def forget(self) -> None:
         """Drops the runners, so that the next call looks for a tuning record again."""
@@ -141,12 +192,7 @@ class Dispatcher:
         with forks.postponed():
             from tc.api import torch_autograd  # it imports PyTorch, as the caller has already
 
-        dispatcher = functools.cache(lambda half: Dispatcher(half, self._fixed, traceable=self._traceable))
-
-        def run(half: Hashable, values: Sequence[Any], unchecked: bool) -> list[Any]:
-            return as_list(dispatcher(half).call(values, None, None, backend, options, unchecked))
-
-        runner, constants = torch_autograd.runner(binding, values, run)
+        runner, constants = torch_autograd.runner(binding, values, self._run_of(backend, options))
         return runner, tuple(sorted(binding.positions[name] for name in constants))
 
     def _spreading(self, arranged: Sequence[Any], backend: str | None, options: Options | None) -> Runner:
@@ -191,9 +237,8 @@ class Dispatcher:
         return run
 
 
-def as_list(returned: Any) -> list[Any]:
-    """The results of a call, however many there are."""
-    return list(returned) if type(returned) is tuple else [] if returned is None else [returned]
+def _untraced(unit: Unit) -> Callable[..., Any]:
+    return Dispatcher(unit, traceable=False).call
 
 
 def specialise(

@@ -29,7 +29,7 @@ class Function(Compilable):
         self.parameters = tuple(parameter.name for parameter in unit.parameters)
         self.results = tuple(unit.results)
         self.__doc__ = unit.doc
-        self._dispatcher = Dispatcher(unit)
+        self._dispatcher = Dispatcher(unit, casts=True)
         self.handle = str(id(self))
         FUNCTIONS[self.handle] = self
 

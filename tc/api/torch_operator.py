@@ -6,27 +6,26 @@ That finds the program for the tensors' shapes, and leaves an operator in its pl
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
 from tc.api import notices, runners, torch_autograd, tracers, writes
-from tc.api.binding import arrange, bind, label
-from tc.api.dispatch import Admit, Dispatcher, as_list
+from tc.api.binding import arrange
 from tc.api.training import Derived, Training, instance_key
-from tc.api.values import FUNCTIONS, Compilable, Spec, number, number_type
+from tc.api.values import FUNCTIONS, Compilable, as_list, number, number_type
+from tc.api.variants import Mapped
 from tc.diagnostics import ArgumentError, BackendError
 from tc.ir import walk
 from tc.ir.program import Program, bounds_of, expressions, loops, statements
 from tc.options import Options
-from tc.pipeline import front
-from tc.runtime import cache, foreign, libraries
+from tc.pipeline import front, plans
+from tc.runtime import cache
 
-_NUMBERS = (bool, int, float, torch.SymBool, torch.SymInt, torch.SymFloat)
-_TENSOR, _NUMBER, _WRITTEN = object(), object(), object()
+_NUMBERS = (bool, int, float, torch.SymBool, torch.SymInt)
+_TENSOR, _NUMBER, _FLOAT, _WRITTEN = object(), object(), object(), object()
 
 
 @dataclass(frozen=True)
@@ -34,6 +33,7 @@ class Settings:
     backend: str | None
     options: Options | None
     unchecked: bool
+    untraced: Callable[[front.Unit], Callable[..., Any]] = field(repr=False)  # gives what runs a unit's kernels
 
 
 @dataclass(frozen=True)
@@ -42,23 +42,25 @@ class _Step:
     settings: Settings
     template: Sequence[Any]  # each value itself, or which of the operator's lists it comes from
     program: Program
-    dispatcher: Dispatcher
+    call: Callable[..., Any]
     waits: bool  # for the verdict of a bounds check
 
     def values(self, tensors: Sequence[Any], numbers: Sequence[Any], written: Sequence[Any] = ()) -> list[Any]:
-        """One for each parameter, and then any outputs."""
+        """One for each parameter, and then any outputs. The last tensors hold floats."""
+        count = sum(value is _TENSOR for value in self.template)
         sources = {id(_TENSOR): iter(tensors), id(_NUMBER): iter(numbers), id(_WRITTEN): iter(written)}
+        sources[id(_FLOAT)] = (tensor.item() for tensor in tensors[count:])
         values = [next(sources[id(value)]) if id(value) in sources else value for value in self.template]
         return [*values, *sources[id(_WRITTEN)]]
 
     def __call__(self, *operands: Sequence[Any]) -> list[Any]:
         values, count, s = self.values(*operands), len(self.template), self.settings
         outputs = values[count:] or None
-        return as_list(self.dispatcher.call(values[:count], None, outputs, s.backend, s.options, s.unchecked))
+        return as_list(self.call(values[:count], None, outputs, s.backend, s.options, s.unchecked))
 
-    def blank_results(self, device: Any, batch: tuple[int, ...] = ()) -> list[Any]:
+    def blank_results(self, device: Any) -> list[Any]:
         results = (tensor for _, tensor in self.program.results)
-        return [torch.empty((*batch, *t.shape), dtype=getattr(torch, t.dtype.value), device=device) for t in results]
+        return [torch.empty(t.shape, dtype=getattr(torch, t.dtype.value), device=device) for t in results]
 
 
 class _Steps(dict[str, _Step]):
@@ -89,6 +91,9 @@ def _define(name: str, updates: bool, waits: bool) -> Any:
         found, tensors = _STEPS[step], [*operands[0], *(operands[2] if updates else ())]
         if not (tracers.watching() or tracers.any_fake(tensors)):
             results = found(*operands)
+        elif tracers.mapping() or tracers.any_tangent(tensors):  # a batch has been taken apart before now
+            cause = "cannot be differentiated by torch.func or in forward mode; transform the function, and trace that"
+            raise ArgumentError(f"a traced graph that calls {found.unit.name} {cause}")
         elif _tracked(tensors):
             results = record(found.unit, found.values(*operands), found.settings)
         else:
@@ -103,19 +108,16 @@ def _define(name: str, updates: bool, waits: bool) -> Any:
     _library.impl(name, run_with_gradients, "Autograd")
     torch.library.register_fake(operator, fake)
     if not updates:
-        torch.library.register_vmap(operator, functools.partial(_each_of_a_batch, operator))
+        torch.library.register_vmap(operator, _over_a_batch)
     return operator
 
 
-def _each_of_a_batch(
-    operator: Any, batch: Any, axes: Any, step: str, tensors: list[Any], numbers: list[Any]
-) -> tuple[list[Any], list[int]]:
-    calls = [
-        operator(step, [t if axis is None else t.select(axis, n) for t, axis in zip(tensors, axes[1])], numbers)
-        for n in range(batch.batch_size)
-    ]
-    results = [torch.stack(parts) for parts in zip(*calls)] or _STEPS[step].blank_results(tensors[0].device, (0,))
-    return results, [0] * len(results)
+def _over_a_batch(batch: Any, axes: Any, name: str, tensors: list[Any], numbers: list[Any]) -> tuple[list[Any], int]:
+    step = _STEPS[name]
+    names = [parameter.name for parameter, value in zip(step.unit.parameters, step.template) if value is _TENSOR]
+    unit = Mapped(step.unit, tuple(name for name, axis in zip(names, axes[1]) if axis is not None))
+    moved = [tensor.movedim(axis, 0) if axis else tensor for tensor, axis in zip(tensors, axes[1])]
+    return record(unit, step.values(moved, numbers), step.settings), 0
 
 
 _OPERATORS = {
@@ -160,19 +162,14 @@ def _tracked(values: Sequence[Any]) -> list[int]:
     return tracked if torch.is_grad_enabled() else []
 
 
-def record(unit: front.Unit, values: Sequence[Any], settings: Settings, admit: Admit | None = None) -> list[Any]:
+def record(
+    unit: front.Unit, values: Sequence[Any], settings: Settings, admit: Callable[[plans.Signature], None] | None = None
+) -> list[Any]:
     """Makes a call through an operator. `values` has one for each parameter, and then any outputs."""
     count = len(unit.parameters)
-    if tracers.mapping() and (len(values) > count or any(p.inout for p in unit.parameters)):
-        raise ArgumentError(f"{unit.name} cannot write to an inout parameter or to outputs= under torch.vmap")
-    for n, value in enumerate(values):
-        if not isinstance(value, torch.Tensor) and (libraries.reader(type(value)) or foreign.is_foreign(value)):
-            cause = f"PyTorch is tracing or mapping this call, so {label(unit, n)} must be a tensor too"
-            raise ArgumentError(f"{unit.name}: {cause}; convert it with torch.as_tensor")
+    tracers.require_tensors(unit, values)
     values = [number(value) if number_type(type(value)) else value for value in values]
-    examples = list(map(_example, values))
-    binding = bind(unit, examples, specs=True)
-    signature = binding.signature(examples)
+    binding, signature = tracers.signature(unit, values)
     if admit is not None:
         admit(signature)
     checked = notices.check(unit, signature)
@@ -186,7 +183,7 @@ def record(unit: front.Unit, values: Sequence[Any], settings: Settings, admit: A
             return _emit(half, half.key, half.program, values, replace(settings, unchecked=unchecked))
 
         torch_autograd.require_no_writes(unit, tracked, len(values))
-        if not tracers.mapping():  # which comes first, and then has the operator find each member's gradient
+        if not tracers.mapping():  # an outer vmap comes first, and then has the operator find the gradient
             training = Training(unit, signature, [unit.parameters[n].name for n in tracked])
             return torch_autograd.apply(training, run, values, settings.unchecked)
     key = instance_key(unit, signature, checked.constants)
@@ -194,30 +191,28 @@ def record(unit: front.Unit, values: Sequence[Any], settings: Settings, admit: A
     return [output.copy_(result) for output, result in zip(values[count:], results)] or results
 
 
-def _example(value: Any) -> Any:
-    """What the compiler is told. Kernels are made for exact shapes, so asking for a length fixes it."""
-    if isinstance(value, torch.Tensor):
-        return Spec(tuple(map(int, value.shape)), value.dtype)
-    if isinstance(value, torch.SymBool | torch.SymInt | torch.SymFloat):
-        return value.node.pytype(value.node.hint or 0)
-    return value
-
-
 def _has_checks(program: Program) -> bool:
     body = front.flatten(program).body
     return walk.has_checks(*expressions(statements(body)), *bounds_of(loop.range for loop in loops(body)))
 
 
+def _source(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return _TENSOR
+    return _FLOAT if isinstance(value, torch.SymFloat) else _NUMBER if isinstance(value, _NUMBERS) else value
+
+
 def _emit(unit: front.Unit, key: str, program: Program, values: Sequence[Any], settings: Settings) -> list[Any]:
-    template = [
-        _WRITTEN if p.inout else _TENSOR if isinstance(v, torch.Tensor) else _NUMBER if isinstance(v, _NUMBERS) else v
-        for p, v in zip(unit.parameters, values)
-    ]
-    tensors, numbers, written = ([v for v, t in zip(values, template) if t is k] for k in (_TENSOR, _NUMBER, _WRITTEN))
-    name = f"{unit.name}.{cache.digest([key, repr(settings)])}"
+    template = [_WRITTEN if p.inout else _source(value) for p, value in zip(unit.parameters, values)]
+    tensors, numbers, floats, written = (
+        [v for v, t in zip(values, template) if t is k] for k in (_TENSOR, _NUMBER, _FLOAT, _WRITTEN)
+    )
+    # PyTorch compiles again for each value of a float, unless it only meets a tensor in arithmetic.
+    tensors += [torch.ones((), dtype=torch.float64, device="cpu") * value for value in floats]
+    name = f"{unit.name}.{cache.digest([key, repr((settings, [t is _FLOAT for t in template]))])}"
     if name not in _STEPS:
         waits = not settings.unchecked and _has_checks(program)
-        _STEPS[name] = _Step(unit, settings, template, program, Dispatcher(unit, traceable=False), waits)
+        _STEPS[name] = _Step(unit, settings, template, program, settings.untraced(unit), waits)
     step = _STEPS[name]
     operator = _OPERATORS[bool(written), step.waits]
     if not written:

@@ -87,6 +87,11 @@ def number(value: Any) -> Number:
     return convert(value) if convert else libraries.item(value)
 
 
+def as_list(returned: Any) -> list[Any]:
+    """The results of a call, however many there are."""
+    return list(returned) if type(returned) is tuple else [] if returned is None else [returned]
+
+
 def _read_number(convert: type[Number], value: Any) -> tuple[Hashable, Number]:
     plain = convert(value)
     return number_class(plain), plain

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 from tc.api import Function, Program, Spec, define
-from tc.api.dispatch import as_list
+from tc.api.values import as_list
 from tc.compat import continuing, debug
 from tc.compat.options import MappingOptions, TunerConfig, native
 from tc.diagnostics import ArgumentError

@@ -38,9 +38,6 @@ def _read_torch(tensor: Any) -> tuple[Hashable, int]:
         return None, 0
     if not address and tensor.numel():
         return None, 0
-    forward = modules["torch.autograd.forward_ad"]
-    if forward._current_level >= 0 and forward.unpack_dual(tensor).tangent is not None:
-        raise ArgumentError("a tensor has a forward-mode tangent, which tc would lose; use reverse mode, or detach it")
     tracked = tensor.requires_grad and modules["torch"].is_grad_enabled()
     return (tensor.dtype, tensor.shape, strides, address & 15, tensor.device, tracked, tensor.is_neg()), address
 

@@ -174,9 +174,9 @@ def test_pytorch_is_not_imported_for_a_gradient(python):
     assert python(script).strip() == "False"
 
 
-def test_a_forward_mode_tangent_is_refused_rather_than_lost():
+def test_a_warm_call_does_not_lose_a_forward_mode_tangent():
     plus, x = tc.define(SOURCE).plus, torch.ones(3, dtype=torch.float64)
     with torch.autograd.forward_ad.dual_level():
         assert plus(x, x).tolist() == [2, 2, 2]
-        with pytest.raises(tc.ArgumentError, match="forward-mode"):
-            plus(x, torch.autograd.forward_ad.make_dual(x, x))
+        dual = plus(x, torch.autograd.forward_ad.make_dual(x, 3 * x))
+        assert torch.autograd.forward_ad.unpack_dual(dual).tangent.tolist() == [3, 3, 3]

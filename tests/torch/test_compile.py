@@ -65,6 +65,20 @@ def test_numbers_that_change():
 
 
 @pytest.mark.parametrize("compiler", COMPILERS)
+def test_a_float_that_changes_is_not_compiled_for(compiler):
+    def f(x, w, rate):
+        tc.stdlib.sgd_step(x, x.cos(), rate / 2, backend="reference")
+        return PROGRAM.dense(x.clone(), w, "tanh", rate, backend="reference")[0]
+
+    compiled, x = torch.compile(f, fullgraph=True, backend=compiler), torch.randn(1, 2)
+    w = torch.randn(7, 2, requires_grad=True)
+    for step in range(6):
+        with torch.compiler.set_stance("fail_on_recompile" if step > 1 else "default"):
+            found = [(y := g(x.clone(), w, 0.1 * 0.9**step), torch.autograd.grad(y.sum(), w)) for g in (compiled, f)]
+        torch.testing.assert_close(*found)
+
+
+@pytest.mark.parametrize("compiler", COMPILERS)
 def test_writes(compiler):
     @torch.compile(fullgraph=True, backend=compiler)
     def step(cache, x, position, total):

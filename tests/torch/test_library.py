@@ -49,9 +49,10 @@ def runs():
 @pytest.mark.parametrize(("case", "backend"), list(runs()))
 def test_gradcheck(case, backend):
     # A scatter's atomic additions come in any order on a GPU.
-    assert torch.autograd.gradcheck(*prepared(case, backend), fast_mode=True, nondet_tol=1e-12)
+    checks = dict.fromkeys(("check_forward_ad", "check_batched_grad", "check_batched_forward_grad"), True)
+    assert torch.autograd.gradcheck(*prepared(case, backend), fast_mode=True, nondet_tol=1e-12, **checks)
 
 
 @pytest.mark.parametrize("name", TWICE)
 def test_gradgradcheck(name):
-    assert torch.autograd.gradgradcheck(*prepared(LAST[name], "reference"), fast_mode=True)
+    assert torch.autograd.gradgradcheck(*prepared(LAST[name], "reference"), fast_mode=True, check_fwd_over_rev=True)

@@ -103,16 +103,8 @@ def test_vmap(program):
     ("name", "transform"),
     [
         ("torch.jit.trace", lambda f, x: torch.jit.trace(f, x)),
-        ("torch.func.grad", lambda f, x: torch.func.grad(f)(x)),
-        ("torch.func.grad", lambda f, x: torch.func.grad(lambda y: y * f(x))(x)),
-        ("torch.func.grad", lambda f, x: torch.vmap(torch.func.grad(f))(x[None])),
-        ("jacrev", lambda f, x: torch.func.jacrev(f)(x)),
-        ("torch.func.jvp", lambda f, x: torch.func.jvp(f, (x,), (x,))),
-        ("torch.func.linearize", lambda f, x: torch.func.linearize(f, x)),
         ("torch.fx.symbolic_trace", lambda f, x: torch.fx.symbolic_trace(lambda y: f(y))),
-        ("jacfwd", lambda f, x: torch.func.jacfwd(f)(x)),
         ("torch.func.functionalize", lambda f, x: torch.func.functionalize(f)(x)),
-        ("vectorize", lambda f, x: torch.autograd.functional.jacobian(f, x, vectorize=True)),
     ],
 )
 def test_the_others_are_refused_by_name(program, name, transform):

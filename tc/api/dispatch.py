@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from tc import forks
-from tc.api import backends, notices, runners
+from tc.api import backends, notices, records, runners
 from tc.api.autocast import autocast
 from tc.api.backends import Backend
 from tc.api.binding import Binding, adopted, arrange, bind
@@ -24,7 +24,6 @@ from tc.pipeline import plans
 from tc.pipeline.front import Unit
 from tc.runtime import foreign, libraries
 from tc.runtime.launch import Runner
-from tc.tune import records
 
 MOST_RUNNERS = 256  # for each function; one that is dropped comes back from the disk cache
 

@@ -8,7 +8,7 @@ from sys import modules
 from typing import Any
 
 from tc import forks
-from tc.api import backends, interpreter, notices
+from tc.api import backends, interpreter, notices, records
 from tc.api.binding import Binding, adopted, arrange, bind
 from tc.api.dispatch import Dispatcher
 from tc.api.executable import Executable
@@ -17,7 +17,6 @@ from tc.api.values import FUNCTIONS, Compilable
 from tc.ir.program import Program
 from tc.options import Options
 from tc.pipeline import front
-from tc.tune import records
 
 
 class Function(Compilable):
@@ -108,7 +107,7 @@ class Function(Compilable):
         `options` is tried first, and its `tf32` and `fast_math` hold for every candidate. No argument is changed.
         """
         with forks.postponed():
-            from tc.tune import search  # a call has no need of it
+            from tc.api.tune import search  # a call has no need of it
 
         binding, values = self._bind(args, named, specs=False)
         chosen = backends.choose(backend, binding.home)

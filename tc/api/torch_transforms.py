@@ -96,7 +96,7 @@ def apply(unit: Unit, run: Run, values: Sequence[Any], unchecked: bool) -> list[
         raise ArgumentError(f"{unit.name} cannot write to an inout parameter or to outputs= {where}")
     if any(value is None for value in values):
         tracers.signature(unit, values)  # which refuses it
-    tensors = [value for value in values if isinstance(value, torch.Tensor)]
+    tensors = [t.clone() if t._is_zerotensor() else t for t in values if isinstance(t, torch.Tensor)]
     call = _Call(unit, run, unchecked, [None if isinstance(value, torch.Tensor) else value for value in values])
     if any(map(tracers.is_legacy_batched, tensors)):
         return _under_legacy_vmap(call, tensors)

@@ -84,8 +84,12 @@ def is_transformed(name: str, values: Sequence[Any]) -> bool:
             f"{name} cannot be called under torch.func.functionalize; use torch.compile or torch.export"
         )
     tensors = [value for value in values if isinstance(value, torch.Tensor)]
-    wrapped = any(is_legacy_batched(tensor) or _functorch.is_gradtrackingtensor(tensor) for tensor in tensors)
-    return bool(layers) or wrapped or any_tangent(tensors)
+    return bool(layers) or any(map(_is_of_a_transform, tensors)) or any_tangent(tensors)
+
+
+def _is_of_a_transform(tensor: Any) -> bool:
+    """These outlive theirs. Forward mode makes tensors of zeros that have no memory."""
+    return bool(is_legacy_batched(tensor) or _functorch.is_gradtrackingtensor(tensor) or tensor._is_zerotensor())
 
 
 def any_tangent(tensors: Sequence[Any]) -> bool:

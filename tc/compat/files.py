@@ -9,13 +9,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from tc.api import Spec, notices
+from tc.api import Spec, notices, records
 from tc.compat.entry import Entry
 from tc.compat.options import MappingOptions
 from tc.diagnostics import ArgumentError, BackendError
 from tc.options import Options
 from tc.runtime import cache, stored
-from tc.tune import records
 
 FORMAT = 1
 

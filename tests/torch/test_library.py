@@ -11,6 +11,7 @@ from tests.stdlib.cases import CASES
 WITHOUT = {"sgd_step", "adam_step", "one_hot", "argmax", "numel"}  # they update in place, or give only integers
 LAST = {case.name: case for case in CASES if case.name not in WITHOUT}
 TWICE = ("gelu", "softmax", "layer_norm", "cross_entropy", "conv2d", "max_pool2d", "embedding_bag", "linear_scan")
+DETACHED = {"batch_norm_training"}  # their later results have no derivative, by design
 ON_THE_CPU = ("softmax", "cross_entropy", "conv2d", "linear_scan")
 
 
@@ -24,7 +25,8 @@ def prepared(case, backend):
 
     def call(*tensors):
         given = dict(enumerate(values)) | dict(zip(floats, tensors))
-        return tc.stdlib[case.name](*given.values(), backend=backend, **case.named)
+        results = tc.stdlib[case.name](*given.values(), backend=backend, **case.named)
+        return results[0] if case.name in DETACHED else results
 
     return call, [values[n].requires_grad_() for n in floats]
 

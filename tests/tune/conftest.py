@@ -1,6 +1,6 @@
 import pytest
 
-from tc.tune import records
+from tc.api import records
 
 
 @pytest.fixture(autouse=True)

@@ -6,11 +6,11 @@ from dataclasses import replace
 import pytest
 
 import tc
-from tc.api import backends, dispatch
+from tc.api import backends, dispatch, records
 from tc.api.binding import bind
+from tc.api.tune import search
 from tc.options import Gpu
 from tc.sema.stack import deep_stack
-from tc.tune import records, search
 from tests.agreement import random
 
 SOURCE = """

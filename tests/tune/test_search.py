@@ -11,8 +11,8 @@ import pytest
 import tc
 from tc import cli
 from tc.api.binding import bind
+from tc.api.tune import arguments, progress, rig, search, space, worker
 from tc.runtime.places import HOST
-from tc.tune import arguments, progress, rig, search, space, worker
 from tests.agreement import last_def, random
 from tests.tune import planted
 

@@ -5,9 +5,9 @@ import random as seeded
 import pytest
 
 import tc
+from tc.api.tune import space
 from tc.options import Cpu, Gpu
 from tc.runtime import cpu
-from tc.tune import space
 from tests.agreement import assert_agrees, last_def, random
 
 DENSE = """def f({0}(M,K) A, {0}(N,K) B, {0}(N) c) -> (Y) {{

@@ -12,18 +12,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from tc.api import notices, runners
+from tc.api import notices, records, runners
 from tc.api.backends import Backend
 from tc.api.binding import Binding
+from tc.api.records import Record, Subject, Trial
+from tc.api.tune import arguments, space
+from tc.api.tune.progress import Progress
+from tc.api.tune.rig import Job, Race
+from tc.api.tune.worker import CrashError, HangError, Worker
 from tc.diagnostics import ArgumentError, BackendError, Error
 from tc.options import Options
 from tc.pipeline import plans
 from tc.runtime import cuda
-from tc.tune import arguments, records, space
-from tc.tune.progress import Progress
-from tc.tune.records import Record, Subject, Trial
-from tc.tune.rig import Job, Race
-from tc.tune.worker import CrashError, HangError, Worker
 
 GAIN = 0.97  # a candidate must take at most this share of its rival's time
 WINS = 0.6  # and win this share of the rounds

@@ -7,7 +7,7 @@ import sys
 import time
 from collections import Counter
 
-from tc.tune.records import Record
+from tc.api.records import Record
 
 
 def duration(seconds: float) -> str:

@@ -16,12 +16,12 @@ from tc.api import backends, runners
 from tc.api.backends import Backend
 from tc.api.binding import bind
 from tc.api.dispatch import Dispatcher
+from tc.api.tune.arguments import Packed, place_of
 from tc.ir.dtypes import DType
 from tc.options import Options
 from tc.pipeline import plans
 from tc.pipeline.front import Unit
 from tc.runtime import cache
-from tc.tune.arguments import Packed, place_of
 
 # Candidates add in different orders, and an error in a narrow operand shows in a wide result.
 _TOLERANCES = {"float64": 1e-10, "float32": 2e-4, "float16": 4e-3, "bfloat16": 3e-2}

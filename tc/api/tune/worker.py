@@ -20,11 +20,11 @@ from pathlib import Path
 from typing import Any
 
 from tc import forks
+from tc.api.tune.rig import Job, Rig
 from tc.diagnostics import BackendError, Error
 from tc.pipeline.guards import guarded
-from tc.tune.rig import Job, Rig
 
-START = "import sys; sys.path[:] = sys.argv[2:]; from tc.tune.worker import serve; serve(sys.argv[1])"
+START = "import sys; sys.path[:] = sys.argv[2:]; from tc.api.tune.worker import serve; serve(sys.argv[1])"
 
 
 class CrashError(Exception):

@@ -1,0 +1,1 @@
+"""The search over `Options`. A call does not import it."""

@@ -1,1 +1,0 @@
-"""The search over `Options`, and its records. A call imports only `records`."""

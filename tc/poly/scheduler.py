@@ -10,6 +10,9 @@ from typing import Any
 
 import islpy as isl
 
+from tc.ir import build, walk
+from tc.ir.kernel import Kernel
+from tc.ir.program import expressions, loops
 from tc.poly.budget import TooHard, bounded
 from tc.poly.region import Piece
 from tc.poly.scop import Scop, carries, maps_of, row, union
@@ -82,11 +85,21 @@ def stages(scop: Scop) -> list[Stage]:
     dependences = scop.dependences
     if len(scop.names) > _MOST_PIECES:
         return [_as_written(scop, f"there are more than {_MOST_PIECES} statements")]
+    if _steps_a_stencil(scop.region.kernel):
+        return [_as_written(scop, "")]
     try:
         with bounded():
             return _scheduled(scop, dependences)
     except TooHard as reason:
         return [_as_written(scop, str(reason))]
+
+
+def _steps_a_stencil(kernel: Kernel) -> bool:
+    """Overlapped tiles serve such a loop, and a skewed band in three axes and time can take the scheduler minutes."""
+    counters = [loop.range.index for loop in loops(kernel.phases)]
+    loads = [load for load in walk.loads(*expressions(kernel.statements)) if load.tensor not in kernel.inputs]
+    shifted = any(build.linear(s).constant and walk.variables(s) for load in loads for s in load.subscripts)
+    return len(counters) == 1 and shifted and not any(walk.mentions(load, counters) for load in loads)
 
 
 def _scheduled(scop: Scop, dependences: isl.UnionMap) -> list[Stage]:

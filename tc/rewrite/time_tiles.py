@@ -32,7 +32,7 @@ from tc.ir.program import (
 from tc.rewrite.device import Device
 
 _DEPTHS = (2, 3, 4, 5, 6, 8, 12)
-_MOST_STAGES = 20  # in one half, which bounds the time to compile it
+_MOST_STAGES = 14  # in one half, which bounds the time to compile it
 _SMALLEST_BYTES = 64 << 10  # a smaller state fits one block, or the first cache
 _GAIN = 0.9  # more code has to bring the cost down to this share
 _LIKELY_STEPS = 40  # of a count that comes at launch
@@ -129,13 +129,13 @@ class _Stepping:
         costs: dict[int, float] = {}
         for depth in _DEPTHS:
             made, state = self.steps(start, self.loop.range.index, depth, depth)
-            if depth > 2 and (len(made) > _MOST_STAGES or 2 * depth > volume([self.loop.range])):
+            if depth > 2 and 2 * depth > volume([self.loop.range]):
                 break
             if not (pipeline := stencils.recognise(made, set(state.values()))):
                 break
             if depth == 2:
                 costs[1] = overlap.apart(made, target) / 2
-            if not (tiles := overlap.choose(pipeline, target)):
+            if (depth > 2 and len(pipeline.stages) > _MOST_STAGES) or not (tiles := overlap.choose(pipeline, target)):
                 break
             costs[depth] = tiles.cost
         length = self.length or _LIKELY_STEPS

@@ -210,6 +210,10 @@ class _Sides:
                 self.right.update(dict.fromkeys(right for _, right in products))
                 self.is_exact &= plain is value and not (ragged and value.dtype.is_float)
                 return Accumulation(statement, tuple(products), None, tuple(outside))
+        if self.live and all(map(self._mixed, self.live)):
+            return (
+                None  # beyond a tile's hull operands are zeros, so one of them must be a condition that is then false
+            )
         general = self._general(build.select(build.both(*self.live), value, identity(statement.op, value.dtype)))
         return None if general is None else Accumulation(statement, (), general)
 

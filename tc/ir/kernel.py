@@ -155,6 +155,14 @@ class Output:
         """With the variables, or any other nodes, of `point` replaced."""
         return self.with_expressions(walk.rewrite_all(self.expressions, given=point))
 
+    def reading(self, values: Mapping[Tensor, Expr]) -> Output:
+        """With `values` for the loads of those tensors."""
+
+        def rule(node: Expr) -> Expr | None:
+            return values.get(node.tensor) if isinstance(node, Load) else None
+
+        return self.with_expressions(walk.rewrite_all(self.expressions, rule))
+
     def with_expressions(self, expressions: Sequence[Expr]) -> Output:
         value, predicate, *subscripts = expressions
         return Output(self.statement, self.ranges, tuple(subscripts), value, predicate)

@@ -150,11 +150,14 @@ def _reduction(statement: Reduce, masks: _Masks, checks: list[Map]) -> Iterator[
     live = list(filter(bounds.is_positional, masks.live(statement.value, neutral)))
     if statement.op != "add" and not (neutral.dtype.is_float and math.isinf(neutral.value)):
         live = [c for c in live if c in guards]
+    # However short a cache is, what lies past a position in it may be anything, so a weight of 0 is not enough.
+    always = any(c not in guards and not all(v.within for v in walk.variables(c)) for c in live)
     for position, r in enumerate(statement.ranges):
         # A mask of -inf keeps one term, so that a softmax of nothing else is still NaN.
         keeps_one = neutral.dtype.is_float and (statement.op != "add" or not set(live) <= set(guards))
-        tighter = _tightened(r, live, indices[position + 1 :], keeps_one)
-        if tighter != r and _pays(tighter):
+        is_long = always or volume([r]) >= costs.SHORT_RANGE
+        tighter = _tightened(r, live, indices[position + 1 :], keeps_one) if is_long else r
+        if tighter != r and (always or _pays(tighter)):
             statement = _with_range(statement, position, tighter)
     if not all(r.constant for r in statement.ranges) and not any(map(_pays, statement.ranges)):
         statement = bounds.as_box(statement)
@@ -168,7 +171,7 @@ def _reduction(statement: Reduce, masks: _Masks, checks: list[Map]) -> Iterator[
 def _tightened(over: Range, live: Sequence[Expr], later: Sequence[Var], keeps_one: bool) -> Range:
     index = over.index
     own = [c for c in live if walk.mentions(c, [index]) and not walk.mentions(c, later)]
-    if not own or volume([over]) < costs.SHORT_RANGE:
+    if not own:
         return over
     tighter, rest = bounds.clipped(over, own)
     if rest and over.constant:

@@ -46,10 +46,17 @@ class _Cut:
 
     def apply(self, over: Range) -> tuple[list[Range], Expr]:
         """The range of one part, unless that is one term, and what stands for the index."""
-        size = build.mul(
-            build.div_up(build.op("max", build.sub(over.hi, over.lo), 0), self.part.extent * self.unit), self.unit
-        )
-        lo = build.add(over.lo, build.mul(self.part, size))
+        least, most = over.index.bounds
+        # A triangle is cut where its box is: parts that differed from row to row could share no tile.
+        is_boxed = any(v.within for v in walk.variables(over.lo, over.hi)) and not walk.loads(over.lo, over.hi)
+        is_boxed &= 0 <= least <= most < 1 << 31
+        start, end = (build.const(least), build.const(most + 1)) if is_boxed else (over.lo, over.hi)
+        steps = build.div_up(build.op("max", build.sub(end, start), 0), self.part.extent * self.unit)
+        size = build.mul(steps, self.unit)
+        lo = build.add(start, build.mul(self.part, size))
+        if is_boxed:
+            ends = build.op("max", lo, over.lo), build.op("min", build.add(lo, size), over.hi)
+            return [Range(over.index, *ends)], over.index
         if over.constant and (length := size.bounds[0]) * self.part.extent == over.index.extent:
             own = axis(over.index.name, length)
             return [Range.of(own)] * (length > 1), build.add(lo, build.subscript(own))

@@ -7,6 +7,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
+from tc.analysis.monoids import Monoid, monoid_of
 from tc.ir import build, walk
 from tc.ir.expr import Expr, Select, Tensor, Var
 from tc.ir.kernel import Kernel, Output
@@ -30,7 +31,6 @@ from tc.poly.model import follows
 from tc.schedule.builder import element
 from tc.schedule.emitter import Emitter, Point
 from tc.schedule.memory import Placement
-from tc.schedule.monoids import Monoid, monoid_of
 from tc.schedule.spans import Span, each_point, span_of
 from tc.schedule.totals import Accumulator, in_blocks
 

@@ -7,10 +7,10 @@ import math
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
+from tc.analysis.monoids import Monoid, State
 from tc.loops import Element
 from tc.schedule.emitter import Emitter
 from tc.schedule.evaluation import Known
-from tc.schedule.monoids import Monoid, State
 from tc.schedule.spans import Span, each_block
 
 Total = TypeVar("Total")

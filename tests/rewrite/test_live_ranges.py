@@ -57,7 +57,7 @@ def seeds(quick, slow):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("seed", seeds(6, 120))
+@pytest.mark.parametrize("seed", seeds(7, 120))
 def test_a_term_that_is_left_out_adds_nothing(seed, backend):
     choose, rng = random.Random(seed), np.random.default_rng(seed)
     element = choose.choice(["float", "float", "half"])
@@ -142,7 +142,7 @@ def test_a_gradient_takes_no_nan_from_a_term_that_is_left_out(body, backend):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize(("queries", "length"), [(1, 100), (1, 5000), (70, 600)])
+@pytest.mark.parametrize(("queries", "length"), [(1, 24), (1, 100), (1, 5000), (70, 600)])
 def test_decoding_reads_nothing_that_the_cache_has_not_filled(queries, length, backend):
     rng = np.random.default_rng(0)
     q, k, v = (rng.standard_normal((2, n, 16)).astype(np.float32) for n in (queries, length, length))

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from tc.analysis.costs import expression_work, likely_volume, point_work
+from tc.analysis.monoids import Monoid, State
 from tc.ir import walk
 from tc.ir.expr import Expr, Load, Tensor, Var
 from tc.ir.kernel import Kernel, Output
@@ -21,7 +22,6 @@ from tc.schedule.cpu.positions import monoid_for
 from tc.schedule.cpu.tiles import Tiling
 from tc.schedule.cpu.vectors import VectorEmitter, may_repeat
 from tc.schedule.emitter import Point
-from tc.schedule.monoids import Monoid, State
 from tc.schedule.rounding import ceiling
 from tc.schedule.spans import Span, each_block, each_point, span_of
 from tc.schedule.totals import Accumulator, in_blocks

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from tc.analysis.monoids import Monoid, Position, State, monoid_of
 from tc.ir import build
 from tc.ir.dtypes import I32, I64
 from tc.ir.expr import Expr
 from tc.ir.program import Reduce
-from tc.schedule.monoids import Monoid, Position, State, monoid_of
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 
 from tc.analysis import bounds
 from tc.analysis.costs import expression_work, likely_volume
+from tc.analysis.monoids import Monoid, State
 from tc.ir import build, walk
 from tc.ir.expr import Check, Const, Expr, Load, Tensor, Var
 from tc.ir.kernel import Kernel, Output, written_out
@@ -24,7 +25,6 @@ from tc.schedule.cpu.tiles import Tiling
 from tc.schedule.cpu.vectors import LINE_BYTES, VectorEmitter, may_repeat
 from tc.schedule.emitter import Point
 from tc.schedule.memory import Placement
-from tc.schedule.monoids import Monoid, State
 from tc.schedule.rounding import ceiling
 from tc.schedule.spans import Span, each_point, span_of
 from tc.schedule.totals import Accumulator, in_blocks

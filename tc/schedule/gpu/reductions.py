@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tc.analysis import bounds, costs
+from tc.analysis.monoids import monoid_of
 from tc.ir import walk
 from tc.ir.expr import Load, Var
 from tc.ir.kernel import Split
@@ -19,7 +20,6 @@ from tc.schedule.gpu.teams import Teams
 from tc.schedule.gpu.tiling import Tiling
 from tc.schedule.gpu.warps import WARP
 from tc.schedule.gpu.work import Work
-from tc.schedule.monoids import monoid_of
 from tc.schedule.rounding import ceiling, power_of_two
 
 _KEPT_WORDS = 64  # registers that a thread can give to its share of a row

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from tc.analysis import bounds
+from tc.analysis.monoids import Monoid, State
 from tc.ir import build, walk
 from tc.ir.dtypes import I32
 from tc.ir.expr import Const, Expr, Load, Op, Var, axis
@@ -28,7 +29,6 @@ from tc.schedule.gpu.sweeps import LiveSweep, Slot, Sweep
 from tc.schedule.gpu.tiling import Tiling
 from tc.schedule.gpu.warps import WARP, shuffled
 from tc.schedule.gpu.work import Work
-from tc.schedule.monoids import Monoid, State
 from tc.schedule.rounding import ceiling
 from tc.schedule.spans import Span
 from tc.schedule.totals import Accumulator, in_blocks

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from tc.analysis.monoids import Monoid, monoid_of, online
 from tc.diagnostics import Origin
 from tc.ir import walk
 from tc.ir.expr import Expr, Load, Var, extent
 from tc.ir.kernel import Kernel, Output
 from tc.ir.program import bounds_of, origins
-from tc.schedule.monoids import Monoid, monoid_of, online
 
 
 @dataclass(frozen=True)

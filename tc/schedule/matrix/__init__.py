@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from tc.analysis.contraction import recognise
+from tc.analysis.flash import flash_of
 from tc.ir.kernel import Kernel
 from tc.options import Gpu, Options
 from tc.schedule.context import Context, Mapping
 from tc.schedule.matrix import block_local_sizes, flash_sizes, hopper, sizes
 from tc.schedule.matrix.block_local import BlockLocal
-from tc.schedule.matrix.flash import flash_of
 from tc.schedule.matrix.flash_mapping import FlashMapping
 from tc.schedule.matrix.problem import Problem
 from tc.schedule.matrix.tiled import Tiled

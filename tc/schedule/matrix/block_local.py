@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from tc.analysis import bounds
+from tc.analysis.monoids import monoid_of
 from tc.ir import build, walk
 from tc.ir.expr import Expr, Load, Tensor, Var, axis
 from tc.ir.kernel import Kernel, Output
@@ -26,7 +27,6 @@ from tc.schedule.matrix.block_local_sizes import WIDEST_RUN, BlockLocalSizes
 from tc.schedule.matrix.problem import Flat
 from tc.schedule.matrix.tiles import assign_all, merge_lanes
 from tc.schedule.memory import Placement
-from tc.schedule.monoids import monoid_of
 from tc.schedule.rounding import power_of_two
 
 _LINE_BYTES = 128  # that neighbouring threads should read together

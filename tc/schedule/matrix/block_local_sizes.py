@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from tc.analysis import bounds, costs
 from tc.analysis.contraction import contraction_of
+from tc.analysis.monoids import monoid_of
 from tc.ir import walk
 from tc.ir.expr import Tensor, Var, extent
 from tc.ir.kernel import Kernel
@@ -14,7 +15,6 @@ from tc.ir.program import Range, Reduce, Statement, Update, bounds_of, domain, e
 from tc.options import Gpu, Options
 from tc.schedule.gpu.warps import WARP
 from tc.schedule.matrix.sizes import DEVICE_BYTES_A_CYCLE, LATENCY, LAUNCH, has_reuse
-from tc.schedule.monoids import monoid_of
 from tc.schedule.rounding import ceiling
 
 WIDEST_RUN = 8

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from tc.ir import build, walk
-from tc.ir.expr import Expr, Load, Tensor
+from tc.ir.expr import Expr
 from tc.ir.kernel import Output
 from tc.schedule.emitter import Emitter, Point
 from tc.schedule.evaluation import Known
@@ -27,15 +27,6 @@ class Window:
     columns: Flat
     row: Expr
     column: Expr
-
-
-def reading(outputs: Sequence[Output], values: dict[Tensor, Expr]) -> list[Output]:
-    """With `values` for the loads of those tensors."""
-
-    def rule(node: Expr) -> Expr | None:
-        return values.get(node.tensor) if isinstance(node, Load) else None
-
-    return [output.with_expressions(walk.rewrite_all(output.expressions, rule)) for output in outputs]
 
 
 @contextmanager

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from tc.analysis import bounds
 from tc.analysis.bounds import Tile
 from tc.analysis.contraction import unwidened
+from tc.analysis.flash import Flash
 from tc.ir import build, walk
 from tc.ir.dtypes import F16
 from tc.ir.expr import Expr, Select, axis
@@ -21,7 +22,6 @@ from tc.schedule import serial
 from tc.schedule.context import Context
 from tc.schedule.emitter import Emitter, Point
 from tc.schedule.matrix.epilogue import Window, each_inside, store_tile
-from tc.schedule.matrix.flash import Flash
 from tc.schedule.matrix.flash_rows import Rows
 from tc.schedule.matrix.flash_sizes import FlashSizes
 from tc.schedule.matrix.live import LiveTiles, is_suspect, live_tiles

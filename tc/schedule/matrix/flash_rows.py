@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from tc.analysis.flash import Flash, RowReduction, Softmax
 from tc.ir import build, walk
 from tc.ir.dtypes import F32
 from tc.ir.expr import Expr, Op, Select
@@ -16,7 +17,6 @@ from tc.schedule.builder import element
 from tc.schedule.emitter import Emitter, Point
 from tc.schedule.gpu.warps import shuffled
 from tc.schedule.matrix.epilogue import Window
-from tc.schedule.matrix.flash import Flash, RowReduction, Softmax
 from tc.schedule.matrix.tiles import Fragment, assign_all, filled, merge_lanes
 from tc.schedule.matrix.warp_tiles import MMA_HEADER
 

@@ -7,13 +7,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tc.analysis.contraction import unwidened
+from tc.analysis.flash import Flash
 from tc.ir.dtypes import F32, DType
 from tc.ir.expr import Expr, extent
 from tc.ir.kernel import Kernel
 from tc.options import Gpu, Options
 from tc.schedule.gpu.warps import WARP
 from tc.schedule.matrix import sizes
-from tc.schedule.matrix.flash import Flash
 from tc.schedule.matrix.multiplier import Multiplier
 from tc.schedule.matrix.problem import operations, words
 from tc.schedule.matrix.register_tiles import RegisterTiles

@@ -206,7 +206,7 @@ def _fitted(
     options, room = context.options, context.target.shared_bytes
     depths = [options.tile[2]] if options.tile else _depths(problem, matrix, split)
     if matrix and depths[0] % instruction_depth(matrix):
-        return f"the matrix units need a tile whose depth is a multiple of {instruction_depth(matrix)}"
+        return f"the tensor cores need a tile whose depth is a multiple of {instruction_depth(matrix)}"
     if not matrix and not options.tile:  # a deeper tile would be a loop, which costs registers
         work = (
             multiplier.rows * multiplier.columns // multiplier.threads * operations(problem.contraction.accumulations)

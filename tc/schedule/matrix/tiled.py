@@ -15,7 +15,7 @@ from tc.options import Gpu
 from tc.schedule import serial
 from tc.schedule.context import Context
 from tc.schedule.emitter import Emitter
-from tc.schedule.matrix.epilogue import Window, each_inside, reading, store_tile
+from tc.schedule.matrix.epilogue import Window, each_inside, store_tile
 from tc.schedule.matrix.live import LiveTiles, is_suspect, live_tiles
 from tc.schedule.matrix.multiplier import Multiplier
 from tc.schedule.matrix.problem import Problem
@@ -89,9 +89,10 @@ class Tiled:
         def held(i: Expr, j: Expr) -> dict[Expr, Expr]:
             return {total: fragment.cell(array, i, j) for total, array in zip(totals, fragment.arrays)}
 
+        outputs = [output.reading(finished) for output in self.kernel.substituted()[1]]
         is_exact = contraction.is_exact and not self.is_rounded
         suspect = build.FALSE if is_exact else is_suspect(emitter, fragment, fragment.arrays)
-        store_tile(emitter, reading(self.kernel.substituted()[1], finished), fragment, window, held, unless=suspect)
+        store_tile(emitter, outputs, fragment, window, held, unless=suspect)
         if is_exact:
             return
         with (

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
+from tc.analysis.monoids import Monoid
 from tc.ir import build, walk
 from tc.ir.build import Linear, Operand
 from tc.ir.dtypes import I64, DType
@@ -13,7 +14,6 @@ from tc.loops import Address, Array, Element, Intrinsic, Primitive
 from tc.schedule.builder import element
 from tc.schedule.emitter import Emitter
 from tc.schedule.gpu.warps import shuffled
-from tc.schedule.monoids import Monoid
 
 CHUNK_BYTES = 16  # the widest access, and the unit of a swizzle
 _CHUNKS_ACROSS_BANKS = 8

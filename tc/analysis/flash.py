@@ -13,14 +13,13 @@ from dataclasses import dataclass, replace
 
 from tc.analysis import bounds
 from tc.analysis.contraction import Accumulation, Contraction, contraction_of, unwidened
+from tc.analysis.monoids import Monoid, monoid_of
 from tc.ir import build, walk
 from tc.ir.dtypes import BF16, F16
 from tc.ir.expr import Cast, Check, Expr, Load, Op, Tensor, Var, extent, extents
 from tc.ir.factors import Factor, factors_of, is_positive, product_of, scaled, unrounded
 from tc.ir.kernel import Kernel, Output
 from tc.ir.program import Range, Reduce, Rescaled, Update, bounds_of, volume
-from tc.schedule.matrix.epilogue import reading
-from tc.schedule.monoids import Monoid, monoid_of
 
 _MOST_REDUCTIONS = 8
 _WIDEST_SECOND = 256  # results of the second product for each row, which stay in registers
@@ -269,7 +268,7 @@ class _Matcher:
         product = self.second.accumulation.statement if self.second else None
         reads = [load for load in loads if product and load.tensor is product.target]
         if not output.ranges and not reads:
-            return reading([output], self.results)[0]
+            return output.reading(self.results)
         if product is None or len(reads) != 1 or (isinstance(output.statement, Update) and output.statement.op):
             return None
         axes = self.kernel.inner(product)
@@ -277,7 +276,7 @@ class _Matcher:
         lengths: dict[Expr, int] = {r.index: r.index.extent for r in output.ranges}
         if len(lengths) != len(place) or lengths != dict(zip(place, extents(axes))):
             return None
-        return reading([output.at(dict(zip(place, axes)))], self.results)[0]
+        return output.at(dict(zip(place, axes))).reading(self.results)
 
 
 def _one_if_finite(top: Expr) -> Expr:

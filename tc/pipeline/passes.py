@@ -34,6 +34,13 @@ def _anywhere(transform: Callable[[Program], Program]) -> ProgramPass:
     return lambda program, device: transform(program)
 
 
+def _parallel_loops(program: Program, device: Device) -> Program:
+    """A stencil that was written as loops over its points can have its time steps tiled only now."""
+    boxed = parallel_loops(program, device)
+    tiled = tile_time(boxed, device) if boxed is not program and _is_on("tile_time", device) else boxed
+    return boxed if tiled is boxed else fuse.make_in_place(tiled)
+
+
 # Before statements are grouped into kernels.
 PROGRAM_PASSES: dict[str, ProgramPass] = {
     "spread_scatters": _anywhere(fuse.spread_scatters),
@@ -53,7 +60,7 @@ PROGRAM_PASSES: dict[str, ProgramPass] = {
     "demand": demand,
     "make_in_place": _anywhere(fuse.make_in_place),
     "row_totals": row_totals,
-    "parallel_loops": parallel_loops,
+    "parallel_loops": _parallel_loops,
     "fold_storage": fold_storage,
 }
 # On each kernel, before it is mapped.

@@ -41,7 +41,8 @@ State = Mapping[Tensor, Tensor]  # for each carried value's `current`, what hold
 
 
 def tile_time(program: Program, device: Device) -> Program:
-    return replace(program, body=tuple(_region(program.body, device))) if device.options.fuse else program
+    body = tuple(_region(program.body, device)) if device.options.fuse else program.body
+    return program if list(statements(body)) == list(statements(program.body)) else replace(program, body=body)
 
 
 def _region(body: Iterable[Node], device: Device) -> Iterator[Step]:

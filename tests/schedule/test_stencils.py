@@ -93,6 +93,9 @@ CORNERS = """def f(float(H, W, 2) X) -> (R) { G(y, x) +=! X(y, x, c) * X(y, x, c
     a(y, x) +=! dx(y + i, x + j) * dx(y + i, x + j) where i in -1:2, j in -1:2
     b(y, x) +=! dy(y + i, x + j) * dy(y + i, x + j) where i in -1:2, j in -1:2
     R(y, x) = a(y, x) * b(y, x) - 0.04 * (a(y, x) + b(y, x)) }"""
+POINT_BY_POINT = """def f(inout int32(N, N) U, inout int32(N, N) V, int steps) -> () { for t in 0:steps {
+    for y in 1:N - 1 { for x in 1:N - 1 { V(y, x) = (U(y - 1, x) + 2 * U(y, x + 1) + U(y + 1, x - 1)) % 1009 } }
+    for y in 1:N - 1 { for x in 1:N - 1 { U(y, x) = (V(y + 1, x) + 3 * V(y, x - 1) + t) % 1009 } } } }"""
 CASES = {
     "time steps": (HEAT, lambda: [random(150, 1400), 11]),
     "in three dimensions": (WAVE, lambda: [random(33, 40, 70), np.tanh(random(1, 33, 40, 70)[0])]),
@@ -109,6 +112,17 @@ def test_tiles_overlap(name, backend, tiles_always_pay):
     assert_agrees_in_any_order(lambda: last_def(source), args, backend)
     compiled = last_def(source).compile(*args, backend="cpu") if backend == "cpu" else for_gpu(last_def(source), args)
     assert "overlapped tiles" in compiled.explain()
+
+
+def test_loops_over_the_points_are_tiled_in_time_too(tiles_always_pay):
+    function, x = last_def(POINT_BY_POINT), random(2, 150, 150, dtype="int32")
+    u, v = x.copy()
+    for t in range(7):
+        v[1:-1, 1:-1] = (u[:-2, 1:-1] + 2 * u[1:-1, 2:] + u[2:, :-2]) % 1009
+        u[1:-1, 1:-1] = (v[2:, 1:-1] + 3 * v[1:-1, :-2] + t) % 1009
+    assert "overlapped tiles" in function.compile(*x, 7, backend="cpu").explain()
+    function(*x, 7, backend="cpu")
+    np.testing.assert_array_equal(x, [u, v])
 
 
 def test_a_pipeline_stores_nothing():

@@ -45,7 +45,10 @@ PROBES = {
     "columns": _probe("column_sum", "column reduction", N=3000, D=100),
     "split_sum": _probe("dot", "reduction", N=300_001),
     "loop": _own(
-        "def f(float(L,N) X) -> (h) { h(i) = X(0,i)  for t in 1:L { h(i) = h(i) / 2 + X(t,i) } }", "loop", L=9, N=500
+        "def f(float(L,N) X) -> (h) { h(i) = X(0,i)  for t in 1:L { h(i) = h(i) / 2 + X(t,i) } }",
+        "polyhedral",
+        L=9,
+        N=500,
     ),
     "repeat": _own(
         "def f(float(N) X) -> (U) { U = X  for t in 0:5 { U(i) = (U(i - 1) + U(i + 1)) / 2 } }", "map", N=50_000

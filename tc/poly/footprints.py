@@ -16,7 +16,7 @@ from tc.poly.scop import Access, Scop, union
 from tc.poly.tree import Role
 
 _SET = isl.dim_type.set
-_MOST_REGISTERS = 16  # elements of one tensor that a point keeps
+MOST_REGISTERS = 64  # elements of one tensor that a point keeps
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ def choose(
     found = [f for tensor in tensors for f in _footprints(scop, points, tensor, wishes, owner)]
     found = [f for f in found if len({outer.get(access) for access in f.accesses}) == 1]
     if owner == "points":
-        return [footprint for footprint in found if footprint.local.size <= _MOST_REGISTERS]
+        return [footprint for footprint in found if footprint.local.size <= MOST_REGISTERS]
     kept, room = [], wishes.tile_bytes
     for footprint in sorted(found, key=lambda f: (not any(a.is_write for a in f.accesses), f.local.nbytes)):
         if footprint.local.nbytes <= room:

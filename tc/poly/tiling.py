@@ -46,6 +46,7 @@ class Shape:
 
     sizes: tuple[int | None, ...]  # of a tile along each member; `None` leaves it whole
     skewed_members: int  # at most so many members, the last ones, add up to a step of the wavefront inside a tile
+    whole_points: bool = False  # a parallel point does its boxes by itself, since they are small
 
 
 def tile(scop: Scop, stage: Stage, shape: Shape) -> isl.Schedule:
@@ -113,7 +114,7 @@ class _Tile:
         if len(ordered) > 1 and self.shape.skewed_members > 1 and spread[main] <= enough and not enough:
             pivoted = (self._pivoted(own, points, dependences, step) for step in ordered)
             return next(filter(None, pivoted), None) or self._skewed(main, points, dependences, free, ordered)
-        if free and max(spread.values()) <= enough:  # each point runs from start to end by itself
+        if free and (self.shape.whole_points or max(spread.values()) <= enough):  # each point runs to its end
             lanes = min(reversed(free), key=lambda r: self._cost(main, r, [x for x in (*free, *ordered) if x is not r]))
             return _band("points", [*(r for r in free if r is not lanes), lanes], self._serial(own, points))
         return stepped

@@ -98,7 +98,7 @@ CASES = {
         where r = 2 * y + p - 1, s = 2 * x + q - 1, p in 0:3, q in 0:3, y in 0:H / 2, x in 0:H / 2 }""",
         (3, 38, 38),
     ),
-    "scan": ("loop", SCAN, (9, 75), (9, 75)),
+    "scan": ("polyhedral", SCAN, (9, 75), (9, 75)),
     "product": ("contraction", PRODUCT, (131, 301), (301, 77)),
     "product in 64 bits": ("contraction", PRODUCT, (31, 40, "f8"), (40, 27, "f8")),
     "product of integers": ("contraction", PRODUCT, (31, 40, "i1"), (40, 27, "i1")),

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 
 from tc.analysis.contraction import recognise
 from tc.analysis.costs import expression_work, likely_volume, point_work
@@ -56,7 +55,7 @@ def _whole(
     """A mapping with one launch."""
     if context.options.vector == 1 or not _has_vector_form(kernel):
         return general.choose(kernel, context)
-    if not kernel.has_loop and not kernel.reductions and not any(kernel.output(s).ranges for s in kernel.statements):
+    if not kernel.reductions and not any(kernel.output(s).ranges for s in kernel.statements):
         return maps.choose(kernel, context)
     return _cheapest(kernel, context, parallel)
 
@@ -66,10 +65,8 @@ def _is_small(kernel: Kernel) -> bool:
 
 
 def _has_vector_form(kernel: Kernel) -> bool:
-    if not _is_small(kernel):
+    if kernel.has_loop or not _is_small(kernel):
         return False
-    if kernel.has_loop:
-        return True
     inner = tiles.inner_ranges(kernel)
     dependent = not {r.index for r in inner}.isdisjoint(walk.variables(*bounds_of(inner)))
     scatters = any(isinstance(s, Update) and s.op and kernel.output(s).ranges for s in kernel.statements)
@@ -79,9 +76,6 @@ def _has_vector_form(kernel: Kernel) -> bool:
 def _cheapest(kernel: Kernel, context: Context[Cpu], parallel: bool) -> Columns | General | Packed | Rows:
     """Puts the lanes where a term of the longest reduction costs least."""
     emitter = VectorEmitter(kernel, context)
-    if kernel.has_loop:
-        axes, cycles = columns.best_axis(emitter, kernel, columns.accesses_of(kernel))
-        return general.choose(kernel, context) if cycles == math.inf else columns.choose(kernel, context, axes)
     reductions = kernel.substituted()[0]
     if not reductions:
         return rows.choose(kernel, context)

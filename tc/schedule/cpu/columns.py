@@ -1,4 +1,4 @@
-"""Reductions and loops with the lanes along an outer axis, so that each lane runs one point from start to end."""
+"""Reductions with the lanes along an outer axis, so that each lane runs one point from start to end."""
 
 from __future__ import annotations
 
@@ -14,10 +14,9 @@ from tc.ir.kernel import Kernel, Output
 from tc.ir.program import Reduce, bounds_of, origins
 from tc.loops import Element, Nest
 from tc.options import Cpu
-from tc.schedule import serial
 from tc.schedule.builder import element
 from tc.schedule.context import Context
-from tc.schedule.cpu import maps, tiles
+from tc.schedule.cpu import tiles
 from tc.schedule.cpu.positions import monoid_for
 from tc.schedule.cpu.tiles import Tiling
 from tc.schedule.cpu.vectors import VectorEmitter, may_repeat
@@ -49,29 +48,13 @@ class Columns:
     def lower(self) -> list[Nest]:
         emitter, task = VectorEmitter(self.kernel, self.context), self.tiling.task()
         spans = tiles.live_box(emitter, self.kernel, self.tiling, task)
-        if self.kernel.has_loop:
-            self._loops(emitter, spans)
-        else:
-            _Reductions(self, emitter, spans).emit()
-        kind = "loop" if self.kernel.has_loop else "columns"
+        _Reductions(self, emitter, spans).emit()
         kept = "a strip of memory" if self.strips else f"{self.registers} vectors"
-        return [emitter.nest(task, f"{kind}: a task takes {self.tiling}, in {kept} along {spans[-1].index.name}")]
-
-    def _loops(self, emitter: VectorEmitter, spans: Sequence[Span]) -> None:
-        with each_point(emitter, spans[:-1]) as point, emitter.side_by_side(self.registers) as lane:
-
-            def run(index: Expr) -> None:
-                at = {**point, spans[-1].index: index}
-                serial.emit_point(emitter, self.kernel, {a: at[a] for a in self.kernel.outer})
-
-            emitter.sweep(spans[-1], lane, run, point_work(self.kernel))
+        return [emitter.nest(task, f"columns: a task takes {self.tiling}, in {kept} along {spans[-1].index.name}")]
 
 
 def accesses_of(kernel: Kernel) -> list[Expr]:
     """What the kernel computes and writes, with a variable standing for each of its reductions' results."""
-    if kernel.has_loop:
-        outputs = [kernel.output(s) for s in kernel.statements]
-        return maps.roots_of(outputs)
     reductions, outputs = kernel.substituted()
     results = placeholders(reductions)
     terms = [e for r in reductions for e in r.expressions]
@@ -210,12 +193,12 @@ def choose(kernel: Kernel, context: Context[Cpu], axes: Sequence[Var]) -> Column
     length = max((likely_volume(r.ranges) for r in kernel.reductions), default=1)
     size = expression_work(*(s.value for s in kernel.statements))
     # More registers hide latency, where there is a long chain of steps and room for them.
-    most = next((n for n, largest in _REGISTERS.items() if size <= largest and (length > 9 or kernel.has_loop)), 1)
+    most = next((n for n, largest in _REGISTERS.items() if size <= largest and length > 9), 1)
     vectors = ceiling(width, emitter.lanes)
     registers = tiles.even_share(vectors, context.options.unroll or most)
     large = max((t.nbytes for t in kernel.inputs), default=0) > 1 << 18
     streamed = any(emitter.stride(x, axes[-1]) == 1 for r in kernel.reductions for x in walk.loads(r.value))
-    strips = not kernel.has_loop and large and streamed and length > _SHORT and vectors > 2 * registers
+    strips = large and streamed and length > _SHORT and vectors > 2 * registers
     least = step = registers * emitter.lanes
     if strips:
         least, registers = min(width, _STRIP), min(registers, 2)

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from tc.ir.kernel import Kernel
-from tc.ir.program import loops
 from tc.loops import Nest
 from tc.options import Cpu, Gpu, Options
 from tc.poly import legality, scanning, scheduler, tiling
@@ -17,7 +16,7 @@ from tc.poly.scop import Scop
 from tc.poly.tree import Band, Launch, Local, nodes
 from tc.schedule.context import Context, Mapping
 from tc.schedule.memory import Memory
-from tc.schedule.polyhedral import blocks, placing, shapes, tasks
+from tc.schedule.polyhedral import blocks, shapes, tasks
 from tc.schedule.polyhedral.placing import rule
 
 __all__ = ["choose", "rule"]
@@ -54,27 +53,24 @@ class AsWritten:
         return [replace(nest, mapping=f"{nest.mapping}; {note}") for nest in self.mapping.lower()]
 
 
-def choose(kernel: Kernel, target: Gpu | Cpu, options: Options, memory: Memory, per_point: Mapping) -> Mapping:
-    """`per_point` runs each of the kernel's outer points in source order, which suits a box of light recurrences."""
-    is_box = placing.is_box(kernel, target)
-    if is_box and len(list(loops(kernel.phases))) == 1:
-        return per_point
+def choose(kernel: Kernel, target: Gpu | Cpu, options: Options, memory: Memory, general: Mapping) -> Mapping:
+    """`general` runs each of the kernel's outer points in source order. It serves where nothing is parallel."""
     scop = Scop(Region(kernel))
     try:
         with bounded():
             stages = scheduler.stages(scop)
-            gains = any(shapes.wants_wavefront(scop, s, target) or shapes.batch(s) > kernel.points for s in stages)
-            if is_box and not gains:
-                return per_point
-            schedules = [tiling.tile(scop, stage, shapes.shape(scop, stage, target)) for stage in stages]
-            launches = [scanning.launch(scop, s, shapes.wishes(target)) for s in schedules]
+            cuts = [shapes.shape(scop, stage, target) for stage in stages]
+            if all(cut.whole_points and shapes.batch(stage) == 1 for stage, cut in zip(stages, cuts)):
+                return AsWritten(general, stages[0].obstacle) if stages and stages[0].obstacle else general
+            schedules = [tiling.tile(scop, stage, cut) for stage, cut in zip(stages, cuts)]
+            launches = [scanning.launch(scop, s, shapes.wishes(target, cut)) for s, cut in zip(schedules, cuts)]
     except TooHard as reason:
-        return AsWritten(per_point, str(reason))
+        return AsWritten(general, str(reason))
     if os.environ.get("TC_VERIFY"):
         legality.verify(scop, schedules)
     launches = [launch for launch in launches if launch.body]
     if not launches:
-        return per_point
+        return general
     mapping = Polyhedral(kernel, target, options, memory, launches)
     return AsWritten(mapping, stages[0].obstacle) if stages[0].obstacle else mapping
 

@@ -111,7 +111,7 @@ class Lowering(ABC):
     def unrolling(self, band: Band) -> int | None:
         """Unrolled, the loads of later steps go out while a light recurrence waits for this one."""
         light = all(isinstance(node, Run) and all(isinstance(a, Update) for a in node.actions) for node in band.body)
-        return 4 if light else None
+        return 8 if light else None
 
     # Lines
 

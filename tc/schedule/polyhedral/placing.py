@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from tc.analysis import costs
 from tc.analysis.contraction import is_contraction
 from tc.ir.kernel import Kernel, Ruling
-from tc.ir.program import Range, domain, loops, statements
+from tc.ir.program import Range, loops
 from tc.options import Cpu, Gpu
 from tc.poly import scheduler
 from tc.poly.budget import TooHard, bounded
@@ -29,13 +29,12 @@ _CACHED_STEP = 1 << 18
 _FEWEST_TASKS = 4
 
 _LONG_NEST = 256  # iterations, which take one thread longer than a launch
-_NARROW = 16  # elements of a point's own that are too few to share among threads or lanes
-_MOST_REGISTERS = 64
 
 
 def rule(kernel: Kernel, target: Gpu | Cpu) -> Ruling:
     """`kernel` is one loop."""
     scop, reasons, ordered = Scop(Region(kernel)), [], []
+    light = shapes.has_light_points(kernel, target)
     try:
         with bounded():
             for level in levels(scop.region.body):
@@ -45,21 +44,13 @@ def rule(kernel: Kernel, target: Gpu | Cpu) -> Ruling:
                     reasons.append(f"{level.range.index.name} " + (f"is in order: {found}" if found else "is parallel"))
             stages = scheduler.stages(scop) if _may_gain(scop) else []
     except TooHard as reason:
-        inside = is_box(kernel, target) or _mean(scop.region.pieces, _work) <= costs.LIGHT_ITERATION * kernel.points
+        inside = light or _mean(scop.region.pieces, _work) <= costs.LIGHT_ITERATION * kernel.points
         return Ruling(inside, inside, (*reasons, f"the source order is kept, since {reason}"))
     kept = [f"the source order is kept, since {stage.obstacle}" for stage in stages if stage.obstacle]
     if any(shapes.wants_wavefront(scop, stage, target) for stage in stages):
         return Ruling(True, False, tuple(reasons))
-    inside = not _is_better_nested(scop, stages) and (is_box(kernel, target) or _fits(scop, stages, ordered, target))
+    inside = not _is_better_nested(scop, stages) and (light or _fits(scop, stages, ordered, target))
     return Ruling(inside, inside, (*(reasons if inside else reasons[:1]), *kept))
-
-
-def is_box(kernel: Kernel, target: Gpu | Cpu) -> bool:
-    """Whether each outer point is best run from start to end by one thread or lane, with its state in registers."""
-    own = ([r for r in domain(s) if r.index not in kernel.outer] for s in statements(kernel.phases[-1:]))
-    widest = max(map(costs.likely_volume, own))
-    enough = 128 * target.multiprocessors if isinstance(target, Gpu) else target.vector_bytes // 4
-    return widest < _NARROW or (widest <= _MOST_REGISTERS and kernel.points >= enough)
 
 
 def _may_gain(scop: Scop) -> bool:

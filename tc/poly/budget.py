@@ -13,6 +13,13 @@ MOST_OPERATIONS = 2_000_000  # a second or two
 class TooHard(Exception):
     """The loops keep their source order, for the reason given."""
 
+    @classmethod
+    def of(cls, message: str) -> TooHard:
+        """From isl's own."""
+        if "maximal number of" in message:
+            return cls("isl reached the bound on its work")
+        return cls(f"isl gave up ({message.rpartition('failed: ')[2].partition(' in ')[0].strip()})")
+
 
 @contextlib.contextmanager
 def bounded() -> Iterator[None]:
@@ -24,9 +31,7 @@ def bounded() -> Iterator[None]:
     try:
         yield
     except isl.Error as error:
-        if "maximal number of operations" in str(error) or _is_spent():
-            raise TooHard("isl reached the bound on its work") from None
-        raise TooHard(f"isl gave up ({str(error).rpartition('failed: ')[2].partition(' in ')[0]})") from error
+        raise TooHard.of("maximal number of operations" if _is_spent() else str(error)) from error
     finally:
         context.set_max_operations(outer)
         context.reset_operations()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -17,17 +16,11 @@ from tc.poly.budget import TooHard, bounded
 from tc.poly.region import Piece
 from tc.poly.scop import Scop, carries, maps_of, row, union
 from tc.poly.sizes import Sizes
+from tc.poly.solver import solve
 
 _MOST_PIECES = 12  # the scheduler's time grows steeply with them
 _NEAR = 8  # the longest distance of a dependence that counts as uniform
 NODE: Any = isl.schedule_node_type  # islpy's stubs have `get_type` return a plain integer
-
-_SETTINGS = {
-    "whole_component": 1,  # one band for all that depends on each other, so that it is one launch
-    "max_coefficient": 4,
-    "max_constant_term": 64,
-    "treat_coalescing": 0,  # the bound on the coefficients already keeps two loops from becoming one
-}
 
 
 @dataclass(frozen=True)
@@ -68,19 +61,6 @@ class Stage:
         return bool(self.distant.is_empty())
 
 
-@contextlib.contextmanager
-def _configured() -> Iterator[None]:
-    context = isl.DEFAULT_CONTEXT
-    before = {name: getattr(context, f"get_schedule_{name}")() for name in _SETTINGS}
-    try:
-        for name, value in _SETTINGS.items():
-            getattr(context, f"set_schedule_{name}")(value)
-        yield
-    finally:
-        for name, value in before.items():
-            getattr(context, f"set_schedule_{name}")(value)
-
-
 def stages(scop: Scop) -> list[Stage]:
     dependences = scop.dependences
     if len(scop.names) > _MOST_PIECES:
@@ -108,8 +88,7 @@ def _scheduled(scop: Scop, dependences: isl.UnionMap) -> list[Stage]:
     general = sizes.relation(dependences)
     problem = isl.ScheduleConstraints.on_domain(points).set_context(sizes.context)
     problem = problem.set_validity(general).set_proximity(general).set_coincidence(general)
-    with _configured():
-        root = problem.compute_schedule().get_root()
+    root = solve(problem, sum(len(piece.indices) for piece in scop.names)).get_root()
     return [stage for stage in _stages(scop, root.child(0), sizes) if stage.pieces]
 
 

@@ -6,7 +6,7 @@ import pytest
 
 import tc
 from tc.plan import Repeat
-from tc.poly import budget, tiling
+from tc.poly import budget, solver, tiling
 from tests.agreement import assert_agrees, assert_agrees_in_any_order, for_gpu, last_def, random
 
 BACKENDS = ["cpu", "simulator", "reversed", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -162,6 +162,13 @@ def test_past_the_bound_on_isl_the_source_order_is_kept(operations, backend, mon
     )
 
 
+def test_past_the_bound_on_the_schedulers_time_the_source_order_is_kept(monkeypatch):
+    monkeypatch.setattr(solver, "MOST_SECONDS", 0.001)
+    function, arguments = last_def(f"{VITERBI}  # in no time"), CASES["Viterbi"][1]
+    assert_agrees(function, arguments, "simulator")
+    assert "isl reached the bound" in function.compile(*arguments, backend="simulator").explain()
+
+
 def test_a_schedule_that_breaks_a_dependence_is_caught(monkeypatch):
     monkeypatch.setattr(tiling, "_sum", lambda rows: rows[0])  # a wavefront along one loop alone
     with pytest.raises(tc.Error, match="carries the dependences"):
@@ -171,4 +178,3 @@ def test_a_schedule_that_breaks_a_dependence_is_caught(monkeypatch):
 def test_isl_is_left_as_it_was():
     for_gpu(last_def(SEIDEL), [floats(998, 998)]).plan  # noqa: B018
     assert isl.DEFAULT_CONTEXT.get_max_operations() == 0
-    assert isl.DEFAULT_CONTEXT.get_schedule_max_coefficient() == -1

@@ -12,7 +12,7 @@ from typing import cast
 
 import islpy as isl
 
-from tc.ir import build
+from tc.ir import build, walk
 from tc.ir.build import Linear
 from tc.ir.dtypes import I64
 from tc.ir.expr import Expr, Var
@@ -175,19 +175,25 @@ class _Scanner:
         return Linear({term: f for term, f in terms.items() if f}, int(function.get_constant_val().to_str()))
 
     def _waves(self, values: isl.Set) -> Waves:
-        """A host cannot divide a bound, so it counts in fractions of a wavefront."""
-        first, _ = self._linear_end(values, -1)
-        last, period = self._linear_end(values, 1)
+        """A host cannot divide a bound, so it counts in fractions of a wavefront.
+
+        A number of sweeps is rounded up instead: beside a sweep, an empty launch costs nothing.
+        """
+        ranges = (r for piece in self.scop.names for r in piece.ranges)
+        given = [r.index for r in ranges if any(walk.mentions(end, self.scop.scalars) for end in (r.lo, r.hi))]
+        are_lengths = any(walk.mentions(access.element, given) for access in self.scop.accesses)
+        first, _ = self._linear_end(values, -1, may_divide=False)
+        last, period = self._linear_end(values, 1, may_divide=are_lengths)
         ticks = Range.between("wave", build.const(0), build.add(build.sub(last, build.mul(first, period)), 1))
         return Waves(ticks, period, first)
 
-    def _linear_end(self, values: isl.Set, sign: int) -> tuple[Expr, int]:
-        """A bound above the values, as a linear function and its divisor; or one below them, whose divisor is 1."""
+    def _linear_end(self, values: isl.Set, sign: int, may_divide: bool) -> tuple[Expr, int]:
+        """A bound above the values, or below them, as a linear function and its divisor."""
         value = isl.Aff.var_on_domain(isl.LocalSpace.from_space(values.get_space()), _SET, 0)
         slopes = [(value.scale_val(0), 1)]
         for constraint in values.remove_divs().simple_hull().get_constraints():
             if (factor := -sign * constraint.get_coefficient_val(_SET, 0).to_python()) > 0:
-                slope, divisor = slopes[0][0], factor if sign > 0 else 1
+                slope, divisor = slopes[0][0], factor if may_divide else 1
                 for n in range(constraint.get_space().dim(_PARAM)):
                     own = constraint.get_coefficient_val(_PARAM, n).to_python()
                     rounded = -(-abs(own) * divisor // factor)

@@ -109,5 +109,9 @@ class InternalError(Error):
     """A bug in tc."""
 
 
+class NeedsExactSizes(Error):
+    """A program cannot be compiled for a class of sizes. No user sees this: it is compiled for each size instead."""
+
+
 class TCWarning(UserWarning):
     """A statement that is legal, and probably not what its author meant."""

@@ -20,6 +20,25 @@ from tc.ir.program import Combiner, Range
 Space = Literal["global", "shared", "register"]
 
 
+@dataclass(frozen=True)
+class Segment:
+    """Neighbouring axes of a ragged array. Where a mapping's offset moves by `step`, the real one moves by `stride`."""
+
+    step: int
+    stride: Expr
+    unit: int = 1  # steps for each of `length`
+    length: Expr | None = None  # of its slowest axis, if that changes
+
+
+@dataclass(frozen=True)
+class Packing:
+    """How an array lies whose lengths are passed at launch. See `schedule/ragged.py`."""
+
+    segments: tuple[Segment, ...]  # the slowest first
+    lengths: tuple[Expr, ...]
+    misalignment: Expr
+
+
 @dataclass(frozen=True, eq=False)
 class Array:
     """A register array of size 1 is a mutable scalar. On the CPU, `shared` is memory that belongs to one task."""
@@ -31,6 +50,7 @@ class Array:
     alignment: int = 16  # element 0 lies `misalignment` bytes past a multiple of this
     misalignment: int = 0
     buffer: str | None = None  # the plan's buffer that a global array is; without one it lies in scratch
+    packing: Packing | None = None
 
 
 @dataclass(frozen=True, eq=False)

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 FORMAT = 1
 STATUS = "__status"
 SCRATCH = "__scratch"
 OWN_BUFFERS = (STATUS, SCRATCH)  # no parameter or result may have their names
+SCRATCH_ALIGNMENT = 256  # of each temporary
 
 Role = Literal["input", "inout", "output", "scratch"]
 
@@ -58,6 +59,22 @@ class TensorMap:
 
 Argument = Pointer | Scalar | TensorMap
 Bound = int | dict[str, int]  # a sum over scalars and outer variables, with the constant under "1"
+
+
+def evaluated(bound: Bound, scalars: Mapping[str, int | float]) -> int:
+    if isinstance(bound, int):
+        return bound
+    return sum(factor * (1 if name == "1" else int(scalars[name])) for name, factor in bound.items())
+
+
+def size_name(number: int) -> str:
+    """Of a scalar that the plan for a class of sizes takes."""
+    return f"__size{number}"
+
+
+def stride_name(buffer: str, axis: int | Literal["start"]) -> str:
+    """Of the scalar that gives such a plan a stride, or the misalignment of the start."""
+    return f"__stride {axis} {buffer}"
 
 
 @dataclass(frozen=True)
@@ -120,6 +137,8 @@ class Plan:
     explanations: tuple[Explanation, ...] = ()  # one for each of `launches_of(launches)`
     temporaries: tuple[tuple[str, int], ...] = ()  # name and bytes of what lies in `SCRATCH`
     warnings: tuple[str, ...] = ()  # of large kernels on few threads
+    regions: tuple[tuple[int, tuple[Bound, ...]], ...] = ()  # of each temporary: its offset, and factors of its bytes
+    values: Mapping[str, int | float] = field(default_factory=dict)  # of the last `scalars`, which are sizes
 
     @property
     def source(self) -> str:
@@ -139,8 +158,8 @@ class Plan:
             "source": self.source,
             "options": list(self.options),
             "buffers": [_buffer_json(buffer) for buffer in self.buffers],
-            "scalars": [_json(scalar) for scalar in self.scalars],
-            "launches": [_launch_json(entry) for entry in self.launches],
+            "scalars": [_json(scalar) for scalar in self.scalars if scalar.scalar not in self.values],
+            "launches": [_launch_json(entry, self.values) for entry in self.launches],
             "checks": [{"message": "{value}".join(check.message), "start": check.start} for check in self.checks],
         }
 
@@ -159,9 +178,23 @@ def _buffer_json(buffer: Buffer) -> dict[str, Any]:
     return {key: value for key, value in _json(buffer).items() if key not in ("strides", "misalignment") or value}
 
 
-def _launch_json(entry: Launch | Repeat) -> dict[str, Any]:
+def _bound_json(bound: Bound, values: Mapping[str, int | float]) -> Bound:
+    if isinstance(bound, int):
+        return bound
+    left = {name: factor for name, factor in bound.items() if name not in values and name != "1"}
+    constant = evaluated({name: factor for name, factor in bound.items() if name not in left}, values)
+    return {**left, "1": constant} if left else constant
+
+
+def _argument_json(argument: Argument, values: Mapping[str, int | float]) -> dict[str, Any]:
+    if isinstance(argument, Scalar) and argument.scalar in values:
+        return {"value": values[argument.scalar], "dtype": argument.dtype}
+    return {"tensor_map": _json(argument)} if isinstance(argument, TensorMap) else _json(argument)
+
+
+def _launch_json(entry: Launch | Repeat, values: Mapping[str, int | float]) -> dict[str, Any]:
     if isinstance(entry, Repeat):
-        inner = [_launch_json(launch) for launch in entry.launches]
-        return {"repeat": entry.variable, "from": entry.start, "to": entry.stop, "launches": inner}
-    args = [{"tensor_map": _json(arg)} if isinstance(arg, TensorMap) else _json(arg) for arg in entry.args]
-    return {**_json(entry), "args": args}
+        inner = [_launch_json(launch, values) for launch in entry.launches]
+        start, stop = (_bound_json(bound, values) for bound in (entry.start, entry.stop))
+        return {"repeat": entry.variable, "from": start, "to": stop, "launches": inner}
+    return {**_json(entry), "args": [_argument_json(argument, values) for argument in entry.args]}

@@ -16,6 +16,7 @@ from tc.runtime import nvrtc
 
 def pytest_configure(config):
     os.environ["TC_VERIFY"] = "1"
+    os.environ["TC_EXACT_SIZES"] = "1"  # or which kernels a test got would depend on the tests before it
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts a background job with it ignored
     if not hasattr(config, "workerinput"):  # parallel workers share their parent's cache
         folder = tempfile.mkdtemp(prefix="tc-tests-")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from tc.ir import build, walk
@@ -46,6 +46,19 @@ def guarded(value: Expr, otherwise: Expr) -> tuple[list[Expr], Expr]:
         guards += conjuncts(value.condition if taken else negation(value.condition))
         value = value.then if taken else value.otherwise
     return guards, value
+
+
+def guarded_nodes(root: Expr) -> Iterator[tuple[Expr, list[Expr]]]:
+    """Each node, with the conditions on every path to it."""
+    guards: dict[Expr, list[Expr]] = {root: []}
+    for node in reversed(list(walk.nodes(root))):
+        extra: list[list[Expr]] = [[]] * len(node.children)
+        if isinstance(node, Select):
+            extra[1:] = map(conjuncts, (node.condition, negation(node.condition)))
+        for child, more in zip(node.children, extra):
+            found = guards[node] + more
+            guards[child] = [c for c in guards[child] if c in found] if child in guards else found
+        yield node, guards[node]
 
 
 def is_positional(condition: Expr) -> bool:

@@ -19,8 +19,8 @@ from tc.api.binding import Binding, adopted, arrange, bind
 from tc.api.values import OMITTED, READERS, as_list, number
 from tc.ir.arguments import ArrayArgument, NumberArgument
 from tc.ir.dtypes import DType
-from tc.options import Options
-from tc.pipeline import plans
+from tc.options import Cpu, Gpu, Options
+from tc.pipeline import classes, plans
 from tc.pipeline.front import Unit
 from tc.runtime import foreign, libraries
 from tc.runtime.launch import Runner
@@ -28,6 +28,7 @@ from tc.runtime.launch import Runner
 MOST_RUNNERS = 256  # for each function; one that is dropped comes back from the disk cache
 
 Admit = Callable[[plans.Signature], None]
+Planner = Callable[[Unit, plans.Signature, Gpu | Cpu, Options], plans.Planned]
 
 
 class Dispatcher:
@@ -44,7 +45,9 @@ class Dispatcher:
         admit: Admit | None = None,
         traceable: bool = True,
         casts: bool = False,
+        planner: Planner = classes.plan,
     ) -> None:
+        self._planner = planner
         self._unit = unit
         self._fixed = fixed
         self._admit = admit
@@ -147,7 +150,8 @@ class Dispatcher:
         def run(unit: Unit, values: Sequence[Any], unchecked: bool) -> list[Any]:
             dispatcher = self._derived.get(unit)
             if dispatcher is None:
-                dispatcher = self._derived[unit] = Dispatcher(unit, self._fixed, traceable=self._traceable)
+                dispatcher = Dispatcher(unit, self._fixed, traceable=self._traceable, planner=self._planner)
+                self._derived[unit] = dispatcher
                 for oldest in list(self._derived)[:-MOST_RUNNERS]:
                     self._derived.pop(oldest, None)
             return as_list(dispatcher.call(values, None, None, backend, options, unchecked))
@@ -180,8 +184,11 @@ class Dispatcher:
             self._admit(signature)
         if any(array.needs_gradient for array in binding.arrays.values()):
             return self._differentiable(binding, values, backend, options)
-        found = specialise(unit, signature, chosen, options or records.remembered(unit, signature, chosen))
-        self._recompilations.record(_traits(signature, found.constants))
+        found = specialise(
+            unit, signature, chosen, options or records.remembered(unit, signature, chosen), self._planner
+        )
+        if not (isinstance(found, plans.Planned) and found.plan.values):
+            self._recompilations.record(_traits(signature, found.constants))
         constants = tuple(sorted(binding.positions[name] for name in found.constants))
         return runners.build(found, binding, chosen), constants
 
@@ -241,10 +248,10 @@ def _untraced(unit: Unit) -> Callable[..., Any]:
 
 
 def specialise(
-    unit: Unit, signature: plans.Signature, backend: Backend, options: Options
+    unit: Unit, signature: plans.Signature, backend: Backend, options: Options, planner: Planner = plans.plan
 ) -> plans.Checked | plans.Planned:
     """What the back end runs, with its warnings given."""
-    found = plans.plan(unit, signature, backend.target, options) if backend.target else plans.check(unit, signature)
+    found = planner(unit, signature, backend.target, options) if backend.target else plans.check(unit, signature)
     notices.warn_once(found.warnings, unit.script.warned)
     return found
 

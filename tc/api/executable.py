@@ -2,47 +2,68 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from tc.api import backends, explain, runners
 from tc.api.backends import Backend
+from tc.api.binding import adopted, arrange, bind
 from tc.api.dispatch import Dispatcher, specialise
+from tc.api.dynamic import Dynamic
 from tc.api.values import Spec
 from tc.diagnostics import ArgumentError
 from tc.ir.arguments import ArrayArgument, NumberArgument
 from tc.options import Gpu, Options
-from tc.pipeline import front, plans
+from tc.pipeline import classes, front, plans
 from tc.plan import Plan
 from tc.runtime import nvrtc, sizes
 
 
 class Executable:
-    """Made by `Function.compile`. Callable on arguments of the same types, shapes and constants."""
+    """Made by `Function.compile`. Callable on arguments of the same types, constants and fixed sizes."""
 
-    def __init__(self, unit: front.Unit, signature: plans.Signature, backend: Backend, options: Options) -> None:
+    def __init__(
+        self,
+        unit: front.Unit,
+        signature: plans.Signature,
+        backend: Backend,
+        options: Options,
+        dynamic: Dynamic | None = None,
+    ) -> None:
         self.name = unit.name
         self.backend = backend.name
         self.options = options
         self._unit = unit
         self._backend = backend
-        self._found = specialise(unit, signature, backend, options)
-        numbers = {name: signature.value_of(name) for name in self._found.constants | self._found.read}
-        # The caller's signature would keep its arrays alive.
-        self._signature = plans.Signature(signature.arguments, signature.layouts, numbers.__getitem__)
-        self._expected = _outline(signature, self._found.constants)
-        self._dispatcher = Dispatcher(unit, backend, self._admit)
+        planner = classes.general if dynamic else plans.plan
+        self._found = specialise(unit, signature, backend, options, planner)
+        self._signature = signature.keeping(self._found.constants | self._found.read)
+        self._dynamic = dynamic and dynamic.like(self._signature)
+        self._expected = self._outline(signature)
+        self._dispatcher = Dispatcher(unit, backend, self._admit, planner=planner)
 
     def __call__(self, /, *args: Any, outputs: Any = None, unchecked: bool = False, **named: Any) -> Any:
         """Arrays whose strides or alignment differ from those compiled for get kernels of their own."""
         return self._dispatcher.call(args, named, outputs, None, self.options, unchecked)
 
+    def at(self, /, *args: Any, **named: Any) -> Executable:
+        """The executable for these arguments, or `Spec`s. Its plan has their shapes, and passes sizes as values."""
+        values = adopted(self._unit, arrange(self._unit, args, named))
+        signature = bind(self._unit, values, specs=True).signature(values)
+        self._admit(signature)
+        return Executable(self._unit, signature, self._backend, self.options, self._dynamic)
+
+    def _outline(self, signature: plans.Signature) -> Mapping[str, str]:
+        return _outline(signature, self._found.constants, self._dynamic.free if self._dynamic else lambda *_: False)
+
     def _admit(self, signature: plans.Signature) -> None:
-        given = _outline(signature, self._found.constants)
+        given = self._outline(signature)
         for name in (parameter.name for parameter in self._unit.parameters):
             expected, found = (outline.get(name, "its default") for outline in (self._expected, given))
             if expected != found:
                 raise ArgumentError(f"{self.name} was compiled for {name} = {expected}, not {found}")
+        if self._dynamic:
+            self._dynamic.admit(signature)
 
     def build(self, device: int | None = None) -> None:
         """Makes the machine code now, so that the first call finds it in the cache."""
@@ -100,13 +121,15 @@ class Executable:
         return f"<tc.Executable {self.name}({arguments}) for {self.backend}>"
 
 
-def _outline(signature: plans.Signature, constants: frozenset[str]) -> Mapping[str, str]:
+def _outline(
+    signature: plans.Signature, constants: frozenset[str], free: Callable[[str, int], bool]
+) -> Mapping[str, str]:
     """What must be the same, for each argument, between compiling and calling."""
 
     def describe(name: str, argument: front.Argument) -> str:
         match argument:
             case ArrayArgument(dtype, shape) if shape:
-                return f"{dtype.value}{list(shape)}"
+                return f"{dtype.value}[{', '.join('*' if free(name, n) else str(e) for n, e in enumerate(shape))}]"
             case ArrayArgument() | NumberArgument():
                 return str(signature.value_of(name)) if name in constants else "a scalar"
             case front.Def():

@@ -11,6 +11,7 @@ from tc import forks
 from tc.api import backends, interpreter, notices, records
 from tc.api.binding import Binding, adopted, arrange, bind
 from tc.api.dispatch import Dispatcher
+from tc.api.dynamic import Dynamic
 from tc.api.executable import Executable
 from tc.api.gradients import Gradient, Tangent
 from tc.api.values import FUNCTIONS, Compilable
@@ -59,14 +60,25 @@ class Function(Compilable):
         options: Options | None = None,
         **named: Any,
     ) -> Executable:
-        """A `Spec` can stand for an array. With an `arch` such as "sm_90", CUDA needs no GPU."""
+        """A `Spec` can stand for an array. With an `arch` such as "sm_90", CUDA needs no GPU.
+
+        Sizes are exact, except that with `dynamic={"L": 4096}` the def's size `L` may be anything up to 4096.
+        """
+        capacities = None if "dynamic" in self.parameters else named.pop("dynamic", None)
         binding, values = self._bind(args, named, specs=True)
         chosen = backends.choose(backend, binding.home, arch)
         signature = binding.signature(values)
         settled = records.remembered(self.unit, signature, chosen) if options is None else backends.settle(options)
-        executable = Executable(self.unit, signature, chosen, settled)
+        dynamic, prepared = None, []
+        if capacities is not None:
+            notices.check(self.unit, signature)
+            dynamic = Dynamic(self.unit, signature, capacities)
+            prepared = dynamic.prepare(chosen, settled)
+        executable = Executable(self.unit, signature, chosen, settled, dynamic)
         if chosen.name != "cuda" or arch is None:
             executable.build(binding.home.device)
+            for plan in prepared:
+                backends.executor(chosen, plan, binding.home.device)
         return executable
 
     def inlined(self, /, *args: Any, **named: Any) -> str:

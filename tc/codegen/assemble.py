@@ -112,7 +112,11 @@ class _Assembly:
             explanations=tuple(self.explanations),
             temporaries=tuple((array.name, array.size * array.dtype.bytes) for array in self.offsets),
             warnings=tuple(o.describe(r.text) for i in self.instances for o, r in i.remarks if r.warns),
+            regions=tuple((offset, self._factors(array)) for array, offset in self.offsets.items()),
         )
+
+    def _factors(self, array: Array) -> tuple[Bound, ...]:
+        return array.dtype.bytes, *(map(self._bound, array.packing.lengths) if array.packing else [array.size])
 
     def _buffers(self, layouts: Mapping[str, Layout]) -> Iterator[Buffer]:
         updated = {parameter for parameter, _ in self.program.updates}

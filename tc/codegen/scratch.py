@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tc.loops import Array
-
-ALIGNMENT = 256
+from tc.plan import SCRATCH_ALIGNMENT
 
 
 def lay_out(steps: Sequence[Sequence[Array]]) -> tuple[dict[Array, int], int]:
@@ -21,7 +20,7 @@ def lay_out(steps: Sequence[Sequence[Array]]) -> tuple[dict[Array, int], int]:
             for begin, end in sorted(live.values()):
                 if start + size <= begin:
                     break
-                start = max(start, -(-end // ALIGNMENT) * ALIGNMENT)
+                start = max(start, end + -end % SCRATCH_ALIGNMENT)
             offsets[array], live[array] = start, (start, start + size)
             total = max(total, start + size)
         live = {array: span for array, span in live.items() if last[array] > n}

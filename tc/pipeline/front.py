@@ -23,6 +23,8 @@ class Script:
         self.key = key  # changes with anything that its defs can see, the standard library apart
         self.content_key = content_key  # the same, but whatever its files are called
         self.warned: set[str] = set()
+        self.unread: dict[str, list[Any]] = {}  # each def's latest calls at exact sizes, for `classes.py`
+        self.samples: dict[str, dict[str, Sequence[int | float]]] = {}  # and the numbers seen in each template
         self._recipe = recipe
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -19,14 +19,16 @@ from tc.rewrite.device import Device
 from tc.schedule import devices
 from tc.schedule.gpu import grids, merging
 from tc.schedule.memory import Memory
+from tc.schedule.packing import pack
+from tc.schedule.ragged import Ragged
 
 _SPLIT = "the parts of a split reduction must all be done before they are merged"
 
 
 def schedule(
-    fused: Fused, layouts: Mapping[str, Layout], target: Gpu | Cpu, options: Options
+    fused: Fused, layouts: Mapping[str, Layout], ragged: Mapping[Tensor, Ragged], target: Gpu | Cpu, options: Options
 ) -> list[Instance | HostLoop]:
-    memory = Memory(fused, layouts)
+    memory = Memory(fused, layouts, ragged)
     return _region(fused.body, target, options, memory, SharedNests(memory))
 
 
@@ -82,7 +84,7 @@ def _lowered(kernel: Kernel, target: Gpu | Cpu, options: Options, memory: Memory
         nests[0] = replace(
             nests[0], mapping=f"{nests[0].mapping}; {name} in {kernels[0].points // kernel.points} parts"
         )
-    return nests
+    return list(map(pack, nests))
 
 
 def _bytes_moved(kernel: Kernel) -> int:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import pickle
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -31,6 +31,10 @@ class Signature:
         """The arguments, as far as a program depends on them, its constants apart."""
         return [(name, _key(argument)) for name, argument in self.arguments.items()]
 
+    def keeping(self, numbers: Iterable[str]) -> Signature:
+        """With just these values. A call's own signature would keep its arrays alive."""
+        return Signature(self.arguments, self.layouts, {name: self.value_of(name) for name in numbers}.__getitem__)
+
 
 @dataclass(frozen=True)
 class Specialised:
@@ -51,6 +55,9 @@ class Planned(Specialised):
     plan: Plan
 
 
+Instead = Callable[[Signature, Checked, Program], Planned | None]  # the program is flat
+
+
 def number_class(value: Number) -> Hashable:
     """All that the compiler may learn of a number that it does not make a constant."""
     if type(value) is not int:
@@ -68,17 +75,23 @@ def check(unit: front.Unit, signature: Signature) -> Checked:
             read[need.parameter] = NumberArgument(signature.value_of(need.parameter))
 
 
-def plan(unit: front.Unit, signature: Signature, target: Gpu | Cpu, options: Options) -> Planned:
-    """Which numbers are constants is known only after checking, so an entry may be just a list of more to ask with."""
+def plan(
+    unit: front.Unit, signature: Signature, target: Gpu | Cpu, options: Options, instead: Instead | None = None
+) -> Planned:
+    """Which numbers are constants is known only after checking, so an entry may be just a list of more to ask with.
+
+    Before it compiles, it asks `instead` for a plan that will do.
+    """
     key = [compiler_digest(), unit.key, repr((signature.described, signature.layouts, target, options, disabled()))]
     checked = functools.cache(lambda: check(unit, signature))
+    flattened = functools.cache(lambda: front.flatten(checked().program))
     asked: frozenset[str] = frozenset()
 
     def build() -> bytes:
         found = checked()
         if not found.constants <= asked:
             return pickle.dumps(found.constants)
-        flat = front.flatten(found.program)
+        flat = flattened()
         with running("code generation", unit.name):
             from tc.pipeline import back  # the larger half of the compiler, which a warm start does not import
 
@@ -87,7 +100,11 @@ def plan(unit: front.Unit, signature: Signature, target: Gpu | Cpu, options: Opt
 
     while True:
         values = repr([(name, signature.value_of(name)) for name in sorted(asked)])
-        entry = pickle.loads(cache.data([*key, values], ".plan", build))
+        content = cache.find([*key, values], ".plan")
+        would_compile = content is None and checked().constants <= asked
+        if would_compile and instead and (other := instead(signature, checked(), flattened())):
+            return other
+        entry = pickle.loads(content or cache.data([*key, values], ".plan", build))
         if isinstance(entry, Planned):
             return entry
         asked |= entry

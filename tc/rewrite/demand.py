@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from tc.analysis import bounds, costs
 from tc.ir import build, walk
-from tc.ir.expr import Expr, Load, Select, Tensor, Var
+from tc.ir.expr import Expr, Load, Tensor, Var
 from tc.ir.program import Loop, Map, Program, Reduce, Statement, Step, Update, domain, reads, steps, volume, writes
 from tc.rewrite.device import Device
 
@@ -50,21 +50,9 @@ def _reads(step: Step) -> Iterator[tuple[Tensor, _Read | None]]:
         conditions = [c for r in step.ranges for c in bounds.limits(r.index, r)]
         yield from ((load.tensor, (step, load, conditions)) for load in walk.loads(step.value))
     else:
-        yield from ((load.tensor, (step, load, guards)) for load, guards in _guarded_loads(step))
-
-
-def _guarded_loads(statement: Map) -> Iterator[tuple[Load, list[Expr]]]:
-    """Each load, with the conditions on every path to it."""
-    guards = {statement.value: build.conjuncts(statement.needed)}
-    for node in reversed(list(walk.nodes(statement.value))):
-        extra: list[list[Expr]] = [[]] * len(node.children)
-        if isinstance(node, Select):
-            extra[1:] = map(bounds.conjuncts, (node.condition, bounds.negation(node.condition)))
-        for child, more in zip(node.children, extra):
-            found = guards[node] + more
-            guards[child] = [c for c in guards[child] if c in found] if child in guards else found
-        if isinstance(node, Load):
-            yield node, guards[node]
+        for node, guards in bounds.guarded_nodes(step.value):
+            if isinstance(node, Load):
+                yield node.tensor, (step, node, build.conjuncts(step.needed) + guards)
 
 
 def _common(producer: Map | Reduce, uses: Sequence[_Read]) -> list[Expr]:

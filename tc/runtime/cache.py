@@ -102,6 +102,12 @@ def data(key: Key, suffix: str, build: Callable[[], bytes]) -> bytes:
         return content
 
 
+def find(key: Key, suffix: str) -> bytes | None:
+    """What `data` has kept, if anything."""
+    found = _find(digest([*key, suffix]))
+    return None if found is None else found[1]
+
+
 @contextlib.contextmanager
 def _turn(name: str) -> Iterator[None]:
     """So that threads which want the same entry build it once.

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Protocol
 
-from tc.plan import Bound, Repeat
+from tc.plan import Repeat, evaluated
 
 
 class Executor(Protocol):
@@ -15,10 +15,4 @@ class Executor(Protocol):
 
 def trips(repeat: Repeat, scalars: Mapping[str, int | float]) -> range:
     """The values of its variable. `scalars` has those of the enclosing repeats too."""
-
-    def value(bound: Bound) -> int:
-        if isinstance(bound, int):
-            return bound
-        return sum(factor * (1 if name == "1" else int(scalars[name])) for name, factor in bound.items())
-
-    return range(value(repeat.start), value(repeat.stop), repeat.period)
+    return range(evaluated(repeat.start, scalars), evaluated(repeat.stop, scalars), repeat.period)

@@ -80,7 +80,10 @@ def launcher(
         given += range(first_output, first_output + len(results))
     allocators = [_allocator(plan, buffer, place) for buffer in plan.buffers[len(given) :]]
     kept = len(results) if first_output is None else 0
-    scalars = [(positions[s.scalar], converter(s.scalar, DType(s.dtype))) for s in plan.scalars]
+    scalars = [
+        (positions[s.scalar], converter(s.scalar, DType(s.dtype))) for s in plan.scalars if s.scalar not in plan.values
+    ]
+    sizes = list(plan.values.values())
     names = [buffer.name for buffer in plan.buffers[len(given) :]]
     status = names.index(STATUS) if STATUS in names else None
     on_gpu, has_temporaries = place.device is not None, len(allocators) > kept
@@ -96,7 +99,7 @@ def launcher(
             array, address = allocate()
             arrays.append(array)
             addresses.append(address)
-        numbers = [convert(words[n]) for n, convert in scalars] if scalars else ()
+        numbers = [convert(words[n]) for n, convert in scalars] + sizes if scalars else sizes
         execute(addresses, numbers, place.stream() if on_gpu else 0)
         if not has_temporaries:
             return arrays

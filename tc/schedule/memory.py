@@ -12,6 +12,7 @@ from tc.ir.expr import Const, Expr, Load, Op, Tensor, Var
 from tc.ir.kernel import Fused
 from tc.ir.program import Layout, Update, dense_strides, statements
 from tc.loops import Array
+from tc.schedule.ragged import Ragged, lay_out
 
 
 @dataclass(frozen=True)
@@ -21,9 +22,16 @@ class Placement:
 
     def offset(self, subscripts: Sequence[Expr]) -> Linear:
         """Coordinates that were cut from one flat position join up again, if the strides allow."""
-        total = sum((build.linear(s) * stride for s, stride in zip(subscripts, self.strides)), Linear({}))
-        joined = _without_remainders(total)
-        return joined if _divisions(joined) < _divisions(total) else total
+        gaps = [segment.step for segment in self.array.packing.segments[:-1]] if self.array.packing else []
+        near, far = Linear({}), Linear({})  # nothing joins across the gaps of a ragged array
+        for subscript, stride in zip(subscripts, self.strides):
+            if gaps and stride >= gaps[-1]:
+                far += build.linear(subscript) * stride
+            else:
+                near += build.linear(subscript) * stride
+        joined = _without_remainders(near)
+        joined = joined if _divisions(joined) < _divisions(near) else near
+        return far + joined if gaps else joined
 
     def stride(self, subscripts: Sequence[Expr], index: Var) -> int | None:
         form = self.offset(subscripts)
@@ -57,8 +65,11 @@ def aligned(array: Array, offset: Linear, count: int) -> bool:
 class Memory:
     """Gives each tensor its global array. One that is no parameter or result gets scratch when first asked for."""
 
-    def __init__(self, fused: Fused, layouts: Mapping[str, Layout]) -> None:
+    def __init__(
+        self, fused: Fused, layouts: Mapping[str, Layout], ragged: Mapping[Tensor, Ragged] | None = None
+    ) -> None:
         program = fused.program
+        self._ragged = ragged or {}
         self._storage = fused.storage
         self._shared = set(fused.storage.values())
         self._partial = {
@@ -74,8 +85,10 @@ class Memory:
     def _add(self, tensor: Tensor, buffer: str | None, layout: Layout | None = None) -> None:
         layout = layout or Layout(dense_strides(tensor.shape))
         size = 1 + sum(abs(s) * (n - 1) for s, n in zip(layout.strides, tensor.shape)) if tensor.size else 0
-        array = Array(buffer or tensor.name, tensor.dtype, size, "global", 16, layout.misalignment, buffer)
-        self._placements[tensor] = Placement(array, layout.strides)
+        ragged = self._ragged.get(tensor)
+        strides, packing = lay_out(tensor.shape, ragged) if ragged else (layout.strides, None)
+        array = Array(buffer or tensor.name, tensor.dtype, size, "global", 16, layout.misalignment, buffer, packing)
+        self._placements[tensor] = Placement(array, strides)
 
     def keep(self, tensor: Tensor, placement: Placement) -> None:
         """Places a tensor that a mapping has made up."""

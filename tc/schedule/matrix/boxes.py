@@ -47,6 +47,8 @@ class Boxes:
         if not isinstance(read, Load) or walk.loads(*read.subscripts) or walk.has_checks(read):
             return None
         place = memory.place(read.tensor)
+        if place.array.packing:  # a tensor map has constant lengths
+            return None
         offset = place.offset(read.subscripts)
         strides = dict(offset.terms)
         position = axis("position", staging.side.tiles(layout.length) * layout.length)

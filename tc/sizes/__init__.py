@@ -1,0 +1,1 @@
+"""One program for a class of sizes, found by comparing the programs for exact sizes. See docs/sizes.md."""

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from tc.ir import build
 from tc.ir.expr import Expr, Var
-from tc.ir.program import Range, Update, volume
+from tc.ir.program import Map, Range, Update, volume
 from tc.poly import dependences
 
 
@@ -22,7 +22,7 @@ def reaches_all(ranges: Sequence[Range], subscripts: Sequence[Expr], shape: Sequ
     return is_permutation(ranges, subscripts, shape) and all(build.sub(r.hi, r.lo).bounds[0] > 0 for r in ranges)
 
 
-def write_all(updates: Sequence[tuple[Sequence[Range], Update]]) -> bool:
+def write_all(updates: Sequence[tuple[Sequence[Range], Update]], start: Map | None = None) -> bool:
     """Whether plain updates, each inside its loops, together write every element, whatever the scalars and data."""
     size = updates[0][1].target.size
     if sum(volume([*loops, *update.ranges]) for loops, update in updates) < size:
@@ -31,4 +31,4 @@ def write_all(updates: Sequence[tuple[Sequence[Range], Update]]) -> bool:
         is_box = not loops and all(r.constant for r in update.ranges) and update.predicate is build.TRUE
         if is_box and volume(update.ranges) == size:
             return True
-    return dependences.write_everything(updates)
+    return dependences.write_everything(updates, start)

@@ -9,6 +9,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from tc.analysis import costs
 from tc.diagnostics import Origin
 from tc.ir import build, walk
 from tc.ir.dtypes import BOOL
@@ -138,9 +139,10 @@ class Scan:
 
     @property
     def likely_length(self) -> int:
-        """A length that comes at launch is taken to be that of the axes that the loop runs along."""
+        """A length that comes at launch with no bounds is taken to be that of the axes that the loop runs along."""
+        is_bounded = all(v.within for v in walk.variables(self.range.lo, self.range.hi))
         along = [n for a in self.accesses for s, n in zip(a.subscripts, a.tensor.shape) if self.moves(s)]
-        return min(volume([self.range]), max(along, default=1 << 16))
+        return min(costs.likely_length(self.range) if is_bounded else volume([self.range]), max(along, default=1 << 16))
 
     @property
     def accesses(self) -> list[Load]:

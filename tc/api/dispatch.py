@@ -185,7 +185,11 @@ class Dispatcher:
         if any(array.needs_gradient for array in binding.arrays.values()):
             return self._differentiable(binding, values, backend, options)
         found = specialise(
-            unit, signature, chosen, options or records.remembered(unit, signature, chosen), self._planner
+            unit,
+            signature,
+            chosen,
+            options or records.remembered(unit, signature, chosen, for_class=True),
+            self._planner,
         )
         if not (isinstance(found, plans.Planned) and found.plan.values):
             self._recompilations.record(_traits(signature, found.constants))

@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from tc.api.backends import Backend
-from tc.api.gradients import Gradient, Tangent
+from tc.api.gradients import Derivative, Gradient
 from tc.diagnostics import ArgumentError, CompileError
 from tc.ir.arguments import ArrayArgument
 from tc.ir.expr import Tensor, Var
@@ -105,7 +105,7 @@ class Dynamic:
 
 
 def _innermost(unit: front.Unit) -> front.Def:
-    while isinstance(unit, Gradient | Tangent):
+    while isinstance(unit, Derivative):
         unit = unit.primal
     assert isinstance(unit, front.Def)
     return unit
@@ -113,7 +113,7 @@ def _innermost(unit: front.Unit) -> front.Def:
 
 def _with_slots(unit: front.Unit, arguments: dict[str, front.Argument]) -> dict[str, front.Argument]:
     """With each tangent and cotangent in the shape of what it belongs to."""
-    if not isinstance(unit, Gradient | Tangent):
+    if not isinstance(unit, Derivative):
         return arguments
     own = [p.name for p in unit.primal.parameters]
     inner = _with_slots(unit.primal, {name: value for name, value in arguments.items() if name in own})

@@ -12,7 +12,7 @@ import math
 import platform
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -21,8 +21,9 @@ from tc.api.backends import Backend
 from tc.diagnostics import ArgumentError
 from tc.ir.arguments import ArrayArgument, NumberArgument
 from tc.options import Gpu, Options
-from tc.pipeline import front, plans
+from tc.pipeline import classes, front, plans
 from tc.runtime import cache, cpu, stored
+from tc.sizes.pattern import class_of
 
 FORMAT = 1
 FOLDER = "tuning"
@@ -181,8 +182,7 @@ def find(unit: front.Unit, signature: plans.Signature, backend: Backend, accurac
     """The record of just this call."""
     subject = Subject.of(signature, backend, accuracy)
     for record in _read(folder(unit).glob(f"{_short(vars(subject))}-*.json")):
-        constants = record.constants.items()
-        if record.subject == subject and all(n in subject.types and signature.value_of(n) == v for n, v in constants):
+        if record.subject == subject and _has_constants(record, signature):
             return record
     return None
 
@@ -192,10 +192,29 @@ def nearest(unit: front.Unit, subject: Subject) -> list[Record]:
     return sorted(_read(folder(unit).glob("*.json")), key=lambda record: subject.distance(record.subject))
 
 
-def remembered(unit: front.Unit, signature: plans.Signature, backend: Backend) -> Options:
-    """The options for a call that gives none."""
+def of_class(unit: front.Unit, signature: plans.Signature, backend: Backend) -> Record | None:
+    """The nearest record of a call that differs from this one only in lengths, each within its class."""
+
+    def classes_of(subject: Subject) -> Subject:
+        shapes = {name: [n if n < 2 else class_of(n)[1] for n in shape] for name, shape in subject.shapes.items()}
+        return replace(subject, shapes=shapes, layouts=dict.fromkeys(subject.layouts, ""))
+
+    subject = Subject.of(signature, backend, Options())
+    alike = (record for record in nearest(unit, subject) if classes_of(record.subject) == classes_of(subject))
+    return next((record for record in alike if _has_constants(record, signature)), None)
+
+
+def _has_constants(record: Record, signature: plans.Signature) -> bool:
+    return all(name in signature.arguments and signature.value_of(name) == v for name, v in record.constants.items())
+
+
+def remembered(unit: front.Unit, signature: plans.Signature, backend: Backend, for_class: bool = False) -> Options:
+    """The options for a call that gives none. `for_class`, a record of nearby sizes will do."""
     with contextlib.suppress(OSError, ArgumentError):  # another version of tc may have allowed what this one does not
         if backend.target and folder(unit).is_dir() and (record := find(unit, signature, backend, Options())):
             plans.plan(unit, signature, backend.target, record.options)
+            return record.options
+        if for_class and classes.are_on() and backend.target and (record := of_class(unit, signature, backend)):
+            classes.plan(unit, signature, backend.target, record.options)
             return record.options
     return Options()

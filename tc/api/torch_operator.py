@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from tc.api import notices, runners, torch_autograd, tracers, writes
+from tc.api import notices, runners, torch_autograd, torch_shapes, torch_transforms, tracers, writes
 from tc.api.binding import arrange
 from tc.api.training import Derived, Training, instance_key
 from tc.api.values import FUNCTIONS, Compilable, as_list, number, number_type
@@ -41,9 +41,11 @@ class _Step:
     unit: front.Unit
     settings: Settings
     template: Sequence[Any]  # each value itself, or which of the operator's lists it comes from
-    program: Program
+    program: Program  # for the sizes that it was traced with
+    shapes: torch_shapes.Shapes
     call: Callable[..., Any]
     waits: bool  # for the verdict of a bounds check
+    is_symbolic: bool
 
     def values(self, tensors: Sequence[Any], numbers: Sequence[Any], written: Sequence[Any] = ()) -> list[Any]:
         """One for each parameter, and then any outputs. The last tensors hold floats."""
@@ -56,11 +58,20 @@ class _Step:
     def __call__(self, *operands: Sequence[Any]) -> list[Any]:
         values, count, s = self.values(*operands), len(self.template), self.settings
         outputs = values[count:] or None
-        return as_list(self.call(values[:count], None, outputs, s.backend, s.options, s.unchecked))
+        results = as_list(self.call(values[:count], None, outputs, s.backend, s.options, s.unchecked))
+        if self.is_symbolic and (shapes := [tuple(r.shape) for r in results]) != self.result_shapes(values):
+            cause = f"has results of shapes {shapes} at these sizes, where the traced graph expects others"
+            raise ArgumentError(f"{self.unit.name} {cause}; trace it with static shapes")
+        return results
 
-    def blank_results(self, device: Any) -> list[Any]:
-        results = (tensor for _, tensor in self.program.results)
-        return [torch.empty(t.shape, dtype=getattr(torch, t.dtype.value), device=device) for t in results]
+    def result_shapes(self, values: Sequence[Any]) -> list[tuple[Any, ...]]:
+        return [tuple(length.at(values) for length in shape) for shape in self.shapes]
+
+    def blank_results(self, values: Sequence[Any], device: Any) -> list[Any]:
+        types = (getattr(torch, tensor.dtype.value) for _, tensor in self.program.results)
+        return [
+            torch.empty(shape, dtype=dtype, device=device) for shape, dtype in zip(self.result_shapes(values), types)
+        ]
 
 
 class _Steps(dict[str, _Step]):
@@ -102,7 +113,11 @@ def _define(name: str, updates: bool, waits: bool) -> Any:
         return None if updates else results
 
     def fake(step: str, tensors: list[Any], *rest: Any) -> list[Any] | None:
-        return None if updates else _STEPS[step].blank_results(tensors[0].device)
+        if updates:
+            return None
+        given = iter(tensors)
+        values = [next(given) if value is _TENSOR else None for value in _STEPS[step].template]
+        return _STEPS[step].blank_results(values, tensors[0].device)
 
     _library.impl(name, run, "CompositeExplicitAutograd")
     _library.impl(name, run_with_gradients, "Autograd")
@@ -177,17 +192,26 @@ def record(
     for value, parameter in zip(values, unit.parameters):
         if parameter.name in checked.constants:
             int(value)  # which makes Dynamo guard on it
+    for output in values[count:]:
+        tuple(map(int, output.shape))  # and on these, which would otherwise broadcast
     if tracked := _tracked(values):
 
         def run(half: Derived, values: Sequence[Any], unchecked: bool) -> list[Any]:
-            return _emit(half, half.key, half.program, values, replace(settings, unchecked=unchecked))
+            shapes = tuple(tuple(torch_shapes.Length((), n) for n in t.shape) for _, t in half.program.results)
+            return _emit(half, half.key, half.program, shapes, values, replace(settings, unchecked=unchecked))
+
+        def run_whole(derived: front.Unit, values: Sequence[Any], unchecked: bool) -> list[Any]:
+            return record(derived, values, replace(settings, unchecked=unchecked))
 
         torch_autograd.require_no_writes(unit, tracked, len(values))
         if not tracers.mapping():  # an outer vmap comes first, and then has the operator find the gradient
+            if torch_shapes.is_symbolic(values):  # what a forward half keeps for the backward one depends on the sizes
+                return torch_transforms.apply(unit, run_whole, values, settings.unchecked)
             training = Training(unit, signature, [unit.parameters[n].name for n in tracked])
             return torch_autograd.apply(training, run, values, settings.unchecked)
     key = instance_key(unit, signature, checked.constants)
-    results = _emit(unit, key, checked.program, values[:count], settings)
+    shapes = torch_shapes.of(unit, key, signature, checked.program, values[:count])
+    results = _emit(unit, key, checked.program, shapes, values[:count], settings)
     return [output.copy_(result) for output, result in zip(values[count:], results)] or results
 
 
@@ -202,21 +226,25 @@ def _source(value: Any) -> Any:
     return _FLOAT if isinstance(value, torch.SymFloat) else _NUMBER if isinstance(value, _NUMBERS) else value
 
 
-def _emit(unit: front.Unit, key: str, program: Program, values: Sequence[Any], settings: Settings) -> list[Any]:
+def _emit(
+    unit: front.Unit, key: str, program: Program, shapes: torch_shapes.Shapes, values: Sequence[Any], settings: Settings
+) -> list[Any]:
     template = [_WRITTEN if p.inout else _source(value) for p, value in zip(unit.parameters, values)]
     tensors, numbers, floats, written = (
         [v for v, t in zip(values, template) if t is k] for k in (_TENSOR, _NUMBER, _FLOAT, _WRITTEN)
     )
     # PyTorch compiles again for each value of a float, unless it only meets a tensor in arithmetic.
     tensors += [torch.ones((), dtype=torch.float64, device="cpu") * value for value in floats]
-    name = f"{unit.name}.{cache.digest([key, repr((settings, [t is _FLOAT for t in template]))])}"
+    is_symbolic = torch_shapes.is_symbolic(values)
+    described = repr((settings, [t is _FLOAT for t in template], shapes, is_symbolic))
+    name = f"{unit.name}.{cache.digest([key, described])}"
     if name not in _STEPS:
         waits = not settings.unchecked and _has_checks(program)
-        _STEPS[name] = _Step(unit, settings, template, program, settings.untraced(unit), waits)
+        _STEPS[name] = _Step(unit, settings, template, program, shapes, settings.untraced(unit), waits, is_symbolic)
     step = _STEPS[name]
     operator = _OPERATORS[bool(written), step.waits]
     if not written:
         return list(operator(name, tensors, numbers))
-    results = step.blank_results(written[0].device)
+    results = step.blank_results(values, written[0].device)
     operator(name, tensors, numbers, [*written, *results])
     return results

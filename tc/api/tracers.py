@@ -118,9 +118,9 @@ def signature(unit: Unit, values: Sequence[Any]) -> tuple[Binding, Signature]:
 
 
 def _example(value: Any) -> Any:
-    """What the compiler is told. Kernels are made for exact shapes, so asking for a length fixes it."""
+    """What the compiler is told. A symbolic length is read in a way that does not fix it."""
     if isinstance(value, torch.Tensor):
-        return Spec(tuple(map(int, value.shape)), value.dtype)
+        return Spec([n.node.hint or int(n) if isinstance(n, torch.SymInt) else n for n in value.shape], value.dtype)
     if isinstance(value, torch.SymBool | torch.SymInt | torch.SymFloat):
         return value.node.pytype(value.node.hint or 0)
     return number(value) if number_type(type(value)) else value

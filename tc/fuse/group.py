@@ -57,7 +57,10 @@ def _with_work(body: Sequence[Node], needed: Collection[Tensor]) -> Iterator[Ste
             return False
         target, (reader,) = statement.target, readers[statement.target]
         consumed = target in graph.consumed(reader)
-        return consumed and in_place.is_overwritten_unread(target, reader, lambda t: t in needed or bool(readers[t]))
+        start = statement if isinstance(statement, Map) else None
+        return consumed and in_place.is_overwritten_unread(
+            target, reader, lambda t: t in needed or bool(readers[t]), start
+        )
 
     for step in steps(body):
         if isinstance(step, Loop):

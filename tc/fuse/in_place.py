@@ -129,17 +129,19 @@ def storage(program: Program) -> dict[Tensor, Tensor]:
     return first
 
 
-def is_overwritten_unread(tensor: Tensor, step: Step, is_needed: Callable[[Tensor], bool]) -> bool:
-    """Whether the step writes every element of a value that it starts from, and looks at none."""
+def is_overwritten_unread(
+    tensor: Tensor, step: Step, is_needed: Callable[[Tensor], bool], start: Map | None = None
+) -> bool:
+    """Whether the step writes every element of a value that `start` has given it, and looks at none."""
     if isinstance(step, Update):
         is_blind = not step.op and not step.predicate.checked and tensor not in graph.loaded(step)
-        return is_blind and coverage.write_all([((), step)])
+        return is_blind and coverage.write_all([((), step)], start)
     assert isinstance(step, Loop)
     if _is_spare(tensor, step, is_needed):
         return True
     updates = _blind_updates(tensor, step, ())
     moving = updates and all(step.range.index in walk.variables(*u.subscripts) for _, u in updates)
-    return bool(updates and moving and coverage.write_all(updates))
+    return bool(updates and moving and coverage.write_all(updates, start))
 
 
 def _is_spare(tensor: Tensor, loop: Loop, is_needed: Callable[[Tensor], bool]) -> bool:

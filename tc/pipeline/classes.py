@@ -27,9 +27,13 @@ _MOST_SAMPLES = 16
 _MOST_PATTERNS = 32  # for one def
 
 
+def are_on() -> bool:
+    return os.environ.get("TC_EXACT_SIZES", "0") in ("", "0")
+
+
 def plan(unit: front.Unit, signature: Signature, target: Gpu | Cpu, options: Options) -> Planned:
     """For exact sizes, unless this process has seen them change or a class that holds them has been compiled."""
-    if os.environ.get("TC_EXACT_SIZES"):
+    if not are_on():
         return plans.plan(unit, signature, target, options)
     family = Family(unit, target, options)
     found = plans.plan(unit, signature, target, options, family.shared)

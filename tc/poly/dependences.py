@@ -10,7 +10,7 @@ import islpy as isl
 
 from tc.ir import build, walk
 from tc.ir.expr import Load, axis
-from tc.ir.program import Range, Statement, Update, domain, twins
+from tc.ir.program import Map, Range, Statement, Update, domain, twins
 from tc.poly.model import Model
 
 
@@ -29,19 +29,23 @@ def reads_what_another_writes(update: Update, load: Load) -> bool:
     return not Model().where((), [*inside, *reading, *writing, *meeting, distinct]).is_empty()
 
 
-def write_everything(updates: Sequence[tuple[Sequence[Range], Update]]) -> bool:
-    """Whether the updates, each inside its loops, together write every element, whatever the scalars and data."""
+def write_everything(updates: Sequence[tuple[Sequence[Range], Update]], start: Map | None = None) -> bool:
+    """Whether the updates, each inside its loops, together write every element, whatever the scalars and data.
+
+    Of a tensor that `start` defines, only the elements that are needed count.
+    """
     model = Model()
     element = [axis("e", extent) for extent in updates[0][1].target.shape]
+    needed = [walk.substitute(start.needed, dict(zip(start.axes, element)))] if start else []
     parts = []
     for loops, update in updates:
         over = [*loops, *update.ranges]
         points = model.where(over, [update.predicate, *map(build.eq, update.subscripts, element)])
         written = model.as_set(points, [*element, *(r.index for r in over)], "S")
         parts.append(written.project_out(isl.dim_type.set, len(element), len(over)).set_tuple_name("S"))
+    everything = model.as_set(model.where(map(Range.of, element), needed), element, "S")
     if model.opaque:
         return False
-    everything = model.as_set(model.where(map(Range.of, element)), element, "S")
     return bool(everything.is_subset(functools.reduce(isl.Set.union, parts)))
 
 

@@ -24,7 +24,9 @@ def with_a_size(source, extent):
         head, _, body = found[0].partition("{")
         head = re.sub(rf"\bN?{extent}\b", "L", head)
         if re.search(r"\bL\b", head):
-            body = re.sub(rf"(?<![\w.]){extent - 1}(?= - [a-z]\b)", "L - 1", re.sub(rf"(?<![\w.]){extent}\b", "L", body))
+            body = re.sub(
+                rf"(?<![\w.]){extent - 1}(?= - [a-z]\b)", "L - 1", re.sub(rf"(?<![\w.]){extent}\b", "L", body)
+            )
         return f"{head}{{{body}"
 
     return re.sub(r"(?ms)^def (main|f\d+)\(.*?^}", rewritten, source)

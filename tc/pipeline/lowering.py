@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import takewhile
+from typing import NamedTuple
 
+from tc.analysis import column_sums
 from tc.diagnostics import ArgumentError, Error, InternalError
 from tc.ir import walk
 from tc.ir.expr import Tensor
@@ -14,15 +17,24 @@ from tc.ir.program import Layout, Update, domain, origins, volume
 from tc.loops import HostLoop, Instance, Nest
 from tc.options import Cpu, Gpu, Options
 from tc.pipeline import passes, slow_paths
+from tc.pipeline.guards import disabled
 from tc.pipeline.sharing import SharedNests
 from tc.rewrite.device import Device
 from tc.schedule import devices
+from tc.schedule.context import Summing
 from tc.schedule.gpu import grids, merging
 from tc.schedule.memory import Memory
 from tc.schedule.packing import pack
 from tc.schedule.ragged import Ragged
 
 _SPLIT = "the parts of a split reduction must all be done before they are merged"
+_LONGEST_SWEEP = 3  # kernels: rows, and sums of columns before and after them
+_FEW_PARTS = 1024  # that are merged sooner than another launch would start
+
+
+class _Summed(NamedTuple):
+    mapping: Summing
+    merging: Kernel
 
 
 def schedule(
@@ -36,12 +48,12 @@ def _region(
     body: Sequence[Kernel | Repeated], target: Gpu | Cpu, options: Options, memory: Memory, shared: SharedNests
 ) -> list[Instance | HostLoop]:
     steps: list[Instance | HostLoop] = []
-    for step in body:
+    for step, summed in _sharing_sweeps(body, target, options, memory):
         if isinstance(step, Repeated):
             steps.append(HostLoop(step.range, tuple(_region(step.body, target, options, memory, shared)), step.period))
             continue
-        made = _launches(step, target, options, memory, shared)
-        previous = steps[-1] if steps and isinstance(target, Gpu) and options.fuse else None
+        made = _launches(step, target, options, memory, shared, summed)
+        previous = steps[-1] if steps and isinstance(target, Gpu) and options.fuse and not summed else None
         if isinstance(previous, Instance) and merging.can_merge(previous, made[0]):
             threads = previous.nest.thread.extent
             if made[0].nest.thread.extent != threads and options.threads is None:
@@ -54,12 +66,50 @@ def _region(
     return [grids.launchable(step) for step in steps] if isinstance(target, Gpu) else steps
 
 
+def _sharing_sweeps(
+    body: Sequence[Kernel | Repeated], target: Gpu | Cpu, options: Options, memory: Memory
+) -> Iterator[tuple[Kernel | Repeated, _Summed | None]]:
+    """The steps, with each run of kernels that one sweep of rows can serve as a single kernel."""
+    position, enabled = 0, options.fuse and options.split != 1 and passes.COLUMN_SUMS not in disabled()
+    while position < len(body):
+        ahead = takewhile(lambda step: isinstance(step, Kernel), body[position : position + _LONGEST_SWEEP * enabled])
+        run, summed = [step for step in ahead if isinstance(step, Kernel)], None
+        while run and not (summed := _summed(run, target, options, memory)):
+            run.pop()
+        if len(run) > 1:
+            phases, stored = [s for k in run for s in k.phases], [t for k in run for t in k.stored]
+            yield replace(run[-1], outer=(), phases=tuple(phases), stored=frozenset(stored)), summed
+        else:
+            yield body[position], summed
+        position += max(1, len(run))
+
+
+def _summed(run: Sequence[Kernel], target: Gpu | Cpu, options: Options, memory: Memory) -> _Summed | None:
+    if not (found := column_sums.recognise(run)):
+        return None
+    (rows,) = passes.rewrite_kernel(found.rows, Device(target, options))
+    mapping = devices.summed_rows(replace(found, rows=rows), target, options, memory)
+    return _Summed(mapping, found.merging(mapping.partials)) if mapping else None
+
+
 def _launches(
-    kernel: Kernel, target: Gpu | Cpu, options: Options, memory: Memory, shared: SharedNests
+    kernel: Kernel,
+    target: Gpu | Cpu,
+    options: Options,
+    memory: Memory,
+    shared: SharedNests,
+    summed: _Summed | None = None,
 ) -> list[Instance]:
+    def lower() -> list[Nest]:
+        if summed is None:
+            return _lowered(kernel, target, options, memory)
+        split = 1 if summed.mapping.partials[0].shape[0] <= _FEW_PARTS else None
+        merging = _lowered(summed.merging, target, replace(options, split=split), memory)
+        return [*summed.mapping.lower(), *(replace(nest, remarks=()) for nest in merging)]
+
     sources = tuple(dict.fromkeys(origins(kernel.statements)))
     try:
-        first, *rest = shared.lowered(kernel, options, lambda: _lowered(kernel, target, options, memory))
+        first, *rest = shared.lowered(kernel, options, lower)
     except Error:
         raise
     except Exception as error:

@@ -69,9 +69,11 @@ KERNEL_PASSES: dict[str, KernelPass] = {
     "online_reductions": online_reductions,
     "split_reductions": split_reductions,
 }
+# While kernels are mapped, since it depends on layouts: one sweep serves a kernel of rows and the sums of its columns.
+COLUMN_SUMS = "column_sums"
 
 _REQUIRED = ("simplify", "alias_outputs", "make_in_place")  # later stages rely on what these promise
-OPTIONAL = tuple(name for name in (*PROGRAM_PASSES, *KERNEL_PASSES) if name not in _REQUIRED)
+OPTIONAL = tuple(name for name in (*PROGRAM_PASSES, *KERNEL_PASSES, COLUMN_SUMS) if name not in _REQUIRED)
 
 
 def _is_on(name: str, device: Device) -> bool:

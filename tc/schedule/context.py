@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Generic, Protocol, TypeVar
 
+from tc.ir.expr import Tensor
 from tc.loops import Nest
 from tc.options import Cpu, Gpu, Options
 from tc.schedule.memory import Memory
@@ -25,6 +26,13 @@ class Mapping(Protocol):
 
     def lower(self) -> Sequence[Nest]:
         """One nest, or two for a reduction that is split."""
+
+
+class Summing(Mapping, Protocol):
+    """A mapping that leaves the parts of some sums for another kernel to merge."""
+
+    @property
+    def partials(self) -> Sequence[Tensor]: ...
 
 
 @dataclass(frozen=True)

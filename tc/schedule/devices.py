@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from tc.analysis import scans
+from tc.analysis.column_sums import ColumnSums
+from tc.ir import walk
 from tc.ir.kernel import Kernel, Split
+from tc.ir.program import domain
 from tc.options import Cpu, Gpu, Options
 from tc.schedule import cpu, matrix, polyhedral, stencils
-from tc.schedule.context import Context, InTurn, Mapping
+from tc.schedule.context import Context, InTurn, Mapping, Summing
 from tc.schedule.cpu import scans as cpu_scans
 from tc.schedule.cpu.stencils import TaskTiles
-from tc.schedule.gpu import basic
+from tc.schedule.gpu import basic, column_sums
 from tc.schedule.gpu import scans as gpu_scans
 from tc.schedule.gpu.stencils import BlockTiles
 from tc.schedule.memory import Memory
@@ -47,6 +50,21 @@ def _tuned(kernel: Kernel, target: Gpu | Cpu, options: Options, memory: Memory) 
     context = Context(target, options, memory)
     special = None if kernel.has_loop else matrix.choose(kernel, context)
     return special or basic.choose(kernel, context)
+
+
+def summed_rows(found: ColumnSums, target: Gpu | Cpu, options: Options, memory: Memory) -> Summing | None:
+    """The mapping that sums the columns while it sweeps the rows, if those lie along memory and are enough."""
+    members = found.rows.statements
+    for statement in members:
+        along = [r.index for r in domain(statement) if r.index not in found.rows.outer]
+        large = [load for load in walk.loads(statement.value) if load.tensor.size >= found.rows.points * found.width]
+        if any(memory.stride(load, index) not in (-1, 0, 1) for load in large for index in along):
+            return None
+    if any(memory.is_updated(s.target) for s in (*members, *found.sums.statements)):
+        return None
+    if isinstance(target, Cpu):
+        return cpu.summed_rows(found, Context(target, options, memory))
+    return column_sums.choose(found, Context(target, options, memory))
 
 
 def split(kernel: Kernel, target: Gpu | Cpu, options: Options, memory: Memory) -> Split | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 
+from tc.analysis.column_sums import ColumnSums
 from tc.analysis.contraction import recognise
 from tc.analysis.costs import expression_work, likely_volume, point_work
 from tc.ir import walk
@@ -11,7 +12,7 @@ from tc.ir.kernel import Kernel, Split
 from tc.ir.program import Update, bounds_of
 from tc.options import Cpu
 from tc.schedule.context import Context, Mapping
-from tc.schedule.cpu import blocking, columns, general, maps, rows, task_local, tiles
+from tc.schedule.cpu import blocking, column_sums, columns, general, maps, rows, task_local, tiles
 from tc.schedule.cpu.columns import Columns
 from tc.schedule.cpu.contractions import Packed
 from tc.schedule.cpu.general import General
@@ -47,6 +48,10 @@ def split(kernel: Kernel, context: Context[Cpu]) -> Split | None:
 
 def accepts(kernel: Kernel) -> bool:
     return task_local.tiling_of(kernel) is not None
+
+
+def summed_rows(found: ColumnSums, context: Context[Cpu]) -> column_sums.SummedRows | None:
+    return column_sums.choose(found, context) if context.options.vector != 1 and _is_small(found.rows) else None
 
 
 def _whole(

@@ -42,7 +42,15 @@ class Rows:
     passes: tuple[tuple[Statement, ...], ...]  # the statements of a pass have the same inner indices
 
     def lower(self) -> list[Nest]:
-        kernel, emitter, task = self.kernel, VectorEmitter(self.kernel, self.context), self.tiling.task()
+        emitter, task = VectorEmitter(self.kernel, self.context), self.tiling.task()
+        self.emit(emitter, task, may_repeat(emitter, self.kernel))
+        return [emitter.nest(task, self.describe())]
+
+    def describe(self) -> str:
+        return f"rows: a task takes {self.tiling}, in {len(self.passes)} passes over each"
+
+    def emit(self, emitter: VectorEmitter, task: Var, repeatable: bool) -> None:
+        kernel = self.kernel
         for statement in (s for group in self.passes for s in group if _is_kept(kernel, s)):
             assert isinstance(statement, Map)
             shape = [1 if a in kernel.outer else a.extent for a in statement.axes]
@@ -55,8 +63,7 @@ class Rows:
                 if any(isinstance(s, Reduce) for s in group):
                     point.update(_Pass(emitter, kernel, group, point).emit())
                 else:
-                    _store(emitter, kernel, group, point)
-        return [emitter.nest(task, f"rows: a task takes {self.tiling}, in {len(self.passes)} passes over each")]
+                    _store(emitter, kernel, group, point, repeatable)
 
 
 def _is_kept(kernel: Kernel, statement: Statement) -> bool:
@@ -103,11 +110,11 @@ def _hoisted(emitter: VectorEmitter, roots: Sequence[Expr], spans: Sequence[Span
     return found
 
 
-def _store(emitter: VectorEmitter, kernel: Kernel, group: Sequence[Statement], point: Point) -> None:
+def _store(emitter: VectorEmitter, kernel: Kernel, group: Sequence[Statement], point: Point, repeatable: bool) -> None:
     outputs = [output.at(point) for output in _outputs(kernel, group)[0]]
     spans = [span_of(emitter, r, point) for r in _ranges(kernel, group[0])]
     fixed = _hoisted(emitter, [output.value for output in outputs], spans)
-    maps.BoxMap.of(emitter, spans, [output.at(fixed) for output in outputs]).emit(emitter, may_repeat(emitter, kernel))
+    maps.BoxMap.of(emitter, spans, [output.at(fixed) for output in outputs]).emit(emitter, repeatable)
 
 
 class _Pass:

@@ -66,39 +66,46 @@ class Teams:
         return f"{kind} reduction: {', '.join(notes)}"
 
     def lower(self) -> list[Nest]:
-        return [_Lowering(self).run()]
+        return [Lowering(self, self.tiling.count).run()]
 
 
-class _Lowering:
-    def __init__(self, teams: Teams) -> None:
+class Lowering:
+    def __init__(self, teams: Teams, count: int) -> None:
+        """The grid has `count` teams."""
         self.teams, self.work = teams, teams.work
         self.emitter = emitter = Emitter(teams.context.memory, teams.context.options.vector)
-        tiles, per_block = teams.tiling.count, teams.tiles_per_block
-        self.block, self.thread = axis("block", ceiling(tiles, per_block)), axis("thread", teams.threads)
+        per_block = teams.tiles_per_block
+        self.block, self.thread = axis("block", ceiling(count, per_block)), axis("thread", teams.threads)
         slow, fast = build.unflatten(self.thread, [per_block, teams.team][:: 1 if teams.along_rows else -1])
         self.seat, member = (slow, fast) if teams.along_rows else (fast, slow)
         self.member = emitter.let(member, "member")
-        wanted = build.add(build.mul(build.subscript(self.block), per_block), self.seat)
-        # Threads past the last tile repeat it, and store nothing: all must reach the shuffles and barriers.
-        self.active = build.lt(wanted, tiles)
-        tile = emitter.let(build.op("min", wanted, tiles - 1), "tile")
-        self.points = teams.tiling.points(tile)
-        self.known: Known = {}
+        self.number = build.add(build.mul(build.subscript(self.block), per_block), self.seat)
         self.spans: dict[Var, tuple[Expr, Expr]] = {}  # start and length, in a pass whose ranges are not constant
         self.sweeps: dict[int, tuple[Sweep, list[Slot]]] = {}
 
+    def take(self, wanted: Expr) -> None:
+        """Threads past the last tile repeat it, and store nothing: all must reach the shuffles and barriers."""
+        tiling = self.teams.tiling
+        self.active = build.lt(wanted, tiling.count)
+        self.points = tiling.points(self.emitter.let(build.op("min", wanted, tiling.count - 1), "tile"))
+        self.known: Known = {}
+
     def run(self) -> Nest:
         emitter, teams = self.emitter, self.teams
+        self.take(self.number)
         with emitter.when(self.active if teams.team == 1 else build.TRUE):
             if teams.team == 1:
                 self.active = build.TRUE
-            for number, monoids in enumerate(self.work.passes):
-                emitter.comment(origin for monoid in monoids for origin in monoid.origins)
-                totals = self._reduce(monoids, self._later(number + 1))
-                self._combine(totals)
-                self._finish(totals)
+            self.reduce()
             self._outputs()
         return Nest("reduce", self.block, self.thread, emitter.finish(), teams.describe())
+
+    def reduce(self) -> None:
+        for number, monoids in enumerate(self.work.passes):
+            self.emitter.comment(origin for monoid in monoids for origin in monoid.origins)
+            totals = self._reduce(monoids, self._later(number + 1))
+            self._combine(totals)
+            self._finish(totals)
 
     # Dealing out the row
 
@@ -250,7 +257,7 @@ class _Lowering:
         roots = [e for _, by_slot in work for slot in by_slot for terms in slot for e in terms]
         # The multiplication of a sum's term is left to the monoid, which fuses it with the addition.
         operands = [e for root in roots for e in (root.children if _is_product(root) else (root,))]
-        self.emitter.values(operands, known, keep=[*operands, *_kept(operands, later)])
+        self.emitter.values(operands, known, keep=[*operands, *kept(operands, later)])
         for active in dict.fromkeys(slot.active for slot in slots):
             with self.emitter.when(active):
                 for total, by_slot in work:
@@ -358,7 +365,7 @@ def _is_product(e: Expr) -> bool:
     return isinstance(e, Op) and e.name == "mul" and e.dtype.is_float
 
 
-def _kept(now: Sequence[Expr], later: Sequence[Expr]) -> list[Expr]:
+def kept(now: Sequence[Expr], later: Sequence[Expr]) -> list[Expr]:
     """The largest data-dependent parts of `now` that `later` has too."""
     data: set[Expr] = set()
     for node in walk.nodes(*now) if later else ():

@@ -159,6 +159,7 @@ def _reduction(statement: Reduce, masks: _Masks, checks: list[Map]) -> Iterator[
         tighter = _tightened(r, live, indices[position + 1 :], keeps_one) if is_long else r
         if tighter != r and (always or _pays(tighter)):
             statement = _with_range(statement, position, tighter)
+    statement = _from_zero(statement)
     if not all(r.constant for r in statement.ranges) and not any(map(_pays, statement.ranges)):
         statement = bounds.as_box(statement)
     outside = [g for g in guards if g in live and not walk.mentions(g, indices)]
@@ -198,13 +199,20 @@ def _pays(over: Range) -> bool:
 def _with_range(statement: Reduce, position: int, tighter: Range) -> Reduce:
     ranges = list(statement.ranges)
     ranges[position] = tighter
-    statement = replace(statement, ranges=tuple(ranges), value=bounds.assuming(tighter.conditions, statement.value))
-    first, end = build.known(tighter.lo), build.known(tighter.hi)
-    if first is None or end is None or end <= first:
-        return statement
-    index = axis(tighter.index.name, end - first)
-    ranges[position] = Range.of(index)
-    return replace(statement, ranges=tuple(ranges)).rewritten(given={tighter.index: build.add(index, first)})
+    return replace(statement, ranges=tuple(ranges), value=bounds.assuming(tighter.conditions, statement.value))
+
+
+def _from_zero(statement: Reduce) -> Reduce:
+    """With an axis for each range whose ends have become known."""
+    for position in range(len(statement.ranges)):
+        ranges = list(statement.ranges)
+        over = ranges[position]
+        first, end = build.known(over.lo), build.known(over.hi)
+        if not over.constant and first is not None and end is not None and first < end:
+            index = axis(over.index.name, end - first)
+            ranges[position] = Range.of(index)
+            statement = replace(statement, ranges=tuple(ranges)).rewritten(given={over.index: build.add(index, first)})
+    return statement
 
 
 def _guarded_afterwards(statement: Reduce, guards: Sequence[Expr], neutral: Const) -> list[Step]:

@@ -44,7 +44,7 @@ def _online(kernel: Kernel, total: Reduce, earlier: Sequence[Reduce]) -> Rescale
             waiting.update(r.target for r in earlier[n:] if not waiting.isdisjoint(reads(r)))
             if rescaled := _Softmax(kernel, top, total, waiting).match():
                 return rescaled
-    return _centred(total, {r.target for r in earlier if not kernel.inner(r)})
+    return _centred(total, [r for r in earlier if not kernel.inner(r)])
 
 
 @dataclass(frozen=True)
@@ -68,8 +68,6 @@ def _terms(e: Expr, is_fixed: Callable[[Expr], bool], sign: int = 1, scale: Sequ
             yield from _terms(a, is_fixed, sign, [*scale, (name, b)])
         case Op("mul", (a, b)) if is_fixed(a):
             yield from _terms(b, is_fixed, sign, [*scale, ("mul", a)])
-        case Select(Op("isinf", (tested,)), then, otherwise) if then is tested and tested in walk.nodes(otherwise):
-            yield from _terms(otherwise, is_fixed, sign, scale)  # a log-sum-exp: its weights are NaN either way
         case _:
             yield _Term(e, sign, frozenset(Counter(scale).items()))
 
@@ -139,7 +137,7 @@ class _Softmax:
         if (power := _exponent(weight)) is None:
             return None
         exponent, base = power
-        terms = list(_terms(self._exact(exponent, x), self._is_fixed))
+        terms = list(_terms(walk.rewrite(self._exact(exponent, x), self._as_if_finite), self._is_fixed))
         tops = [term for term in terms if term.base is self.top.element and term.sign < 0]
         if len(tops) != 1:
             return None
@@ -156,6 +154,13 @@ class _Softmax:
                 return None
             logarithms.append(("mul" if term.sign > 0 else "div", log.args[0]))
         return product_of([*scale, ("mul", build.const(math.log(base), x.dtype))], x), logarithms
+
+    def _as_if_finite(self, node: Expr) -> Expr | None:
+        """A log-sum-exp passes an infinite maximum through, and its weights are NaN with or without that test."""
+        match node:
+            case Select(Op("isinf", (top,)), then, Op("add", parts) as total) if then is top is self.top.element:
+                return total if top in parts else None
+        return None
 
     def _exact(self, exponent: Expr, x: Expr) -> Expr:
         """Without the roundings of the maximum that lose nothing, or that a product's scores need not have."""
@@ -174,7 +179,8 @@ def _limits(over: Range, position: Expr) -> list[Expr]:
     return walk.rewrite_all(bounds.limits(position, over), walk.unchecked)
 
 
-def _centred(total: Reduce, results: set[Tensor]) -> Centred | None:
+def _centred(total: Reduce, earlier: Sequence[Reduce]) -> Centred | None:
+    """Welford's method makes NaN of an infinite term. So do squares about a mean, but not about another centre."""
     indices = [r.index for r in total.ranges]
     factors = factors_of(unrounded(total.value))
     fixed = [f for f in factors if not walk.mentions(f[1], indices)]
@@ -189,7 +195,9 @@ def _centred(total: Reduce, results: set[Tensor]) -> Centred | None:
     if not isinstance(difference, Op) or difference.name != "sub":
         return None
     x, centre = sorted(difference.args, key=lambda e: not walk.mentions(e, indices))
-    if walk.mentions(centre, indices) or results.isdisjoint(walk.tensors(centre)):
+    results = {r.target for r in earlier}
+    sums = {r.target for r in earlier if r.op == "add" and set(walk.tensors(x)) <= set(reads(r))}
+    if walk.mentions(centre, indices) or sums.isdisjoint(walk.tensors(centre)):
         return None
     if not results.isdisjoint(walk.tensors(x)) or not walk.is_harmless(centre, *(e for _, e in fixed)):
         return None

@@ -134,7 +134,10 @@ class _Splitting:
         return [replace(merged, value=part.element)]
 
     def _position(self, whole: Reduce, part: Reduce, merged: Reduce) -> list[Statement]:
-        """The first part that has the extreme has its first position."""
+        """The first part that has the extreme has its first position, unless that part is empty.
+
+        Then every term is the identity, and the first of them is the answer.
+        """
         extreme = replace(part.target, dtype=part.value.dtype)
         values = self._keep(replace(part, target=extreme, op="min" if whole.op == "argmin" else "max"))
         best = replace(merged, target=replace(whole.target), value=values)
@@ -142,6 +145,9 @@ class _Splitting:
         found = walk.substitute(self._keep(part), {self.parts[0]: winner})
         is_shifted = part.ranges[0].index is not whole.ranges[0].index
         value = build.add(found, build.mul(winner, part.ranges[0].index.extent)) if is_shifted else found
+        if not (over := whole.ranges[0]).constant:
+            first = build.select(bounds.has_terms([over]), walk.rewrite(over.lo, walk.unchecked), -1)
+            value = build.select(build.eq(found, -1), first, value)
         return [best, Map(whole.target, whole.axes, value, whole.origin, needed=whole.needed)]
 
     def _rescaled(self, part: Reduce, online: Rescaled) -> Expr:

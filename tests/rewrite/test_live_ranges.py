@@ -179,3 +179,20 @@ def test_an_update_from_a_scalar_touches_only_its_range(first, backend):
 def test_the_greatest_integer_is_no_limit(backend):
     f = tc.define("def f(float(N) X, int64 last) -> (s) { s +=! k <= last ? X(k) : 0 }").f
     assert [f(np.ones(300, np.float32), last, backend=backend) for last in (2**63 - 1, -(2**63), 7)] == [300, 0, 8]
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_guard_may_bound_one_index_by_another_that_is_cut_short(backend):
+    source = "def f(float(K,J) X) -> (s) { s +=! k >= 40 && k < 80 && j <= k ? X(k,j) : 0 }"
+    check(source, [np.random.default_rng(0).random((200, 200), np.float32)], backend, 1e-5)
+
+
+def test_a_product_that_nothing_reads_still_makes_its_checks():
+    f = tc.define("""def f(float(N,N) A, int lo, int hi) -> (O) {
+        top(i) max=! A(i,k) where k in lo:hi
+        T(i,j) +=! exp(A(i,k) - top(i)) * A(k,j) where k in lo:hi
+        O(i) = A(i,0) }""").f
+    a = np.ones((70, 70), np.float32)
+    np.testing.assert_array_equal(f(a, 0, 70, backend="cpu"), a[:, 0])
+    with pytest.raises(tc.BoundsError):
+        f(a, 0, 71, backend="cpu")

@@ -65,3 +65,20 @@ def test_blocks_keep_a_long_sum_from_drifting(backend, monkeypatch):
     assert error() < 2e-5
     monkeypatch.setenv("TC_DISABLE", "blocked_summation")
     assert error() > 1e-4
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(
+    "body",
+    [
+        "O(b) argmax=! X(b,v) where v in 1000 * b:V",
+        f"{TOP}  O(b) +=! exp(isinf(X(b,v)) ? X(b,v) : X(b,v) - m(b))",
+        f"{TOP}  O(b) +=! pow(X(b,v) - m(b), 2)",
+    ],
+)
+def test_a_split_keeps_what_infinite_terms_give(body, backend):
+    x = np.random.default_rng(0).standard_normal((5, 4000)).astype(np.float32)
+    x[0, 7] = x[2] = -np.inf
+    with np.errstate(all="ignore"):
+        wanted = function(body)(x, 0.0, 0, backend="reference")
+    np.testing.assert_allclose(function(body)(x, 0.0, 0, backend=backend, options=tc.Options(split=4)), wanted, 1e-4)

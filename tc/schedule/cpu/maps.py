@@ -84,6 +84,8 @@ class BoxMap:
         return cls(outputs, rest, along, across, turned, emitter.cycles(along, roots, known))
 
     def emit(self, emitter: VectorEmitter, repeatable: bool = True) -> None:
+        if not self.outputs:  # as after a reduction that is there only for its checks
+            return
         with each_point(emitter, self.loops) as point:
             outputs = [output.at(point) for output in self.outputs]
             if self.along is None:

@@ -23,8 +23,9 @@ from tc.sizes.pattern import Pattern, fit
 from tc.sizes.template import Number, Template
 
 _MOST_UNREAD = 4
-_MOST_SAMPLES = 16
-_MOST_PATTERNS = 32  # for one def
+_MOST_SAMPLES = 16  # of one template
+_MOST_TEMPLATES = 256
+_MOST_PATTERNS = 64  # on disk for one def; a later one serves only a process that finds it again
 
 
 def are_on() -> bool:
@@ -70,6 +71,8 @@ class Family:
             samples[own] = template.numbers
             for old in list(samples)[1 : -_MOST_SAMPLES + 1]:
                 del samples[old]
+            for old in list(self.unit.script.samples)[:-_MOST_TEMPLATES]:
+                del self.unit.script.samples[old]
             return template, [numbers for key, numbers in samples.items() if key != own]
 
     def shared(self, signature: Signature, checked: Checked, flat: Program) -> Planned | None:
@@ -85,8 +88,10 @@ class Family:
         if found is None:
             pattern = (fit(template, others) or fit(template, others[-1:])) if others else None
             call = pattern and Call.of(template, pattern, signature.layouts)
-            if not call or (pattern not in known and not self._store(template.digest, call.pattern)):
+            if not call:
                 return None
+            if pattern not in known:
+                self._store(template.digest, call.pattern)
             found = call, cache.data(self._class_key(call), ".class", lambda: pickle.dumps(self._compile(call)))
         general = pickle.loads(found[1])
         return general and Planned(checked.constants, checked.read, checked.warnings, found[0].bound(general))
@@ -98,11 +103,12 @@ class Family:
         entries = (cache.find([*self._key, str(n)], ".pattern") for n in range(_MOST_PATTERNS))
         return (pickle.loads(entry) for entry in itertools.takewhile(bool, entries) if entry)
 
-    def _store(self, digest: str, pattern: Pattern) -> bool:
+    def _store(self, digest: str, pattern: Pattern) -> None:
         """In the first free place, since an entry of the cache never changes."""
         content = pickle.dumps((digest, pattern))
-        places = ([*self._key, str(n)] for n in range(_MOST_PATTERNS))
-        return any(cache.data(place, ".pattern", lambda: content) == content for place in places)
+        for n in range(_MOST_PATTERNS):
+            if cache.data([*self._key, str(n)], ".pattern", lambda: content) == content:
+                return
 
     def _compile(self, call: Call) -> General | None:
         try:

@@ -108,6 +108,9 @@ class _Packer:
                 inner = self.block(body, self._assuming(facts, build.within(var, lo, hi)))
                 return [replace(old, lo=self._value(lo, facts), hi=self._value(hi, facts), body=inner)]
             case Store(array, offset, value):
+                if array.packing and any(isinstance(node, Check | Intrinsic) for node in walk.nodes(value)):
+                    named = Var("t", value.dtype)  # a check or a shuffle takes place even if the write is dropped
+                    return self.block([Let(named, value), replace(old, value=named)], facts)
                 place = self._place(array, self._value(offset, facts))
                 exists = self._unproved(place.limits, facts)
                 value = self._value(value, self._assuming(facts, place.limits))

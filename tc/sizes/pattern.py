@@ -83,7 +83,7 @@ def class_of(value: int) -> tuple[int, int]:
     if value < 0:
         least, most = class_of(-value)
         return -most, -least
-    least, most = 0, 16
+    least, most = 0, 32
     while value > most:
-        least, most = most + 1, most * (8 if most < 1024 else 4)
+        least, most = most + 1, most * (8 if most < 256 else 4)
     return least, most

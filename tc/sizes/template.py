@@ -93,7 +93,7 @@ class Template:
 
     def _symbol(self, symbol: Tensor | Var | Site) -> int:
         if isinstance(symbol, Site):
-            return self._keep(symbol, self._add(symbol.origin), symbol.tensor, symbol.axis, symbol.start)
+            return self._keep(symbol, symbol.message(0), symbol.start)
         head = self._add(symbol.name), self._add(symbol.dtype)
         if isinstance(symbol, Tensor):
             return self._entry(Tensor, *head, *map(self._length, symbol.shape))

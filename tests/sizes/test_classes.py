@@ -101,7 +101,7 @@ def check(function, arguments, backend, tolerance=1e-4):
 def test_one_compilation_serves_both_ends_of_a_class(name, backend, compilations):
     source, make = PROGRAMS[name]
     f = tc.define(f"def {source}").f
-    for length in (41, 60, 17, 128, 18, 127) if name != "convolution" else (41, 60, 37, 124, 38, 123):
+    for length in (41, 60, 33, 256, 34, 255) if name != "convolution" else (71, 90, 67, 252, 68, 251):
         assert not isinstance(check(f, make(length), backend), Exception)
     assert compilations == ["plan", "class"]
 
@@ -112,9 +112,9 @@ def test_one_compilation_serves_both_ends_of_a_class(name, backend, compilations
 def test_every_class_and_the_gradients(name, backend):
     source, make = PROGRAMS[name]
     f = tc.define(f"def {source}").f
-    for length in (5, 2, 16, 1, 0, 129, 130, *([1024] * (backend == "cpu"))):
+    for length in (5, 2, 32, 1, 0, 257, *([1024] * (backend == "cpu"))):
         check(f, make(length), backend)
-    for length in (40, 17, 128):
+    for length in (40, 33, 130):
         results = f(*(arguments := make(length)), backend="reference")
         seed = results[0] if isinstance(results, tuple) else results
         assert not isinstance(check(f.grad(), [*arguments, seed], backend, 1e-3), Exception)
@@ -123,8 +123,8 @@ def test_every_class_and_the_gradients(name, backend):
 @pytest.mark.parametrize("backend", ["cpu", "simulator"])
 def test_slices_of_a_longer_buffer_share_a_class(backend, compilations):
     f = tc.define("def f(float(H,L,D) X, float(H,L) Y) -> (O) { O(h,d) +=! X(h,l,d) * Y(h,l) }").f
-    for start, length in enumerate((20, 21, 64, 17, 128, 30)):
-        x, y = floats((3, 200 + start, 8), (3, 200))
+    for start, length in enumerate((40, 41, 64, 33, 256, 50)):
+        x, y = floats((3, 300 + start, 8), (3, 300))
         check(f, [x[:, start : start + length], y[:, start : start + length]], backend)
     assert compilations == ["plan", "class"]
 
@@ -162,8 +162,8 @@ def test_errors_and_warnings_are_those_of_the_exact_sizes(backend, monkeypatch, 
 
 def test_an_inout_argument_and_outputs_are_written_only_within_their_lengths():
     f = tc.define("def f(inout float(B,L) A, float(B) x, int at) -> (O) { A(b,at) = x(b)  O(b,l) = 2 * A(b,l) }").f
-    for length in (20, 30, 17, 128):
-        room, out = np.ones((2, 4, 130), np.float32), np.full(3 * length + 8, 9, np.float32)
+    for length in (40, 50, 33, 256):
+        room, out = np.ones((2, 4, 260), np.float32), np.full(3 * length + 8, 9, np.float32)
         f(room[0, :3, :length], np.zeros(3, np.float32), length - 1, outputs=out[:-8].reshape(3, length))
         assert (room == 0).sum() == 3 and (room[0, :3, length - 1] == 0).all()
         np.testing.assert_array_equal(out, [*2 * room[0, :3, :length].ravel(), *[9] * 8])
@@ -171,17 +171,17 @@ def test_an_inout_argument_and_outputs_are_written_only_within_their_lengths():
 
 def test_dynamic_compiles_every_class_beforehand(compilations):
     source, make = PROGRAMS["product"]
-    general = tc.define(f"def {source}").f.compile(*make(20), backend="cuda", arch="sm_90", dynamic={"L": 200})
+    general = tc.define(f"def {source}").f.compile(*make(20), backend="cuda", arch="sm_90", dynamic={"L": 300})
     before = len(compilations)
-    for length in (1, 2, 16, 17, 99, 129, 200):
+    for length in (1, 2, 32, 33, 99, 257, 300):
         at = general.at(tc.Spec((length, 32)), *make(1)[1:])
         plan = json.loads(json.dumps(at.plan))
         assert plan["format"] == 1 and not plan["scalars"] and at.result_specs == (tc.Spec((length, 32)),)
         assert at.scratch_bytes <= length * 32 * 4
         assert length == 1 or {"value": length, "dtype": "int64"} in plan["launches"][0]["args"]
     assert len(compilations) == before == 4
-    with pytest.raises(tc.ArgumentError, match="L up to 200, not 201"):
-        general.at(*make(201))
+    with pytest.raises(tc.ArgumentError, match="L up to 300, not 301"):
+        general.at(*make(301))
     with pytest.raises(tc.ArgumentError, match=r"X = float32\[\*, 32\], not float32\[\*, 8\]"):
         general.at(*floats((5, 8), (8, 8), 8))
 
@@ -190,7 +190,7 @@ def test_a_dynamic_gradient_runs_at_any_length(compilations):
     gradient = tc.define("def f(float(L) X, float(L - 1) Y) -> (O) { O(i) = X(i + 1) * sin(Y(i)) }").f.grad()
     general = gradient.compile(*floats(30, 29, 29), dynamic={"L": 40})
     before = len(compilations)
-    for length in (5, 16, 17, 40):
+    for length in (5, 32, 33, 40):
         arguments = floats(length, length - 1, length - 1)
         assert_alike(general(*arguments), gradient(*arguments, backend="reference"), 1e-5, f"L = {length}")
     assert len(compilations) == before
@@ -229,14 +229,14 @@ def test_a_second_process_compiles_nothing(tmp_path, monkeypatch):
         import sys, numpy, tc
         f = tc.define("def f(float(L) X) -> (s) { s +=! X(i) }").f
         print([int(f(numpy.ones(int(n), "f"))) for n in sys.argv[1:]], "tc.pipeline.back" in sys.modules)"""
-    for lengths, printed in [(["20", "30"], "[20, 30] True"), (["99", "17"], "[99, 17] False")]:
+    for lengths, printed in [(["40", "50"], "[40, 50] True"), (["99", "33"], "[99, 33] False")]:
         assert subprocess.check_output([sys.executable, "-c", script, *lengths], text=True).strip() == printed
 
 
 def test_a_tuning_record_serves_its_class(compilations):
     f, options = tc.define("def f(float(L) X) -> (O) { O(i) = X(i) }").f, tc.Options(unroll=2)
     cpu = backends.choose("cpu", HOST)
-    signatures = [plans.Signature({"X": ArrayArgument(F32, (n,))}, {}, None) for n in (100, 17, 129)]
+    signatures = [plans.Signature({"X": ArrayArgument(F32, (n,))}, {}, None) for n in (100, 33, 257)]
     records.save(f.unit, records.Record(records.Subject.of(signatures[0], cpu, options), {}, "", options))
     found = [records.remembered(f.unit, signature, cpu, for_class=True) for signature in signatures]
     assert found == [options, options, tc.Options()]
@@ -250,6 +250,6 @@ def test_a_loop_that_fills_its_result_does_not_clear_it_first():
 
 
 def test_classes_tile_the_integers():
-    for value in (-129, -1, 0, 16, 17, 1024, 1025, 1 << 40):
+    for value in (-257, -1, 0, 32, 33, 1024, 1025, 1 << 40):
         least, most = class_of(value)
         assert least <= value <= most and (value < 0 or class_of(least) == class_of(most) != class_of(most + 1))

@@ -43,7 +43,7 @@ def supports(work: Work) -> bool:
 def choose(work: Work, context: Context[Gpu]) -> Teams:
     shape = _Shape(work, context)
     if shape.revisits and (boxed := _boxed(work, context)):
-        whole = shape if boxed is work else _Shape(boxed, context)
+        whole = shape if boxed is work else _Shape(boxed, context, shape.usual_length)
         if whole.can_keep(teams := whole.teams()):
             return replace(teams, unroll=None)
     return replace(shape.teams(), work=work.online())
@@ -81,7 +81,7 @@ def split(work: Work, context: Context[Gpu]) -> Split | None:
 
 
 class _Shape:
-    def __init__(self, work: Work, context: Context[Gpu]) -> None:
+    def __init__(self, work: Work, context: Context[Gpu], usual_length: int | None = None) -> None:
         self.work, self.context, self.memory, self.options = work, context, context.memory, context.options
         self.main = max(work.monoids, key=lambda m: volume(m.ranges))
         varying = [r for monoid in work.monoids for r in monoid.ranges if not r.constant]
@@ -96,6 +96,9 @@ class _Shape:
             self.streamed = [a for a in work.accesses([widest]) if walk.mentions(a, [r.index for r in row])]
         self.operands = heavy(self.streamed)
         self.length = max(1, costs.likely_volume(row))
+        # Over a class of sizes, a team as large as the longest row would mostly idle.
+        is_class = bool(varying) and all(v.within and v not in work.outer for v in self.bounding)
+        self.usual_length = usual_length or (self.length if is_class and self.bounding else None)
         self.indices = in_memory_order(self.memory, self.operands, [r.index for r in row])
         self.axes = in_memory_order(self.memory, [*self.operands, *work.accesses(work.outputs)[:1]], work.outer)
         self.revisits = len(work.passes) > 1 or self.is_wide
@@ -127,7 +130,7 @@ class _Shape:
 
     def rows(self) -> Teams:
         run, peeled = self._row_run()
-        runs, tiling = ceiling(self.length, run), Tiling.of(self.axes)
+        runs, tiling = ceiling(self.usual_length or self.length, run), Tiling.of(self.axes)
         if not self.revisits and not peeled and self.work.points * WARP >= self.device_threads:
             most = min(_LARGEST_TILE, max(8, self.work.points * 128 // self.device_threads), self.affordable // run)
             tiling = tiling.grown(self.memory, self.streamed, {}, most, fixed=self.bounding)

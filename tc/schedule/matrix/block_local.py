@@ -18,6 +18,7 @@ from tc.ir.kernel import Kernel, Output
 from tc.ir.program import Range, Reduce, Statement, Update, dense_strides, origins, reads
 from tc.loops import Barrier, Nest
 from tc.options import Gpu
+from tc.schedule.builder import element
 from tc.schedule.context import Context
 from tc.schedule.emitter import Emitter, Point
 from tc.schedule.evaluation import Known
@@ -67,11 +68,14 @@ class _Lowering:
     def nest(self) -> Nest:
         statements = self.kernel.statements
         read = {tensor for s in statements for tensor in reads(s)}
+        sizes = [scalar for scalar in self.kernel.scalars if scalar.within]
         for original in statements:
             self.emitter.comment(origins([original]))
             s = original.rewritten(self._from_shared)
             if s.target in read:
                 self.kept[s.target] = s, self._shared(s.target, self.kernel.inner(s))
+                if not isinstance(s, Update) and walk.mentions(s.needed, sizes):
+                    self._clear(self.kept[s.target][1])
             self._finish(s, self._reduce(s) if isinstance(s, Reduce) else s.value)
             if s.target in read:
                 self.emitter.emit(Barrier())
@@ -86,6 +90,13 @@ class _Lowering:
         array = self.emitter.shared(tensor.name, tensor.dtype, tensor.size)
         self.emitter.local[tensor] = Placement(array, dense_strides(tensor.shape))
         return tensor
+
+    def _clear(self, tensor: Tensor) -> None:
+        """A reduction runs at the points beyond a length too, and reads what was not needed there."""
+        array = self.emitter.place(tensor).array
+        with self.emitter.loop("n", self.thread, array.size, self.sizes.threads) as n:
+            self.emitter.assign(element(array, n), build.const(0, array.dtype))
+        self.emitter.emit(Barrier())
 
     def _from_shared(self, node: Expr) -> Expr | None:
         if not isinstance(node, Load) or node.tensor not in self.kept:

@@ -22,15 +22,24 @@ Lengths = dict[Tensor, tuple[Expr, ...]]
 def trim(program: Program, widened: Widened, storage: Mapping[Tensor, Tensor]) -> tuple[Program, Lengths]:
     """The program with no work at idle points, and the lengths of each memory that is shorter than its capacity."""
     trimmer = _Trimmer(program, widened, storage)
-    members = list(statements(program.body))[::-1]
+    members = list(_in_loops(program.body, ()))[::-1]
     counts = [load for loop in loops(program.body) for load in walk.loads(*bounds_of([loop.range]))]
     for load in counts:
         trimmer.hold(load, ())
-    while sum(trimmer.hold(load, given) for s in members for load, given in trimmer.reads(s)):
+    while sum(trimmer.hold(load, around + given) for s, around in members for load, given in trimmer.reads(s)):
         pass  # a loop carries a withdrawal back to the statements after it
     lengths = {root: tuple(own[0] for own in offers) for root, offers in trimmer.offers.items()}
     shorter = {root: own for root, own in lengths.items() if walk.variables(*own)}
     return replace(program, body=tuple(trimmer.restricted(program.body))), shorter
+
+
+def _in_loops(body: Sequence[Node], around: tuple[Expr, ...]) -> Iterator[tuple[Statement, tuple[Expr, ...]]]:
+    """Each statement, with what the loops around it say of their variables."""
+    for step in steps(body):
+        if isinstance(step, Loop):
+            yield from _in_loops(step.body, (*around, *bounds.limits(step.range.index, step.range)))
+        else:
+            yield step, around
 
 
 class _Trimmer:

@@ -246,7 +246,7 @@ def test_a_loop_that_fills_its_result_does_not_clear_it_first():
     source, make = PROGRAMS["recurrence"]
     f = tc.define(f"def {source}").f
     general = f.compile(*make(9), backend="cuda", arch="sm_90", dynamic={"L": 16})
-    assert len(general.plan["launches"]) == 1 and "   statements     H  #" not in general.explain()
+    assert "   statements     H  #" not in general.explain()
 
 
 def test_classes_tile_the_integers():

@@ -6,6 +6,7 @@ branches around it show that it never gets there. A use that is not known here l
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -30,6 +31,7 @@ from tc.loops import (
     Nest,
     Store,
 )
+from tc.poly import budget
 from tc.schedule.ragged import product
 
 _Facts = tuple[Expr, ...]  # conditions that hold, with the named values written out
@@ -162,7 +164,9 @@ class _Packer:
             walk.mentions(term, sizes) and term not in sizes for term in build.linear(goal.children[0]).terms
         ):
             return False
-        return bounds.implies(tuple(dict.fromkeys(related))[-_MOST_FACTS:], goal)
+        with contextlib.suppress(budget.TooHard), budget.bounded():
+            return bounds.implies(tuple(dict.fromkeys(related))[-_MOST_FACTS:], goal)
+        return False
 
     # Offsets
 

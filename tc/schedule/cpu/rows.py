@@ -13,8 +13,8 @@ from tc.analysis.monoids import Monoid, State
 from tc.ir import build, walk
 from tc.ir.expr import Check, Const, Expr, Load, Tensor, Var
 from tc.ir.kernel import Kernel, Output, written_out
-from tc.ir.program import Map, Range, Reduce, Statement, dense_strides, origins
-from tc.loops import EXCHANGE, Array, Intrinsic, Nest
+from tc.ir.program import Map, Range, Reduce, Statement, dense_strides, expressions, origins
+from tc.loops import EXCHANGE, Address, Array, Intrinsic, Nest
 from tc.options import Cpu
 from tc.poly.passes import Nested, passes
 from tc.schedule.builder import element
@@ -31,6 +31,8 @@ from tc.schedule.totals import Accumulator, in_blocks
 
 _LARGEST_KEPT = 1 << 20  # bytes of a row that is kept for later passes; a longer one is computed again
 _REGISTERS = {4: 14, 2: 60}  # and the most operations that a pass with so many can have
+_SMALLEST_STREAMED = 2 << 20  # bytes of a tensor that is unlikely to be in a core's own cache
+_LONGEST_PREFETCHED = 64 << 10  # bytes of a row
 _MERGE_CYCLES = 12.0  # to merge the lanes of a total
 
 
@@ -58,12 +60,43 @@ class Rows:
             strides = tuple(stride * (n > 1) for stride, n in zip(dense_strides(shape), shape))
             emitter.local[statement.target] = Placement(array, strides)
         with each_point(emitter, tiles.live_box(emitter, kernel, self.tiling, task)) as point:
-            for group in self.passes:
+            for group, ahead in zip(self.passes, _ahead(emitter, kernel, self.passes, point)):
+                emitter.ahead = ahead
                 emitter.comment(origins(group))
                 if any(isinstance(s, Reduce) for s in group):
                     point.update(_Pass(emitter, kernel, group, point).emit())
                 else:
                     _store(emitter, kernel, group, point, repeatable)
+        emitter.ahead = []
+
+
+def _ahead(
+    emitter: VectorEmitter, kernel: Kernel, groups: Sequence[Sequence[Statement]], point: Point
+) -> list[list[Address]]:
+    """For each pass, the rows to prefetch. Otherwise memory would idle in the passes that find their row in cache.
+
+    A row is fetched in the heaviest pass other than the one that first touches it, a point early if need be.
+    """
+    ahead: list[list[Address]] = [[] for _ in groups]
+    ranges = [_ranges(kernel, group[0]) for group in groups]
+    sweeps = {n: own[0].index for n, own in enumerate(ranges) if len(own) == 1 and own[0].constant}
+    work = {n: expression_work(*(s.value for s in groups[n])) for n in sweeps}
+    seen: set[Tensor] = set(emitter.local).union(s.target for group in groups for s in group if isinstance(s, Reduce))
+    for n, index in sweeps.items() if kernel.outer else ():
+        written = [output.written for output in _outputs(kernel, groups[n])[0]]
+        others = [m for m in sweeps if m != n and sweeps[m].extent == index.extent]
+        for access in (*written, *walk.loads(*expressions(groups[n]))) if others else ():
+            streams = access.tensor.nbytes >= _SMALLEST_STREAMED and walk.mentions(access, kernel.outer[-1:])
+            if access.tensor in seen or not streams or walk.reads_or_checks(build.add(*access.subscripts, 0)):
+                continue
+            seen.add(access.tensor)
+            if emitter.stride(access, index) == 1 and index.extent * access.dtype.bytes <= _LONGEST_PREFETCHED:
+                early, last = max(others, key=work.__getitem__), kernel.outer[-1]
+                row = point[last] if early < n else build.op("min", build.add(point[last], 1), last.extent - 1)
+                at = walk.rewrite_all(access.subscripts, given={**point, last: row, index: build.const(0)})
+                placement = emitter.place(access.tensor)
+                ahead[early].append(Address(placement.array, emitter.let(placement.offset(at).expr(), "ahead"), False))
+    return ahead
 
 
 def _is_kept(kernel: Kernel, statement: Statement) -> bool:

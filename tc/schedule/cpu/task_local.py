@@ -14,7 +14,7 @@ from tc.analysis.costs import likely_volume
 from tc.ir import build, walk
 from tc.ir.expr import Expr, Load, Tensor, Var, axis, extent, extents
 from tc.ir.kernel import Kernel
-from tc.ir.program import Map, Range, Reduce, Statement, Update, dense_strides, expressions, reads
+from tc.ir.program import Map, Range, Reduce, Statement, Update, dense_strides, reads
 from tc.loops import Comment, For, Nest
 from tc.options import Cpu
 from tc.schedule.context import Context, Mapping
@@ -111,8 +111,15 @@ def _stages(kernel: Kernel) -> Iterator[Kernel]:
     for n, group in enumerate(groups):
         later = {tensor for following in groups[n + 1 :] for s in following for tensor in reads(s)}
         stored = frozenset(s.target for s in group if s.target in later or isinstance(s, Update))
-        outer = [index for index in group[0].axes if index.extent > 1] if _is_wide(kernel, group[0]) else kernel.outer
-        yield Kernel(tuple(outer), tuple(group), stored)
+        box = group if _is_wide(kernel, group[0]) else _as_one_map(group)
+        outer = [index for index in group[0].axes if index.extent > 1] if box else kernel.outer
+        yield Kernel(tuple(outer), tuple(box or group), stored)
+
+
+def _as_one_map(group: Sequence[Statement]) -> list[Statement] | None:
+    """With all their axes outer, if they can be, so that the lanes may lie along any of them."""
+    moved = [_in_step(statement, group) for statement in group]
+    return None if None in moved else [statement for statement in moved if statement]
 
 
 def _is_wide(kernel: Kernel, statement: Statement) -> bool:
@@ -120,6 +127,11 @@ def _is_wide(kernel: Kernel, statement: Statement) -> bool:
 
 
 def _as_epilogue(statement: Statement, group: Sequence[Statement]) -> Statement | None:
+    reads_it = not {s.target for s in group}.isdisjoint(reads(statement))
+    return _in_step(statement, group) if reads_it else None
+
+
+def _in_step(statement: Statement, group: Sequence[Statement]) -> Statement | None:
     """The statement over the group's axes, if it needs only the same point of what the group makes."""
     axes, made = group[0].axes, {s.target for s in group}
     if isinstance(statement, Reduce) or extents(statement.axes) != extents(axes):
@@ -127,7 +139,7 @@ def _as_epilogue(statement: Statement, group: Sequence[Statement]) -> Statement 
     names: Point = dict(zip(statement.axes, axes))
     renamed = statement.rewritten(given=names)
     loads = [load for load in walk.loads(*renamed.expressions) if load.tensor in made]
-    if not loads or any(load is not build.load(load.tensor, axes) for load in loads):
+    if any(load is not build.load(load.tensor, axes) for load in loads):
         return None
     return (
         replace(renamed, axes=axes) if isinstance(renamed, Map) else replace(renamed, ranges=tuple(map(Range.of, axes)))
@@ -144,10 +156,10 @@ def tiling_of(kernel: Kernel) -> Tiling | None:
         return None
     terms = sum(r.target.size * likely_volume(r.ranges) for r in kernel.reductions)
     inputs = set(kernel.inputs)
-    loads = [load for load in walk.loads(*expressions(statements)) if load.tensor in inputs]
+    loads = [[load for load in walk.loads(*s.expressions) if load.tensor in inputs] for s in statements]
 
     def pays(tiling: Tiling) -> bool:
-        kept, again = tiling.size * point_bytes, _read_again(loads, tiling)
+        kept, again = tiling.size * point_bytes, sum(_read_again(own, tiling) for own in loads)
         wasted = tiling.size * tiling.count > 1.1 * kernel.points
         cheap = again <= max(2 * kept, _FREE_BYTES) and all(_is_reused(r, inputs, tiling) for r in kernel.reductions)
         return cheap and not wasted and kept <= _MOST_BYTES and tiling.count >= min(_ENOUGH_TASKS, terms // _TASK_TERMS)
@@ -172,7 +184,7 @@ def _is_reused(reduction: Reduce, inputs: set[Tensor], tiling: Tiling) -> bool:
 
 
 def _read_again(loads: Sequence[Load], tiling: Tiling) -> int:
-    """The bytes that a task reads which other tasks read too."""
+    """The bytes that a statement reads in one task and in others too. Each statement packs them for itself."""
     cuts = {index: count for index, count in zip(tiling.sizes, tiling.counts) if count > 1}
     shares: dict[Tensor, int] = {}
     for load in loads:

@@ -12,7 +12,7 @@ from tc.ir.dtypes import F64, DType
 from tc.ir.expr import Expr, Load, Tensor, Var, axis
 from tc.ir.kernel import Kernel
 from tc.ir.program import Update, dense_strides, expressions
-from tc.loops import For, Nest
+from tc.loops import Address, For, Invoke, Nest, Primitive
 from tc.options import Cpu
 from tc.schedule.context import Context
 from tc.schedule.emitter import Emitter, Point
@@ -21,6 +21,7 @@ from tc.schedule.rounding import ceiling, rounded_up
 from tc.schedule.spans import Span
 
 LINE_BYTES = 64
+_PREFETCH = Primitive("__builtin_prefetch", "cpu/base.h")
 _LONG_BODY = 48  # operations; such a body is not written out a second time for the end of an axis
 _MOST_UNROLLED = 8
 
@@ -31,6 +32,7 @@ class VectorEmitter(Emitter):
     def __init__(self, kernel: Kernel, context: Context[Cpu]) -> None:
         super().__init__(context.memory, vector=1)
         self.options = context.options
+        self.ahead: list[Address] = []  # rows that a sweep asks the cache for, in step with its own
         self.vector_bytes = max(16, min(context.target.vector_bytes, 4 * (context.options.vector or 16)))
         nodes = list(data_nodes(*(s.value for s in kernel.statements)))
         sizes = {node.dtype.bytes for node in nodes if isinstance(node, Load)}
@@ -68,6 +70,7 @@ class VectorEmitter(Emitter):
         whole = build.div(span.count, step)
         short = (build.known(whole) or math.inf) <= _MOST_UNROLLED and work * span.most <= _LONG_BODY * self.lanes
         with self.loop(name, 0, whole, unroll=0 if short else None) as n:
+            self._prefetch(build.mul(n, step), step)
             body(at(build.mul(n, step)))
         if overlaps:
             with self.when(build.lt(0, rest)):
@@ -75,6 +78,11 @@ class VectorEmitter(Emitter):
         elif build.known(rest) != 0:
             with self.when(build.lt(lane, self.let(rest, f"{name}_rest"))):
                 body(at(build.mul(self.let(whole, f"{name}_done"), step)))
+
+    def _prefetch(self, first: Expr, count: int) -> None:
+        for row in self.ahead:
+            for n in range(0, count, LINE_BYTES // row.array.dtype.bytes):
+                self.emit(Invoke(_PREFETCH, (Address(row.array, build.add(row.offset, first, n), False),)))
 
     def buffer(self, name: str, dtype: DType, rows: Sequence[int], columns: Sequence[int], pitch: int = 0) -> Tensor:
         """Memory of the task's own, whose axes are `rows` and then `columns`. A row has `pitch` elements at least."""

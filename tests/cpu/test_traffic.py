@@ -1,5 +1,7 @@
 """Choices that keep memory busy, or spare it."""
 
+import pytest
+
 import tc
 from tests.agreement import assert_agrees, last_def, random
 
@@ -12,8 +14,17 @@ def test_large_rows_are_prefetched():
 
 
 def test_a_map_in_a_chain_may_run_along_the_axis_that_tasks_share_out():
-    function = last_def("""def f(float(M,N) A, float(M,K) B) -> (P, Q) {
-        H(m,n) = tanh(A(m,n))  P(n,k) +=! H(m,n) * B(m,k)  Q(n,k) +=! H(m,n) * H(m,n) * P(n,k) }""")
-    args = [random(200, 520), random(200, 48)]
+    function = last_def("""def f(float(M,N) A, float(M,K) B, float(N,K) W) -> (P, R) {
+        H(m,n) = tanh(A(m,n))  P(n,k) +=! H(m,n) * B(m,k)  Q(m,n) +=! B(m,k) * W(n,k)  R(m,n) = Q(m,n) * H(m,n) }""")
+    args = [random(200, 520), random(200, 48), random(520, 48)]
     assert "through map, contraction" in function.compile(*args, backend="cpu").explain()
+    assert_agrees(function, args, "cpu")
+
+
+@pytest.mark.parametrize("stride", [2, 3])
+def test_an_interleaving_map_takes_each_residue_by_itself(stride):
+    function = last_def(f"""def f(float(N,D) A, float(N,D) B) -> (Y) {{
+        Y(n,i) = i % {stride} == 1 ? A(n,i / {stride}) : B(n,i / {stride}) * i where i in 0:{stride} * D }}""")
+    args = [random(9, 37), random(37, 9).T.copy()]
+    assert f"along i / {stride}" in function.compile(*args, backend="cpu").explain()
     assert_agrees(function, args, "cpu")

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import takewhile
 
 from tc.analysis import bounds
 from tc.analysis.costs import expression_work, point_work
 from tc.ir import build, walk
-from tc.ir.expr import Expr, Load, Var
+from tc.ir.dtypes import I64
+from tc.ir.expr import Expr, Load, Op, Var, axis
 from tc.ir.kernel import Kernel, Output
 from tc.ir.program import Range, origins
 from tc.loops import Address, Invoke, Nest, Primitive
@@ -55,6 +56,13 @@ class BoxMap:
         loops = [*(s for s in spans if s.index in serial), *free]
         placed = tuple(output.at(values) for output in outputs)
         choices = [cls._along(emitter, loops, span, placed) for span in reversed(free)]
+        for span in free:
+            if period := _period(span, placed):  # as in upsampling: for each residue, the reads are contiguous
+                slow = Span.whole(axis(f"{span.index.name} / {period}", span.index.extent // period))
+                first = build.mul(slow.index, period)
+                copies = tuple(o.at({span.index: build.add(first, n)}) for o in placed for n in range(period))
+                choice = cls._along(emitter, [slow if s is span else s for s in loops], slow, copies)
+                choices.append(replace(choice, cycles=choice.cycles / period))
         return min(choices, key=lambda choice: choice.cycles, default=cls(placed, tuple(loops)))
 
     @classmethod
@@ -118,6 +126,18 @@ class BoxMap:
                 transpose(copy, load, columns, rows)
             with each_point(emitter, [rows]) as row:
                 _sweep(emitter, columns, [o.at(staged).at({**point, **row}) for o in self.outputs], repeatable)
+
+
+def _period(span: Span, outputs: Sequence[Output]) -> int | None:
+    """A small number that the index of a whole axis is divided by, and that divides its length."""
+    if build.known(span.start) != 0 or span.index.within != (0, build.known(span.count)):
+        return None
+    divisions = (e for e in walk.nodes(*roots_of(outputs)) if isinstance(e, Op) and e.name in ("div", "mod"))
+    divisors = {
+        build.known(e.args[1]) for e in divisions if e.dtype is I64 and span.index in build.linear(e.args[0]).terms
+    }
+    length = span.index.extent
+    return next((n for n in (4, 3, 2) if n in divisors and length % n == 0 and length > n), None)
 
 
 def _sweep(emitter: VectorEmitter, span: Span, outputs: Sequence[Output], repeatable: bool) -> None:

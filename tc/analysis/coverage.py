@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
+import math
 from collections.abc import Sequence
 
-from tc.ir import build
+from tc.ir import build, walk
 from tc.ir.expr import Expr, Var
 from tc.ir.program import Map, Range, Update, volume
 from tc.poly import dependences
+from tc.poly.budget import TooHard, bounded
 
 
 def is_permutation(ranges: Sequence[Range], subscripts: Sequence[Expr], shape: Sequence[int]) -> bool:
@@ -17,9 +20,16 @@ def is_permutation(ranges: Sequence[Range], subscripts: Sequence[Expr], shape: S
     return len(dict(long)) == len(long) and all(isinstance(s, Var) and s in axes and s.extent == n for s, n in long)
 
 
-def reaches_all(ranges: Sequence[Range], subscripts: Sequence[Expr], shape: Sequence[int]) -> bool:
-    """Whether it is such a permutation, and no other range can be empty."""
-    return is_permutation(ranges, subscripts, shape) and all(build.sub(r.hi, r.lo).bounds[0] > 0 for r in ranges)
+def meets_all(ranges: Sequence[Range], subscripts: Sequence[Expr], shape: Sequence[int]) -> bool:
+    """Whether the subscripts meet every element, in any order and however often."""
+    if is_permutation(ranges, subscripts, shape) and all(build.sub(r.hi, r.lo).bounds[0] > 0 for r in ranges):
+        return True
+    spans = all(s.bounds[0] <= 0 and s.bounds[1] >= length - 1 for s, length in zip(subscripts, shape))
+    if not spans or volume(ranges) < math.prod(shape) or any(map(walk.reads_or_checks, subscripts)):
+        return False
+    with contextlib.suppress(TooHard), bounded():
+        return dependences.meets_everything(ranges, subscripts, shape)
+    return False
 
 
 def write_all(updates: Sequence[tuple[Sequence[Range], Update]], start: Map | None = None) -> bool:

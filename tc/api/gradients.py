@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import ClassVar, Self
 
 from tc import forks, sema
@@ -14,8 +15,10 @@ from tc.ir.expr import Tensor, Var
 from tc.ir.program import Program
 from tc.ir.words import ELEMENTS
 from tc.pipeline import front
-from tc.pipeline.guards import running, verify
+from tc.pipeline.guards import disabled, running, verify
 from tc.syntax import tree
+
+Arguments = Mapping[str, front.Argument]
 
 _NOT_FLOAT = frozenset(name for name, dtype in ELEMENTS.items() if not dtype.is_float)
 
@@ -68,7 +71,8 @@ class Derivative(abc.ABC):
         """What the seeds belong to, and what the results do."""
 
     @abc.abstractmethod
-    def _derive(self, flat: Program, given: Mapping[str, front.Argument]) -> Program: ...
+    def _derive(self, flat: Program, arguments: Arguments, given: Arguments) -> tuple[Program, frozenset[str]]:
+        """From the primal's arguments and the seeds. Also gives the numbers whose values it has used."""
 
     @property
     def name(self) -> str:
@@ -91,14 +95,16 @@ class Derivative(abc.ABC):
     def key(self) -> str:
         return f"{self.primal.key}.{self.method}({self.wrt})"
 
-    def check(self, arguments: Mapping[str, front.Argument]) -> sema.Checked:
+    def check(self, arguments: Arguments) -> sema.Checked:
         slots = [slot.name for slot in self.parameters[len(self.primal.parameters) :]]
         checked = self.primal.check({name: value for name, value in arguments.items() if name not in slots})
         flat = front.flatten(checked.program)
         with running("differentiation", self.primal.name):
-            program = self._derive(flat, {slot: arguments[slot] for slot in slots if slot in arguments})
+            program, used = self._derive(
+                flat, arguments, {slot: arguments[slot] for slot in slots if slot in arguments}
+            )
             verify(program)
-        return replace(checked, program=replace(program, name=self.name))
+        return replace(checked, program=replace(program, name=self.name), constants=checked.constants | used)
 
     def _wrt(self, program: Program) -> dict[str, Tensor | Var]:
         parameters = {parameter.name: parameter for parameter in program.parameters}
@@ -114,7 +120,7 @@ class Derivative(abc.ABC):
                 raise ArgumentError(f"{self.name}: {name} has no gradient, because it {cause}")
         return found
 
-    def _seeds(self, owners: Mapping[str, Tensor | Var], given: Mapping[str, front.Argument]) -> list[Tensor | Var]:
+    def _seeds(self, owners: Mapping[str, Tensor | Var], given: Arguments) -> list[Tensor | Var]:
         if len(given) != len(owners):
             wanted = f"one {self.seed} for each float {self.owner} ({', '.join(owners)})"
             raise ArgumentError(f"{self.name} takes {wanted} after the arguments, but got {len(given)}")
@@ -143,13 +149,14 @@ class Gradient(Derivative):
     def _ends(self) -> tuple[Sequence[str], Sequence[str]]:
         return self.outcomes, self.variables
 
-    def _derive(self, flat: Program, given: Mapping[str, front.Argument]) -> Program:
+    def _derive(self, flat: Program, arguments: Arguments, given: Arguments) -> tuple[Program, frozenset[str]]:
         from tc import autodiff  # not needed by a warm start
 
         names, floats = dict(zip(self.variables, self.results)), _float_results(flat)
         wrt = {names[name]: parameter for name, parameter in self._wrt(flat).items()}
         seeds = self._seeds(dict(flat.results[n] for n in floats.values()), given)
-        return autodiff.gradient(flat, wrt, dict(zip(floats.values(), seeds)))
+        flat, used = autodiff.with_short_tapes(flat, list(wrt.values()), partial(_count, arguments), disabled())
+        return autodiff.gradient(flat, wrt, dict(zip(floats.values(), seeds)), disabled()), used
 
 
 class Tangent(Derivative):
@@ -163,12 +170,19 @@ class Tangent(Derivative):
     def _ends(self) -> tuple[Sequence[str], Sequence[str]]:
         return self.variables, self.outcomes
 
-    def _derive(self, flat: Program, given: Mapping[str, front.Argument]) -> Program:
+    def _derive(self, flat: Program, arguments: Arguments, given: Arguments) -> tuple[Program, frozenset[str]]:
         from tc import autodiff  # not needed by a warm start
 
         names, wrt = dict(zip(self.outcomes, self.results)), self._wrt(flat)
         tangents = dict(zip(wrt.values(), self._seeds(wrt, given)))
-        return autodiff.tangent(flat, tangents, {names[name]: n for name, n in _float_results(flat).items()})
+        results = {names[name]: n for name, n in _float_results(flat).items()}
+        return autodiff.tangent(flat, tangents, results), frozenset()
+
+
+def _count(arguments: Arguments, name: str) -> int:
+    if not isinstance(argument := arguments[name], NumberArgument):
+        raise sema.NeedsValue(name)
+    return int(argument.value)
 
 
 def _float_results(program: Program) -> dict[str, int]:

@@ -10,7 +10,7 @@ from tc.api import notices
 from tc.ir.expr import Tensor, Var
 from tc.ir.program import Program
 from tc.pipeline import front, plans
-from tc.pipeline.guards import running, verify
+from tc.pipeline.guards import disabled, running, verify
 from tc.runtime import cache
 
 
@@ -54,13 +54,14 @@ class Training:
         names = [parameter.name for parameter in unit.parameters]
         wrt = [p for p in flat.parameters if isinstance(p, Tensor) and p.name in tracked]
         with running("differentiation", unit.name):
-            self._split = autodiff.Split(flat, wrt)
-        self.constants = checked.constants
+            flat, used = autodiff.with_short_tapes(flat, wrt, lambda name: int(signature.value_of(name)), disabled())
+            self._split = autodiff.Split(flat, wrt, disabled())
+        self.constants = checked.constants | used
         self.arguments = [names.index(parameter.name) for parameter in flat.parameters]  # which the program takes
         self.wrt = [flat.parameters.index(parameter) for parameter in wrt]
         self.result_count = len(flat.results)
         self.differentiable = tuple(self._split.differentiable)
-        self._key, self._script = f"{instance_key(unit, signature, checked.constants)}{self.wrt}", unit.script
+        self._key, self._script = f"{instance_key(unit, signature, self.constants)}{self.wrt}", unit.script
         self._halves: dict[tuple[tuple[int, ...], bool], tuple[Derived, list[int]]] = {}
         self.forward = self._derived("forward", self._split.forward)
         needs = (self.backward(self.differentiable, afresh)[1] for afresh in (False, True))

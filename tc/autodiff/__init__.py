@@ -1,9 +1,10 @@
-"""Reverse-mode differentiation, from one inlined program to another.
+"""Differentiation, from one inlined program to another.
 
-`sweep` visits the SSA statements backwards. For each, `chain_rule` finds the adjoint (the gradient) of every read,
-which `addends` and `gather` turn into a sum for each element of the tensor read, and `adjoint` writes out.
+`linearize` holds the calculus: it adds a linear statement for the tangent of each value, which is forward mode.
+`transpose` runs linear statements backwards, which makes that reverse mode. `shortcuts` lists what makes it cheap.
 """
 
-from tc.autodiff.programs import Split, gradient, tangent
+from tc.autodiff.programs import Split, gradient, tangent, with_short_tapes
+from tc.autodiff.shortcuts import SHORTCUTS
 
-__all__ = ["Split", "gradient", "tangent"]
+__all__ = ["SHORTCUTS", "Split", "gradient", "tangent", "with_short_tapes"]

@@ -8,13 +8,13 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from tc.analysis import coverage
 from tc.ir import build, walk
 from tc.ir.dtypes import I64
-from tc.ir.expr import Expr, Op, Select, Var, axis
+from tc.ir.expr import Expr, Op, Select, Tensor, Var, axis
 from tc.ir.program import Range, bounds_of, needed_for
 from tc.poly import inverse
 from tc.poly.model import follows
@@ -50,9 +50,9 @@ class AdjointTerm:
     def term(self) -> Expr:
         return build.select(build.both(*self.guards), self.value, 0)
 
-    def covers(self, shape: Sequence[int]) -> bool:
-        """Whether the subscripts are distinct axes that run over the whole of a tensor, and no range can be empty."""
-        return coverage.reaches_all(self.ranges, self.subscripts, shape)
+    def covers(self, tensor: Tensor) -> bool:
+        """Whether it has no guards and meets every element, in whatever order."""
+        return not self.guards and coverage.meets_all(self.ranges, self.subscripts, tensor.shape)
 
     def changed(self, given: Mapping[Expr, Expr], axes: Iterable[Var] = (), guards: Iterable[Expr] = ()) -> AdjointTerm:
         """The term with the indices in `given` written over new `axes`, at the points where `guards` hold too."""

@@ -56,15 +56,16 @@ def _named_after(subscripts: Sequence[Expr], shape: Sequence[int]) -> tuple[Var,
 
 @dataclass
 class Adjoint:
-    tensor: Tensor
+    tensor: Tensor  # a tangent
     writer: Writer
+    gathers: bool = True
     dense: bool = False  # every element is sure to have been read; otherwise a 0 may mean that one was not
     _wholes: list[Tensor] = field(default_factory=list)
     _addends: list[AdjointTerm] = field(default_factory=list)
 
     @property
     def name(self) -> str:
-        return f"d{self.tensor.name}"
+        return self.tensor.name
 
     def absorb(self, whole: Tensor, dense: bool = False) -> None:
         """Adds a whole tensor of the same shape to the adjoint."""
@@ -72,6 +73,9 @@ class Adjoint:
         self.dense |= dense
 
     def add(self, addend: AdjointTerm) -> None:
+        if not self.gathers:
+            self._addends.append(addend)
+            return
         for part in addends.separated(addend):
             self._addends += map(self._summed, addends.by_cases(self._summed(part)))
 
@@ -82,21 +86,21 @@ class Adjoint:
     def written_once(self, zeros: Tensor, steps: Var) -> Tensor | None:
         """The adjoint, if it is one term on top of a carry that starts as `zeros`, and meets no element twice."""
         alone = self._wholes == [zeros] and len(self._addends) == 1
-        if alone and is_injective(self._addends[0], self.tensor.shape, steps):
+        if alone and self.gathers and is_injective(self._addends[0], self.tensor.shape, steps):
             return self.writer.update(zeros, self._inside(self._addends[0]))
         return None
 
     def total(self, dtype: DType, in_place: bool = False) -> Tensor:
-        """Emits the sum. With `in_place`, as in a loop, a term that touches part of it costs no pass over the rest."""
+        """Emits the sum. With `in_place`, as in a loop, a term for a small part costs no pass over the rest."""
         wide = self.tensor.dtype.wide
         axes = _named_after(self._addends[0].subscripts if self._addends else (), self.tensor.shape)
         terms = [build.cast(build.load(whole, axes), wide) for whole in self._wholes]
         updates: list[tuple[AdjointTerm, Combiner | None]] = []
         for addend in self._addends:
-            turned = gathered(addend, axes)
+            turned = gathered(addend, axes) if self.gathers else None
             if turned is None:
                 updates.append((self._inside(addend), "add"))
-            elif in_place and self._wholes and not turned.summed and volume(addend.ranges) < self.tensor.size:
+            elif in_place and self._wholes and not turned.summed and 2 * volume(addend.ranges) <= self.tensor.size:
                 updates.append((self._inside(addend), None))
             elif build.FALSE not in turned.guards:
                 terms.append(self._summed(turned).term)

@@ -161,7 +161,7 @@ def pushed(node: Op, position: int, tangent: Expr, y: Expr, ties: Mapping[Expr, 
 
     `ties` has, for an operand of `min` or `max` that is itself an extreme, how many terms attain it.
     """
-    found = pulled(node, position, tangent, y, ties)
+    found = _scaled(node, position, tangent, y, ties)
     if found is None:
         return None
     where, term = found
@@ -169,7 +169,7 @@ def pushed(node: Op, position: int, tangent: Expr, y: Expr, ties: Mapping[Expr, 
     return select(where, strong_zero(tangent, term) if node.name in _SINGULAR and not is_smooth else term, 0)
 
 
-def pulled(node: Op, position: int, g: Expr, y: Expr, ties: Mapping[Expr, Expr]) -> tuple[Expr, Expr] | None:
+def _scaled(node: Op, position: int, g: Expr, y: Expr, ties: Mapping[Expr, Expr]) -> tuple[Expr, Expr] | None:
     """Where the operand counts, and `g` times the slope there."""
     name, x = node.name, node.args[position]
     if name in _UNARY:
@@ -183,7 +183,7 @@ def pulled(node: Op, position: int, g: Expr, y: Expr, ties: Mapping[Expr, Expr])
         case "mul" | "fma", _:
             return TRUE, mul(g, node.args[1 - position])
         case "div" | "fdivide", _:
-            return TRUE, neg(div(mul(g, y), x)) if position else div(g, other)
+            return TRUE, neg(mul(div(g, x), y)) if position else div(g, other)
         case "mod" | "fmod" | "remainder", 1:
             return TRUE, neg(mul(g, op("round", div(sub(other, y), x))))
         case "abs" | "fabs", _:

@@ -63,6 +63,11 @@ def inverted(graph: Graph) -> dict[Tensor, list[Tensor]]:
     return readers
 
 
+def varied(body: Sequence[Node], inputs: Iterable[Tensor]) -> set[Tensor]:
+    """The values that a differentiable path leads to from one of `inputs`."""
+    return reach(inverted(sources(body, _smooth_reads)), inputs)
+
+
 def active(body: Sequence[Node], inputs: Iterable[Tensor], outputs: Iterable[Tensor]) -> set[Tensor]:
     """The values on a differentiable path from one of `inputs` to one of `outputs`."""
     graph = sources(body, _smooth_reads)

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from tc.autodiff import flow, tapes
+from tc.autodiff import checkpoints, flow, shortcuts, tapes, versions
 from tc.autodiff.adjoint import Writer
+from tc.autodiff.first_writes import add_first_writes
 from tc.autodiff.linearize import linearize
 from tc.autodiff.statements import Region
-from tc.autodiff.sweep import sweep
+from tc.autodiff.transpose import transpose
 from tc.ir import build, walk
 from tc.ir.dtypes import DType
 from tc.ir.expr import Check, Expr, Site, Tensor, Var
-from tc.ir.program import Loop, Map, Node, Program, Reduce, Statement, Update, reads, statements, writes
+from tc.ir.program import Loop, Map, Node, Program, Reduce, Statement, Update, loops, reads, statements, writes
 from tc.plan import OWN_BUFFERS
 
 Parameter = Tensor | Var
@@ -21,12 +23,14 @@ Parameter = Tensor | Var
 _MOST_GROWTH = 8  # a result this many times the size of its operands, like attention's scores, is made again
 
 
-def gradient(program: Program, wrt: Mapping[str, Parameter], cotangents: Mapping[int, Parameter]) -> Program:
+def gradient(
+    program: Program, wrt: Mapping[str, Parameter], cotangents: Mapping[int, Parameter], off: Container[str]
+) -> Program:
     """Takes the program's parameters and then `cotangents`, which are keyed by the position of their result.
 
-    It gives the gradients of `wrt`, under its keys.
+    It gives the gradients of `wrt`, under its keys. `off` names the shortcuts not to take.
     """
-    reverse = _Reverse(program, wrt.values())
+    reverse = _Reverse(program, wrt.values(), off)
     backward, gradients = reverse.backward(cotangents)
     return _derivative(program, cotangents.values(), [*reverse.forward, *backward], dict(zip(wrt, gradients)))
 
@@ -46,6 +50,34 @@ def tangent(program: Program, tangents: Mapping[Parameter, Parameter], results: 
     return _derivative(program, tangents.values(), writer.body, dict(zip(results, found)))
 
 
+def with_short_tapes(
+    program: Program, wrt: Sequence[Parameter], value_of: Callable[[str], int], off: Container[str]
+) -> tuple[Program, frozenset[str]]:
+    """The same program, with checkpoints in the loops whose tapes would be large.
+
+    Such a loop needs a constant length, so this also gives the names of the launch scalars whose values it has used.
+    """
+    limit, used = checkpoints.tape_limit(program), frozenset[str]()
+    if all(tapes.capacity(loop) * sum(c.current.nbytes for c in loop.carries) <= limit for loop in loops(program.body)):
+        return program, used
+    sizes = _Reverse(program, wrt, off).tape_bytes()
+    while heavy := {index for index, size in sizes.items() if size > limit}:
+        if scalars := checkpoints.deciding_scalars(program.body, heavy):
+            used |= {scalar.name for scalar in scalars}
+            values: dict[Expr, Expr] = {scalar: build.const(value_of(scalar.name), scalar.dtype) for scalar in scalars}
+            program = replace(program, body=tuple(checkpoints.with_lengths(program.body, values)))
+            sizes = _Reverse(program, wrt, off).tape_bytes()
+            continue
+        if shortcuts.CHECKPOINTS in off:
+            break
+        cut = replace(program, body=tuple(checkpoints.segmented(program.body, heavy)))
+        smaller = _Reverse(cut, wrt, off).tape_bytes()
+        if 2 * smaller.total() > sizes.total():
+            break
+        program, sizes = cut, smaller
+    return program, used
+
+
 def _derivative(
     program: Program, seeds: Iterable[Parameter], body: Sequence[Node], results: Mapping[str, Tensor]
 ) -> Program:
@@ -59,14 +91,13 @@ def _derivative(
 class Split:
     """A forward program that also returns what would be costly to compute again, and backward ones that take it."""
 
-    def __init__(self, program: Program, wrt: Sequence[Tensor]) -> None:
-        self._reverse = reverse = _Reverse(program, wrt)
+    def __init__(self, program: Program, wrt: Sequence[Tensor], off: Container[str]) -> None:
+        self._reverse = reverse = _Reverse(program, wrt, off)
         results = [tensor for _, tensor in program.results]
-        varied = flow.active(reverse.forward, wrt, results)
-        self.differentiable = [n for n, tensor in enumerate(results) if tensor in varied]
+        self.differentiable = [n for n, tensor in enumerate(results) if tensor in reverse.tangents]
         backward, gradients = reverse.backward({n: replace(results[n]) for n in self.differentiable})
         body = flow.needed([*reverse.forward, *backward], gradients)
-        self._saved = _worth_saving(body, {tensor for node in reverse.forward for tensor in writes(node)})
+        self._saved = _worth_saving(body, _written(reverse.forward) - reverse.added)
         extra = [tensor for tensor in self._saved if tensor not in results]
         self._outputs = [*results, *extra]
         checked = [s.target for s in statements(program.body) if any(_sites([s]))]
@@ -101,22 +132,46 @@ class Split:
 
 
 class _Reverse:
-    def __init__(self, program: Program, wrt: Iterable[Parameter]) -> None:
+    """A linearized program. `forward` still has the linear statements, which nothing that is run depends on."""
+
+    def __init__(self, program: Program, wrt: Iterable[Parameter], off: Container[str]) -> None:
         assert not program.updates, "a def with an inout parameter is refused before it is checked"
-        self.program, self.wrt = program, list(wrt)
+        self.program, self.wrt, self._off = program, list(wrt), off
         start = Writer(program.origin)
-        self.inputs, self.body = _with_tensors(start, program, self.wrt)
-        self.recording = tapes.recorded(self.body)
-        self.forward = [*start.body, *self.recording.body]
+        inputs, body = _with_tensors(start, program, self.wrt)
+        self._inputs = [replace(tensor, name=f"d{tensor.name}") for tensor in inputs]
+        made = linearize(body, dict(zip(inputs, self._inputs)), program.outputs)
+        self.tangents, self.added = made.tangents, _written(made.body) - _written(body)
+        self._linear = flow.varied(made.body, self._inputs)
+        self._body = made.body if shortcuts.FIRST_WRITES in off else add_first_writes(made.body, self._linear)
+        self._recorder = tapes.Recorder(self._linear, shortcuts.SHORT_TAPES not in off)
+        self.forward = [*start.body, *self._recorder.recorded(self._body)]
 
     def backward(self, cotangents: Mapping[int, Parameter]) -> tuple[list[Node], list[Tensor]]:
-        results = [self.program.results[n][1] for n in cotangents]
-        region = Region(Writer(self.program.origin), flow.active(self.body, self.inputs, results))
-        for result, cotangent in zip(results, cotangents.values()):
-            if result in region.active:
-                region.adjoint(result).absorb(_as_tensor(region.writer, cotangent), dense=True)
-        sweep(region, self.body, self.recording.tapes)
-        return region.writer.body, [region.adjoint(tensor).total(tensor.dtype) for tensor in self.inputs]
+        seeds = [(self.tangents.get(self.program.results[n][1]), seed) for n, seed in cotangents.items()]
+        active = flow.active(self._body, self._inputs, [tangent for tangent, _ in seeds if tangent])
+        region = Region(Writer(self.program.origin), self._linear, active, self._off)
+        for tangent, seed in seeds:
+            if tangent and tangent in active:
+                region.adjoint(tangent).absorb(_as_tensor(region.writer, seed), shortcuts.WHOLE_READS not in self._off)
+        transpose(region, self._body, self._recorder)
+        origin = self.program.origin
+        gradients = [region.total(tensor, tensor.dtype, replace(origin, name=tensor.name)) for tensor in self._inputs]
+        return region.finished(), gradients
+
+    def tape_bytes(self) -> Counter[Var]:
+        """How much the gradient stores for each loop, by the loop's variable."""
+        results = [tensor for _, tensor in self.program.results]
+        backward, gradients = self.backward({n: replace(t) for n, t in enumerate(results) if t in self.tangents})
+        sizes: Counter[Var] = Counter()
+        for statement in statements(flow.needed([*self.forward, *backward], gradients)):
+            if index := self._recorder.owners.get(statement.target):
+                sizes[index] += statement.target.nbytes
+        return sizes
+
+
+def _written(body: Iterable[Node]) -> set[Tensor]:
+    return {tensor for node in body for tensor in writes(node)}
 
 
 def _with_tensors(writer: Writer, program: Program, wrt: Sequence[Parameter]) -> tuple[list[Tensor], list[Node]]:
@@ -189,6 +244,6 @@ def _with_distinct_names(program: Program) -> Program:
 
     renamed = {p: replace(p, name=claim(p.name)) for p in program.parameters if isinstance(p, Tensor)}
     parameters = tuple(renamed[p] if isinstance(p, Tensor) else p for p in program.parameters)
-    body = tuple(tapes.copied(program.body, renamed, {}))
+    body = tuple(versions.copied(program.body, renamed, {}))
     results = tuple((claim(name), renamed[tensor]) for name, tensor in program.results)
     return replace(program, parameters=parameters, body=body, results=results)

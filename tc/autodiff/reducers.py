@@ -1,35 +1,30 @@
-"""How the gradient of a reduction or a scatter is divided among its terms."""
+"""How much each term of a reduction or a scatter weighs in its tangent."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 
 from tc.autodiff.addends import AdjointTerm
 from tc.autodiff.adjoint import Writer
-from tc.autodiff.chain_rule import Guarded
 from tc.autodiff.derivatives import reaches
-from tc.ir.build import const, div, eq, load, mul, select, sub
+from tc.ir.build import add, const, div, eq, load, mul, select, sub
 from tc.ir.expr import Expr, Tensor, axes_for
 from tc.ir.program import Combiner, Reduce, Update
 
 Place = Sequence[Expr]
-Division = Callable[[Expr, Place, Expr], Guarded]  # a term's gradient, from the term, its element and that's gradient
+Weighting = Callable[[Expr, Place, Expr], Expr]  # from a term, the element that it goes to, and the term's tangent
+
+_MOST_ZEROS = 4  # among the other factors of a product; more matter only from the sixth derivative on
 
 
-def division(writer: Writer, statement: Reduce | Update, tie_counts: dict[Tensor, Tensor]) -> Division:
+def weighting(writer: Writer, statement: Reduce | Update, tie_counts: dict[Tensor, Tensor]) -> Weighting:
     if statement.op == "mul":
         return _among_factors(writer, statement)
     if statement.op in ("min", "max"):
         counts = tie_count(writer, statement, tie_counts)
-        return lambda term, place, g: Guarded((_attains(statement, term, place),), div(g, load(counts, place)))
-    return lambda term, place, g: Guarded((), g)
-
-
-def weighting(
-    writer: Writer, statement: Reduce | Update, tie_counts: dict[Tensor, Tensor]
-) -> Callable[[Expr, Place, Expr], Expr]:
-    divide = division(writer, statement, tie_counts)
-    return lambda term, place, tangent: divide(term, place, tangent).expr
+        return lambda term, place, t: select(_attains(statement, term, place), div(t, load(counts, place)), 0)
+    return lambda term, place, t: t
 
 
 def tie_count(writer: Writer, statement: Reduce | Update, known: dict[Tensor, Tensor]) -> Tensor:
@@ -50,23 +45,35 @@ def _count(condition: Expr, like: Expr) -> Expr:
     return select(condition, const(1, like.dtype), 0)
 
 
-def _among_factors(writer: Writer, statement: Reduce | Update) -> Division:
-    """A factor gets the product of the others, which is found without dividing by 0.
+def _among_factors(writer: Writer, statement: Reduce | Update) -> Weighting:
+    """A factor weighs the product of the others, which is found without dividing by 0.
 
-    A lone zero among the others stands as itself rather than as a literal, so second derivatives are right too.
+    Higher derivatives need the zeros among the others to stand as themselves, not as literals. Newton's identities give
+    their product from the sums of their powers, out of which a factor can take its own part.
     """
+
+    def power(n: int, term: Expr, _: Place = ()) -> Expr:
+        return select(eq(term, 0), functools.reduce(mul, [term] * n), 0)
+
     rest = _again(writer, statement, "nonzero", "mul", lambda term, _: select(eq(term, 0), 1, term))
     zeros = _again(writer, statement, "zeros", "add", lambda term, _: _count(eq(term, 0), term))
-    lone = _again(writer, statement, "zero", "add", lambda term, _: select(eq(term, 0), term, 0))
+    orders = range(1, _MOST_ZEROS + 1)
+    sums = [_again(writer, statement, f"zero{n}", "add", functools.partial(power, n)) for n in orders]
 
-    def divide(term: Expr, place: Place, g: Expr) -> Guarded:
+    def weighted(term: Expr, place: Place, t: Expr) -> Expr:
         is_zero, product = eq(term, 0), load(rest, place)
         other_zeros = sub(load(zeros, place), _count(is_zero, term))
+        powers = [sub(load(total, place), power(n, term)) for n, total in zip(orders, sums)]
+        products: list[Expr] = [const(1, term.dtype)]  # of the zeros, if there are that many
+        for n in orders:
+            products.append(div(add(*(mul(mul(powers[k], products[n - 1 - k]), (-1) ** k) for k in range(n))), n))
         others = select(is_zero, product, div(product, term))
-        the_zero = select(eq(other_zeros, 1), mul(others, sub(load(lone, place), select(is_zero, term, 0))), 0)
-        return Guarded((), mul(g, select(eq(other_zeros, 0), others, the_zero)))
+        weight: Expr = const(0, term.dtype)
+        for n in reversed(range(len(products))):
+            weight = select(eq(other_zeros, n), mul(others, products[n]), weight)
+        return mul(t, weight)
 
-    return divide
+    return weighted
 
 
 def _again(

@@ -1,18 +1,21 @@
-"""The vector-Jacobian product of one statement: passes its target's adjoint on to what it reads."""
+"""The transpose of one linear statement: passes its target's adjoint on to what it reads."""
 
 from __future__ import annotations
 
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field, replace
 
-from tc.autodiff import reducers
+from tc.autodiff import shortcuts
 from tc.autodiff.addends import AdjointTerm
 from tc.autodiff.adjoint import Adjoint, Writer
-from tc.autodiff.chain_rule import ChainRule, Guarded
+from tc.autodiff.derivatives import strong_zero
+from tc.autodiff.expressions import Guarded, transposed
 from tc.autodiff.flow import smooth_operands
 from tc.diagnostics import Origin
 from tc.ir import build, walk
-from tc.ir.expr import Const, Expr, Load, Op, Tensor, axes_for
-from tc.ir.program import Map, Range, Reduce, Statement, Update, domain
+from tc.ir.dtypes import DType
+from tc.ir.expr import Const, Expr, Load, Tensor
+from tc.ir.program import Map, Node, Statement, Update, domain
 
 
 @dataclass
@@ -20,30 +23,42 @@ class Region:
     """The backward statements for a program, or for the body of one loop, as they are written."""
 
     writer: Writer
-    active: set[Tensor]
+    linear: set[Tensor]
+    active: set[Tensor]  # those of `linear` that lead to a result with a cotangent
+    off: Container[str]  # the shortcuts not to take
     in_loop: bool = False
     adjoints: dict[Tensor, Adjoint] = field(default_factory=dict)
-    reductions: dict[Tensor, Reduce] = field(default_factory=dict)  # the forward ones, by target
-    first_writes: set[Tensor] = field(default_factory=set)  # the targets of updates that overwrite only constants
-    tie_counts: dict[Tensor, Tensor] = field(default_factory=dict)
+    _labels: dict[Tensor, Origin] = field(default_factory=dict)
 
     def adjoint(self, tensor: Tensor) -> Adjoint:
-        return self.adjoints.setdefault(tensor, Adjoint(tensor, self.writer))
+        return self.adjoints.setdefault(tensor, Adjoint(tensor, self.writer, shortcuts.GATHER not in self.off))
+
+    def total(self, tensor: Tensor, dtype: DType, label: Origin | None = None) -> Tensor:
+        """The adjoint so far, which the caller takes charge of. A trace shows it under the name in `label`."""
+        total = self.adjoint(tensor).total(dtype, self.in_loop)
+        del self.adjoints[tensor]
+        if label and label.name:
+            self._labels.setdefault(total, label)
+        return total
+
+    def finished(self) -> list[Node]:
+        labels = self._labels
+        return [
+            replace(node, origin=labels[node.target]) if isinstance(node, Statement) and node.target in labels else node
+            for node in self.writer.body
+        ]
 
 
-def pull_back(region: Region, statement: Statement) -> None:
-    adjoint, dtype = region.adjoints.pop(statement.target), statement.target.dtype
+def transpose_statement(region: Region, statement: Statement) -> None:
+    target = statement.target
+    dense = region.adjoint(target).dense
     # Rounding a 16-bit tensor's gradient to 16 bits lets the products that it enters use the tensor cores.
-    gradient = adjoint.total(dtype.wide if region.in_loop and isinstance(statement, Update) else dtype, region.in_loop)
-    step = _Step(region, statement, gradient, adjoint.dense)
-    match statement:
-        case Map(target, axes, value):
-            step.through_value(Guarded((), step.arriving(axes)), {value: build.load(target, axes)})
-        case Reduce():
-            divide = reducers.division(region.writer, statement, region.tie_counts)
-            step.through_value(divide(statement.value, statement.axes, step.arriving(statement.axes)), {})
-        case Update():
-            step.through_update(statement)
+    dtype = target.dtype.wide if region.in_loop and isinstance(statement, Update) else target.dtype
+    step = _Step(region, statement, region.total(target, dtype, statement.origin), dense)
+    if isinstance(statement, Update):
+        step.through_update(statement)
+    else:
+        step.through_value((), step.arriving(statement.axes))
 
 
 @dataclass
@@ -53,88 +68,51 @@ class _Step:
     gradient: Tensor
     dense: bool
     incoming: Expr = field(init=False)  # the target's gradient at one point of the statement
-    kept: set[Tensor] = field(default_factory=set)
+    shared: set[Tensor] = field(default_factory=set)
 
-    def arriving(self, place: reducers.Place) -> Expr:
-        self.incoming = build.cast(build.load(self.gradient, place), self.statement.target.dtype.wide)
-        return self.incoming
+    def arriving(self, place: Sequence[Expr]) -> Expr:
+        return build.cast(build.load(self.gradient, place), self.statement.target.dtype.wide)
 
-    def through_value(self, seed: Guarded, stored: dict[Expr, Expr]) -> None:
-        keep = self._keep if isinstance(self.statement, Map) else None
-        chain = ChainRule(self.region.active, stored, self._part_of_tie, keep)
-        for load, gradient in chain.pull(self.statement.value, seed):
-            self._give(
-                load.tensor, AdjointTerm(domain(self.statement), load.subscripts, gradient.guards, gradient.value)
-            )
+    def through_value(self, guards: tuple[Expr, ...], incoming: Expr) -> None:
+        region, statement, self.incoming = self.region, self.statement, incoming
+        axes = statement.axes if isinstance(statement, Map) and shortcuts.SHARED not in region.off else ()
+        for load, gradient in transposed(statement.value, Guarded(guards, incoming), region.active, axes, self._share):
+            addend = AdjointTerm(domain(statement), load.subscripts, gradient.guards, self._safe(gradient.value))
+            adjoint = region.adjoint(load.tensor)
+            adjoint.dense = adjoint.dense or (self.dense and addend.covers(load.tensor))
+            adjoint.add(addend)
 
     def through_update(self, update: Update) -> None:
         region, writer, base = self.region, self.region.writer, update.base
         conditions = tuple(build.conjuncts(update.predicate))
         written = AdjointTerm(update.ranges, update.subscripts, conditions, self.arriving(update.subscripts))
+        incoming = written.value
         if region.in_loop and all(r.constant for r in update.ranges):
             # Read out now, because the gradient's memory is about to become that of the base's.
-            self.incoming = build.load(writer.map(self.gradient.name, update.axes, written.term), update.axes)
-        divide = reducers.division(writer, update, region.tie_counts)
-        seed = divide(update.value, update.subscripts, self.incoming)
-        self.through_value(Guarded((*conditions, *seed.guards), seed.value), {})
+            incoming = build.load(writer.map(self.gradient.name, update.axes, written.term), update.axes)
+        self.through_value(conditions, incoming)
         if base not in region.active:
             return
-        if update.op == "add" or update.target in region.first_writes:
+        if update.op:
             region.adjoint(base).absorb(self.gradient, self.dense)
-        elif update.op:
-            axes = axes_for(base.shape)
-            part = divide(build.load(base, axes), axes, self.arriving(axes))
-            everywhere = tuple(map(Range.of, axes))
-            self._give(base, AdjointTerm(everywhere, tuple(map(build.subscript, axes)), part.guards, part.value))
-        elif conditions or not written.covers(base.shape):
+        elif not written.covers(base):
             erased = replace(written, value=build.const(0, self.gradient.dtype))
             region.adjoint(base).absorb(writer.update(self.gradient, erased))
 
-    def _give(self, tensor: Tensor, addend: AdjointTerm) -> None:
-        adjoint = self.region.adjoint(tensor)
-        adjoint.dense |= self.dense and not addend.guards and addend.covers(tensor.shape)
-        if not self.dense and self._has_data(addend.value):
-            addend = replace(addend, value=_without_false_nan(self.incoming, addend.value))
-        adjoint.add(addend)
+    def _safe(self, value: Expr) -> Expr:
+        """An element that nothing read has a gradient of 0, which whatever it held must not turn into NaN."""
+        return strong_zero(self.incoming, value) if not self.dense and self._has_data(value) else value
 
     def _has_data(self, value: Expr) -> bool:
         """Whether the value is more than the incoming gradient times a constant."""
         parts = walk.nodes(value, stop={self.incoming}, children=smooth_operands)
         leaves = (node for node in parts if not smooth_operands(node) and not isinstance(node, Const))
-        return any(not (isinstance(leaf, Load) and leaf.tensor in self.kept) for leaf in leaves)
+        return any(not (isinstance(leaf, Load) and leaf.tensor in self.shared) for leaf in leaves)
 
-    def _keep(self, gradient: Guarded) -> Guarded:
+    def _share(self, gradient: Guarded) -> Guarded:
         if not self._has_data(gradient.value):
             return gradient
-        value = gradient.value
-        if not self.dense:
-            value = _without_false_nan(self.incoming, value)
-        axes = self.statement.axes
-        tensor = self.region.writer.map(f"{self.gradient.name}_in", axes, replace(gradient, value=value).expr)
-        self.kept.add(tensor)
+        axes, value = self.statement.axes, replace(gradient, value=self._safe(gradient.value)).expr
+        tensor = self.region.writer.map(f"{self.gradient.name}_in", axes, value)
+        self.shared.add(tensor)
         return replace(gradient, value=build.load(tensor, axes))
-
-    def _part_of_tie(self, node: Op, operand: Expr) -> Expr | None:
-        """`max=` into a tensor that exists is a reduction and then a `max`. The old value is one tie among the rest."""
-        if node.name not in ("min", "max") or isinstance(self.statement, Reduce):
-            return None
-        for read in node.args:
-            reduction = self.region.reductions.get(read.tensor) if isinstance(read, Load) else None
-            if reduction and reduction.op == node.name and _source(reduction) == _source(self.statement):
-                counts = reducers.tie_count(self.region.writer, reduction, self.region.tie_counts)
-                ties = build.load(counts, read.children)
-                return build.div(ties if operand is read else 1, build.add(ties, 1))
-        return None
-
-
-def _source(statement: Statement) -> Origin:
-    """A key that is equal for the parts of one source statement of one call."""
-    return replace(statement.origin, name="")
-
-
-def _without_false_nan(incoming: Expr, value: Expr) -> Expr:
-    """An element that nothing read has a gradient of 0, which an infinite slope must not turn into NaN.
-
-    Testing for the 0 alone would lose the second derivative wherever a gradient merely happens to be 0.
-    """
-    return build.select(build.both(build.eq(incoming, 0), build.op("isnan", value)), 0, value)

@@ -11,6 +11,7 @@ from dataclasses import replace
 
 from tc.diagnostics import CompileError
 from tc.ir import build, trips, walk
+from tc.ir.continuing import rejoined
 from tc.ir.dtypes import BOOL, I32, I64
 from tc.ir.expr import Cast, Check, Const, Expr, Load, Op, Select, Site, Tensor, Var, axis, extents, numbered_axes
 from tc.ir.program import Loop, Map, Node, Range, Reduce, Statement, Update, bounds_of, identity
@@ -33,7 +34,7 @@ def legalize(body: Sequence[Node], hidden: Container[str]) -> list[Node]:
         legal += [Map(table, numbered_axes(table.shape), build.TRUE, node.origin) for table in tables.values()]
         plain = _unchecked(statement, hidden, tables)
         legal += _update(plain) if isinstance(plain, Update) else _bounded(plain)
-    return legal
+    return rejoined(legal)
 
 
 def _unrepeated(statement: Statement) -> list[Check]:

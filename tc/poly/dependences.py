@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import takewhile
 
 import islpy as isl
 
 from tc.ir import build, walk
-from tc.ir.expr import Load, axis
-from tc.ir.program import Map, Range, Statement, Update, domain, twins
+from tc.ir.expr import Expr, Load, Var, axis
+from tc.ir.program import Map, Range, Update, twins
 from tc.poly.model import Model
 
 
@@ -39,23 +39,44 @@ def write_everything(updates: Sequence[tuple[Sequence[Range], Update]], start: M
     needed = [walk.substitute(start.needed, dict(zip(start.axes, element)))] if start else []
     parts = []
     for loops, update in updates:
-        over = [*loops, *update.ranges]
-        points = model.where(over, [update.predicate, *map(build.eq, update.subscripts, element)])
-        written = model.as_set(points, [*element, *(r.index for r in over)], "S")
-        parts.append(written.project_out(isl.dim_type.set, len(element), len(over)).set_tuple_name("S"))
+        conditions = [update.predicate, *map(build.eq, update.subscripts, element)]
+        parts.append(_elements(model, [*loops, *update.ranges], conditions, element))
     everything = model.as_set(model.where(map(Range.of, element), needed), element, "S")
     if model.opaque:
         return False
     return bool(everything.is_subset(functools.reduce(isl.Set.union, parts)))
 
 
-def overwrites(steps: Range, update: Update, reader: Statement, load: Load, pending: bool) -> bool:
-    """Whether the update may write what the load has read. `pending` says that it comes after it in an iteration."""
-    inside = [c for r in (steps, *update.ranges) for c in r.conditions]
-    later = twins([steps, *update.ranges])
-    written = walk.rewrite_all(update.subscripts, given=later)
-    meeting = [build.eq(a, b) for a, b in zip(written, load.subscripts)]
-    order = build.op("le" if pending else "lt", steps.index, later[steps.index])
-    reading = [c for r in domain(reader) for c in r.conditions]
-    conditions = [*walk.rewrite_all(inside, given=later), *reading, *meeting, order]
-    return not Model().where([steps], (c for c in conditions if not walk.reads_or_checks(c))).is_empty()
+def meets_everything(ranges: Sequence[Range], subscripts: Sequence[Expr], shape: Sequence[int]) -> bool:
+    """Whether the subscripts meet every element as the ranges run, whatever the scalars and data."""
+    model, element = Model(), [axis("e", extent) for extent in shape]
+    met = _elements(model, ranges, map(build.eq, subscripts, element), element)
+    return not model.opaque and bool(model.as_set(model.where(map(Range.of, element)), element, "S").is_subset(met))
+
+
+def _elements(model: Model, over: Sequence[Range], conditions: Iterable[Expr], element: Sequence[Var]) -> isl.Set:
+    """The values of `element` for which the conditions hold at some point of `over`."""
+    points = model.as_set(model.where(over, conditions), [*element, *(r.index for r in over)], "S")
+    return points.project_out(isl.dim_type.set, len(element), len(over)).set_tuple_name("S")
+
+
+def overwrites(
+    clock: Sequence[Var],
+    writing: Sequence[Range],
+    written: Sequence[Expr],
+    reading: Sequence[Range],
+    read: Sequence[Expr],
+    pending: bool,
+) -> bool:
+    """Whether a point of `writing` may write an element after a point of `reading` has met it.
+
+    `clock` has the variables of the loops that both are in. `pending` says that the write is the later in an iteration.
+    """
+    later = twins(writing)
+    order = build.TRUE if pending else build.FALSE
+    for index in reversed(clock):
+        order = build.either(build.lt(index, later[index]), build.both(build.eq(index, later[index]), order))
+    inside = walk.rewrite_all([c for r in writing for c in r.conditions], given=later)
+    meeting = map(build.eq, walk.rewrite_all(written, given=later), read)
+    conditions = [*inside, *(c for r in reading for c in r.conditions), *meeting, order]
+    return not Model().where((), (c for c in conditions if not walk.reads_or_checks(c))).is_empty()

@@ -80,6 +80,14 @@ def test_forward_mode(program):
         call(forward, X, W, G, G[:2])
 
 
+def test_a_trace_shows_the_backward_statements():
+    source = """def root(double(N) X) -> (R) { R(i) = sqrt(X(i)) }
+    def f(double(N) X) -> (s) { T(i) = X(i) - 1  R = root(T)  s +=! R(i) * R(i) }"""
+    steps = dict(tc.define(source).f.grad().trace(np.array([5.0, 0.0]), 1.0))
+    assert list(steps) == ["f_grad/T", "f_grad/root/R", "f_grad/ds", "f_grad/root/dR", "f_grad/dT"]
+    np.testing.assert_array_equal([steps["f_grad/root/dR"], steps["f_grad/dT"]], [[4, np.nan], [1, np.nan]])
+
+
 def test_it_pickles(program):
     assert call(pickle.loads(pickle.dumps(program.scaled.grad("W"))), X, W, G) == [2, 0, -6]
 
@@ -110,6 +118,7 @@ def test_bad_cotangents(program):
 def test_what_cannot_be_differentiated_is_named(program):
     with pytest.raises(tc.CompileError, match="push cannot be differentiated: it updates its inout parameter state"):
         program.push.grad()
-    with pytest.raises(tc.CompileError, match="loop over step cannot be differentiated: its length depends on times"):
-        call(program.repeat.grad(), X, 3, G)
+
+
+def test_only_a_loop_that_the_gradient_passes_through_is_run_backwards(program):
     np.testing.assert_allclose(call(program.beside.grad("X"), X, W, 1, G), np.sin(W) * G, rtol=1e-6)

@@ -111,6 +111,46 @@ def test_a_product_is_right_at_zeros():
     kit.check(kit.function(source).grad(), [np.array(x, float), np.ones(3)])
 
 
+@pytest.mark.parametrize("statement", ["p *=! X(i)", "p(j) = 1.0 where j in 0:1  p(i / 9) *= X(i)"])
+@pytest.mark.parametrize("zeros", [3, 4])
+def test_a_product_has_higher_derivatives_at_as_many_zeros(statement, zeros):
+    f, x = kit.function(f"def f(double(N) X) -> (p) {{ {statement} }}"), np.array([0.0] * zeros + [2, 3])
+    arguments = [x, *map(np.ones_like, kit.float_results(f, [x])), *np.eye(len(x))[: zeros - 1]]
+    for _ in range(zeros):
+        f = f.grad("X")
+    np.testing.assert_allclose(f(*arguments, backend="reference"), 6 * np.eye(len(x))[zeros - 1])
+
+
+@pytest.mark.parametrize(
+    "statements",
+    [
+        "O = Y  O(i) max= X(k)",
+        "O = Y  O(i) min= X(k) where i in 1:2",
+        "O = Y  O(i) max= X(k) where i in 0:2, k in i:3",
+        "O = Y  for t in 0:min(n, 3) { O(i) max= X(k) }",
+        "O = Y  O(i) max= X(k) where i in 0:n",
+        "O(b) = b < n ? continued(Y(b), X) : 0 where b in 0:2",
+    ],
+)
+@pytest.mark.parametrize("element", ["double", "half"])
+def test_the_inlined_text_shares_ties_as_its_def_does(statements, element):
+    source = f"""def continued(double y, double(3) X) -> (m) {{ m = y  m max= X(k) }}
+    def f(double(2) Y, double(3) X, int n) -> (O) {{ {statements} }}""".replace("double", element)
+    arguments = [np.ones(length, tc.Spec((), element).dtype) for length in (2, 3)] + [1]
+    text = kit.function(source).inlined(*arguments)
+    kit.assert_same(gradient(text, *arguments), gradient(source, *arguments))
+
+
+@pytest.mark.parametrize("slope", ["sqrt(X(i))", "cbrt(X(i))", "pow(X(i), 0.25)", "acos(1 - X(i))", "1 / (1 / X(i))"])
+def test_the_order_of_reading_does_not_change_a_gradient_at_a_singularity(slope):
+    source = f"def f(double(N) X) -> (O) {{{{ T(i) = {slope}  O(i) = T({{0}}) * T({{0}}) }}}}"
+    straight = gradient(source.format("i"), [0, 1])
+    np.testing.assert_array_equal(gradient(source.format("N - 1 - i"), [0, 1]), straight)
+    if "/" not in slope:
+        assert straight[0] == 0
+        np.testing.assert_array_equal(gradient(pointwise(f"{slope} * {slope}".replace("X", "A")), [0, 1]), straight)
+
+
 def test_half_gradients_are_half_and_sum_in_float():
     x, w = np.ones((5000, 2), np.float16), np.ones(2, np.float16)
     dx, dw = gradient("def f(half(N, D) X, half(D) w) -> (O) { O(n, d) = X(n, d) * w(d) }", x, w)

@@ -13,6 +13,7 @@ from examples.weights import Checkpoint, Weights, configuration, fetch, resident
 MODEL = "distilbert/distilgpt2"
 PROMPT = "The best way to make a program fast is"
 PROGRAM = tc.load(Path(__file__).with_suffix(".tc"))
+CACHE_PAGE = 256  # tokens; so that most requests have one shape of cache, and share the kernels for a token
 LAYER_PARTS = ("ln_1", "attn.c_attn", "attn.c_proj", "ln_2", "mlp.c_fc", "mlp.c_proj")
 
 
@@ -34,11 +35,12 @@ class Gpt2:
         return cls(Checkpoint(model, "transformer."), layers or settings["n_layer"], settings["n_head"], backend)
 
     def empty_cache(self, length: int) -> list[Any]:
-        """Keys and values, for `length` tokens."""
+        """Keys and values, with room for `length` tokens at least."""
         positions = self.weights["wpe"]
         if length > len(positions):
             raise ValueError(f"the model holds {len(positions)} tokens, not {length}")
-        shape = (self.layers, self.heads, length, positions.shape[1] // self.heads)
+        room = min(length + -length % CACHE_PAGE, len(positions))
+        shape = (self.layers, self.heads, room, positions.shape[1] // self.heads)
         return [resident(np.zeros(shape, positions.dtype), self.backend) for _ in range(2)]
 
     def generate(self, prompt: Sequence[int], count: int) -> Iterator[tuple[int, Any]]:

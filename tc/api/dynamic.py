@@ -54,7 +54,7 @@ class Dynamic:
         """Makes the plan of every class, and gives one for each."""
         if backend.target is None:
             return []
-        family, probes = classes.Family(self.unit, backend.target, options), []
+        family, probes = classes.Family(self.unit, backend.target, options, declared=True), []
         for probe, checked in self._probes():
             family.observe(front.flatten(checked.program))
             probes.append(probe)

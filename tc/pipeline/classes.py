@@ -19,7 +19,7 @@ from tc.pipeline.guards import disabled, running
 from tc.pipeline.plans import Checked, Planned, Signature
 from tc.runtime import cache
 from tc.sizes.call import Call, General
-from tc.sizes.pattern import Pattern, fit
+from tc.sizes.pattern import Pattern, fit, of_one_layer
 from tc.sizes.template import Number, Template
 
 _MOST_UNREAD = 4
@@ -47,14 +47,14 @@ def plan(unit: front.Unit, signature: Signature, target: Gpu | Cpu, options: Opt
 
 def general(unit: front.Unit, signature: Signature, target: Gpu | Cpu, options: Options) -> Planned:
     """The class's plan even where an exact one is at hand."""
-    return Family(unit, target, options).plan(signature)
+    return Family(unit, target, options, declared=True).plan(signature)
 
 
 class Family:
-    """The classes of one def, for one target."""
+    """The classes of one def, for one target. If the sizes that change were `declared`, none is taken for a width."""
 
-    def __init__(self, unit: front.Unit, target: Gpu | Cpu, options: Options) -> None:
-        self.unit, self.target, self.options = unit, target, options
+    def __init__(self, unit: front.Unit, target: Gpu | Cpu, options: Options, declared: bool = False) -> None:
+        self.unit, self.target, self.options, self.declared = unit, target, options, declared
         self._key = [plans.compiler_digest(), unit.script.key, unit.name, repr((target, options, disabled()))]
 
     def plan(self, signature: Signature) -> Planned:
@@ -62,7 +62,7 @@ class Family:
         found = self.shared(signature, checked, front.flatten(checked.program))
         return found or plans.plan(self.unit, signature, self.target, self.options)
 
-    def observe(self, flat: Program) -> tuple[Template, list[Sequence[Number]]]:
+    def observe(self, flat: Program) -> tuple[Template, Sequence[Sequence[Number]]]:
         """Its template, and the other numbers that this process has seen in that."""
         with running("comparing sizes", self.unit.name):
             template = Template(flat)
@@ -86,6 +86,7 @@ class Family:
         calls = (Call.of(template, pattern, signature.layouts) for pattern in known)
         found = next(((c, made) for c in calls if c and (made := cache.find(self._class_key(c), ".class"))), None)
         if found is None:
+            others = others if self.declared else of_one_layer(template, others)
             pattern = (fit(template, others) or fit(template, others[-1:])) if others else None
             call = pattern and Call.of(template, pattern, signature.layouts)
             if not call:

@@ -10,6 +10,8 @@ from tc.sizes.template import Number, Template
 
 MOST_SIZES = 3  # of the arguments, changing independently; each multiplies the classes, and the idle part of a grid
 _MOST_SCALARS = 32
+_ROUND = 32
+_MOST_LAYERS = 8
 
 
 class Rule(NamedTuple):
@@ -40,6 +42,23 @@ class Pattern:
 def _exactly(number: Number) -> Hashable:
     """Keeps -0.0 apart from 0.0, and NaN equal to itself."""
     return number.hex() if isinstance(number, float) else number
+
+
+def of_one_layer(template: Template, others: Sequence[Sequence[Number]]) -> Sequence[Sequence[Number]]:
+    """Without the samples that seem to have other weights, unless there are many: a model has only a few widths.
+
+    A width is a round length of a vector or matrix after the first argument, and is not one of that argument's rows.
+    """
+    first, *rest = list(template.shapes.values()) or [()]
+    ours = template.numbers
+    rows = [hole for hole in first[:-1] if hole is not None]
+    holes = [hole for shape in rest if len(shape) <= 2 for hole in shape if hole is not None]
+
+    def widths(theirs: Sequence[Number]) -> tuple[Number, ...]:
+        changed = (h for h in holes if ours[h] != theirs[h] and ours[h] % _ROUND == theirs[h] % _ROUND == 0)
+        return tuple(theirs[h] for h in changed if all((ours[h], theirs[h]) != (ours[r], theirs[r]) for r in rows))
+
+    return [own for own in others if not widths(own)] if len(set(map(widths, others))) <= _MOST_LAYERS else others
 
 
 def fit(template: Template, others: Sequence[Sequence[Number]]) -> Pattern | None:

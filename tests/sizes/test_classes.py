@@ -12,7 +12,8 @@ import tc
 from tc.api import backends, records
 from tc.ir.arguments import ArrayArgument
 from tc.ir.dtypes import F32
-from tc.pipeline import back, plans
+from tc.options import Gpu
+from tc.pipeline import back, classes, plans
 from tc.runtime.places import HOST
 from tc.sizes.pattern import class_of
 from tests.sizes.comparing import assert_alike, outcome
@@ -231,6 +232,16 @@ def test_a_second_process_compiles_nothing(tmp_path, monkeypatch):
         print([int(f(numpy.ones(int(n), "f"))) for n in sys.argv[1:]], "tc.pipeline.back" in sys.modules)"""
     for lengths, printed in [(["40", "50"], "[40, 50] True"), (["99", "33"], "[99, 33] False")]:
         assert subprocess.check_output([sys.executable, "-c", script, *lengths], text=True).strip() == printed
+
+
+def test_layers_keep_their_widths_while_the_rows_change(compilations):
+    f = tc.define("def f(float(L,K) X, float(N,K) W) -> (O) { O(l,n) +=! X(l,k) * W(n,k) }").f
+    for rows in (64, 96, 128):
+        for width in (160, 192):
+            arguments = {"X": ArrayArgument(F32, (rows, 32)), "W": ArrayArgument(F32, (width, 32))}
+            plan = classes.plan(f.unit, plans.Signature(arguments, {}, None), Gpu(), tc.Options()).plan
+            assert list(plan.values.values()) == [rows] * (rows != 64)
+    assert compilations == ["plan", "plan", "class", "class"]
 
 
 def test_a_tuning_record_serves_its_class(compilations):

@@ -22,6 +22,7 @@ class Options:
     unroll: int | None = None  # accesses that a thread keeps in flight
     stages: int | None = None  # tiles that a contraction keeps in flight
     split: int | None = None  # parts that a long reduction is cut into
+    scratch_limit: int | None = None  # in bytes; by default the larger of 256 MiB and the arguments and results
 
     def __post_init__(self) -> None:
         for name in ("tf32", "fast_math", "wgmma", "fuse"):
@@ -32,6 +33,7 @@ class Options:
         self._require("unroll", range(1, 17))
         self._require("stages", range(1, 9))
         self._require("split", range(1, 4097))
+        self._require("scratch_limit", range(1 << 62))
         if self.tile is not None:
             sizes = self.tile if isinstance(self.tile, tuple | list) else ()
             if len(sizes) != 3 or not all(type(n) is int and n > 0 for n in sizes):

@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
+from tc.analysis.ties import UnionFind
 from tc.ir import walk
 from tc.ir.expr import Expr, Tensor, Var, axis
 from tc.ir.kernel import Kernel
@@ -14,20 +15,12 @@ from tc.ir.program import Loop, Range, Statement, Step, Update, loops, statement
 Siblings = Sequence[tuple[Statement, Statement]]  # of one shape, and to be run in step though neither reads the other
 
 
-class _Ties:
+class _Ties(UnionFind):
     """Union-find over statements' axes `(statement, variable)` and tensors' axes `(tensor, position)`."""
 
     def __init__(self) -> None:
-        self.parent: dict[Hashable, Hashable] = {}
+        super().__init__()
         self.crossed: list[Hashable] = []  # axes along which some point reads or writes another's element
-
-    def find(self, item: Hashable) -> Hashable:
-        while (up := self.parent.setdefault(item, item)) != item:
-            self.parent[item] = item = self.parent[up]
-        return item
-
-    def tie(self, a: Hashable, b: Hashable) -> None:
-        self.parent[self.find(a)] = self.find(b)
 
     def access(self, statement: Statement, tensor: Tensor, subscripts: Sequence[Expr]) -> None:
         for position, (subscript, extent) in enumerate(zip(subscripts, tensor.shape)):

@@ -164,7 +164,7 @@ class _Grouping:
         """A loop that runs inside a kernel also takes in the maps just before it that make its starting values."""
         if groups:
             groups[-1].boundary = groups[-1].boundary or "a loop comes next"
-        if not self.enabled or not any(statements([loop])):
+        if not self.enabled or loop.on_host or not any(statements([loop])):
             return _Group([loop], repeated=True)
         ruling = self.rule(kernel := kernel_of([loop]))
         if not ruling.runs_inside:

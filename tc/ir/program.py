@@ -242,6 +242,7 @@ class Loop:
     carries: tuple[Carry, ...]
     body: tuple[Node, ...]
     origin: Origin
+    on_host: bool = False  # it is there to bound memory, so its iterations must run one after another
 
 
 @dataclass(frozen=True)

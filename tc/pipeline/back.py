@@ -11,14 +11,14 @@ from tc.codegen.expressions import ExpressionPrinter
 from tc.codegen.names import Names
 from tc.fuse import in_place
 from tc.ir.expr import Tensor
-from tc.ir.kernel import Kernel
+from tc.ir.kernel import Fused, Kernel
 from tc.ir.program import Layout, Program
-from tc.loops import HostLoop, Instance
 from tc.options import Cpu, Gpu, Options
-from tc.pipeline import lowering, passes
+from tc.pipeline import lowering, passes, scratch
 from tc.pipeline.guards import verify
 from tc.plan import Plan
 from tc.rewrite.device import Device
+from tc.rewrite.pieces import in_pieces
 from tc.schedule import devices, polyhedral
 from tc.schedule.outline import outline
 from tc.schedule.ragged import Ragged, strided
@@ -26,48 +26,67 @@ from tc.sizes.call import Call, General
 from tc.sizes.trim import trim
 from tc.sizes.widen import widen
 
+_MOST_ROUNDS = 3  # of cutting into pieces, each along one more axis
 
-def _schedule(
-    program: Program, layouts: Mapping[str, Layout], ragged: Mapping[Tensor, Ragged], device: Device
-) -> list[Instance | HostLoop]:
+
+def _grouped(program: Program, device: Device) -> Fused:
     target, options = device.target, device.options
 
     def accepts(kernel: Kernel) -> bool:
         return all(devices.accepts(part, target, options) for part in passes.rewrite_kernel(kernel, device))
 
-    fused = fuse.group(program, accepts, lambda loop: polyhedral.rule(loop, target), options.fuse)
-    return lowering.schedule(fused, layouts, ragged, target, options)
+    return fuse.group(program, accepts, lambda loop: polyhedral.rule(loop, target), options.fuse)
 
 
-def _plan(program: Program, layouts: Mapping[str, Layout], ragged: Mapping[Tensor, Ragged], device: Device) -> Plan:
-    if isinstance(device.target, Gpu):
-        dialect = Dialect(device.target.arch, cuda.CudaPrinter, cuda.HEADERS, cuda.compiler_options(device.options))
+def _within_limit(flat: Program, device: Device) -> Fused:
+    """What is stored is known only after fusion, so a program that takes too much is cut up and fused again."""
+
+    def grouped(rewritten: Program) -> Fused:
+        return _grouped(passes.rewrite_program(rewritten, device, passes.STORAGE_PASSES), device)
+
+    program, limit = passes.rewrite_program(flat, device), scratch.limit(flat, device.options)
+    best = fused = grouped(program)
+    for _ in range(_MOST_ROUNDS):
+        cut = in_pieces(program, set(scratch.stored(fused)), limit) if scratch.peak(fused) > limit else program
+        if cut is program:
+            break
+        verify(program := cut)
+        best = min(best, fused := grouped(program), key=scratch.peak)
+    return best
+
+
+def _plan(fused: Fused, layouts: Mapping[str, Layout], ragged: Mapping[Tensor, Ragged], device: Device) -> Plan:
+    target, options = device.target, device.options
+    if isinstance(target, Gpu):
+        dialect = Dialect(target.arch, cuda.CudaPrinter, cuda.HEADERS, cuda.compiler_options(options))
     else:
-        dialect = Dialect("cpu", c.CPrinter, c.HEADERS, c.compiler_options(device.options))
-    return assemble(program, _schedule(program, layouts, ragged, device), layouts, dialect)
+        dialect = Dialect("cpu", c.CPrinter, c.HEADERS, c.compiler_options(options))
+    return assemble(fused.program, lowering.schedule(fused, layouts, ragged, target, options), layouts, dialect)
 
 
 def compile_plan(flat: Program, layouts: Mapping[str, Layout], target: Gpu | Cpu, options: Options) -> Plan:
     """`layouts` has the arguments that are not dense, row-major and aligned to 16 bytes."""
     device = Device(target, options)
-    return _plan(passes.rewrite_program(flat, device), layouts, {}, device)
+    fused = _within_limit(flat, device)
+    plan = _plan(fused, layouts, {}, device)
+    return replace(plan, warnings=(*plan.warnings, *scratch.warnings(fused, plan, options)))
 
 
 def compile_class(call: Call, target: Gpu | Cpu, options: Options) -> General:
     """For all the calls that have this one's key."""
     device, widened = Device(target, options), widen(call.template, call.pattern, call.sizes)
     verify(widened.program)
-    program = passes.rewrite_program(widened.program, device)
+    program = passes.rewrite_program(passes.rewrite_program(widened.program, device), device, passes.STORAGE_PASSES)
     program, lengths = trim(program, widened, in_place.storage(program))
     ragged = {tensor: Ragged(own) for tensor, own in lengths.items()}
     for p in program.parameters:
         if isinstance(p, Tensor) and p.name in call.arrangements:
             ragged[p] = strided(p.name, lengths[p], call.arrangements[p.name].order, call.arrangements[p.name].limits)
             program = replace(program, parameters=(*program.parameters, *ragged[p].scalars))
-    return General(_plan(program, call.fixed_layouts, ragged, device), widened.checks)
+    return General(_plan(_grouped(program, device), call.fixed_layouts, ragged, device), widened.checks)
 
 
 def describe_schedule(flat: Program, layouts: Mapping[str, Layout], target: Gpu | Cpu, options: Options) -> str:
     printer = ExpressionPrinter(Names(), lambda check: 0)
     device = Device(target, options)
-    return outline(_schedule(passes.rewrite_program(flat, device), layouts, {}, device), printer.text)
+    return outline(lowering.schedule(_within_limit(flat, device), layouts, {}, target, options), printer.text)

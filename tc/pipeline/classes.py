@@ -14,7 +14,7 @@ from collections.abc import Iterator, Sequence
 from tc.diagnostics import ArgumentError, InternalError, NeedsExactSizes
 from tc.ir.program import Program
 from tc.options import Cpu, Gpu, Options
-from tc.pipeline import front, plans
+from tc.pipeline import front, plans, scratch
 from tc.pipeline.guards import disabled, running
 from tc.pipeline.plans import Checked, Planned, Signature
 from tc.runtime import cache
@@ -95,7 +95,10 @@ class Family:
                 self._store(template.digest, call.pattern)
             found = call, cache.data(self._class_key(call), ".class", lambda: pickle.dumps(self._compile(call)))
         general = pickle.loads(found[1])
-        return general and Planned(checked.constants, checked.read, checked.warnings, found[0].bound(general))
+        bound = general and found[0].bound(general)
+        if not bound or scratch.is_over(bound, self.options):  # only exact sizes are run in pieces
+            return None
+        return Planned(checked.constants, checked.read, checked.warnings, bound)
 
     def _class_key(self, call: Call) -> list[str]:
         return [*self._key, call.key]

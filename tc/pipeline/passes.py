@@ -18,6 +18,7 @@ from tc.rewrite.lags import carry_lags
 from tc.rewrite.live_ranges import live_ranges
 from tc.rewrite.narrow_operands import narrow_operands
 from tc.rewrite.online_reductions import online_reductions
+from tc.rewrite.pairs import stream_pairs
 from tc.rewrite.parallel_loops import parallel_loops
 from tc.rewrite.prefixes import scan_prefixes
 from tc.rewrite.recurrent_products import recurrent_products
@@ -48,6 +49,7 @@ PROGRAM_PASSES: dict[str, ProgramPass] = {
     "alias_outputs": _anywhere(fuse.alias_outputs),
     "scan_prefixes": _anywhere(scan_prefixes),
     "inline_producers": _anywhere(fuse.inline_producers),
+    "stream_pairs": stream_pairs,
     "hoist_invariants": hoist_invariants,
     "order_contractions": _anywhere(order_contractions),
     "narrow_operands": narrow_operands,
@@ -58,6 +60,9 @@ PROGRAM_PASSES: dict[str, ProgramPass] = {
     "align_reshapes": _anywhere(fuse.align_reshapes),
     "live_ranges": live_ranges,
     "demand": demand,
+}
+# These decide what shares memory. They are run again if `in_pieces` has to bound the scratch.
+STORAGE_PASSES: dict[str, ProgramPass] = {
     "make_in_place": _anywhere(fuse.make_in_place),
     "row_totals": row_totals,
     "parallel_loops": _parallel_loops,
@@ -73,15 +78,17 @@ KERNEL_PASSES: dict[str, KernelPass] = {
 COLUMN_SUMS = "column_sums"
 
 _REQUIRED = ("simplify", "alias_outputs", "make_in_place")  # later stages rely on what these promise
-OPTIONAL = tuple(name for name in (*PROGRAM_PASSES, *KERNEL_PASSES, COLUMN_SUMS) if name not in _REQUIRED)
+OPTIONAL = tuple(
+    name for name in (*PROGRAM_PASSES, *STORAGE_PASSES, *KERNEL_PASSES, COLUMN_SUMS) if name not in _REQUIRED
+)
 
 
 def _is_on(name: str, device: Device) -> bool:
     return name in _REQUIRED or (name not in disabled() and (device.options.fuse or name != "inline_producers"))
 
 
-def rewrite_program(program: Program, device: Device) -> Program:
-    for name, transform in PROGRAM_PASSES.items():
+def rewrite_program(program: Program, device: Device, listed: dict[str, ProgramPass] = PROGRAM_PASSES) -> Program:
+    for name, transform in listed.items():
         if _is_on(name, device):
             program = transform(program, device)
             verify(program)

@@ -47,7 +47,7 @@ def _region(body: Iterable[Node], same: dict[Tensor, Tensor]) -> Iterator[Step]:
         carries = tuple(replace(carry, initial=same.get(carry.initial, carry.initial)) for carry in step.carries)
         inner = tuple(_region(step.body, same))
         loop = replace(step, body=inner, carries=tuple(replace(c, next=same.get(c.next, c.next)) for c in carries))
-        if not _is_box(loop):
+        if loop.on_host or not _is_box(loop):
             yield loop
             continue
         same.update({carry.current: carry.initial for carry in loop.carries})

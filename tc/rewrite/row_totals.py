@@ -48,7 +48,7 @@ def _region(body: Iterable[Node]) -> Iterator[Step]:
         loop: Step = step
         after: list[Step] = []
         rows = build.known(build.sub(step.range.hi, step.range.lo)) or 0
-        for carry in step.carries:
+        for carry in () if step.on_host else step.carries:
             if rows >= _FEWEST_ROWS and rows * carry.final.nbytes <= _MOST_BYTES and (op := _combiner(step, carry)):
                 first, loop, *merge = _spread(loop, carry, op, rows)
                 yield first

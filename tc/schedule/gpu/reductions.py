@@ -91,7 +91,9 @@ class _Shape:
         self.streamed = [load for load in work.streamed if walk.mentions(load, [r.index for r in row])]
         self.is_wide = any(output.ranges for output in work.outputs)
         widest = max(work.outputs, key=lambda output: volume(output.ranges), default=None)
-        if widest and volume(widest.ranges) > 2 * volume(row):  # as when the parts of a split row are merged
+        if (
+            widest and widest.ranges and volume(widest.ranges) > 2 * volume(row)
+        ):  # as when the parts of a split row are merged
             row = widest.ranges
             self.streamed = [a for a in work.accesses([widest]) if walk.mentions(a, [r.index for r in row])]
         self.operands = heavy(self.streamed)

@@ -14,6 +14,7 @@ from tc.ir.program import Range, Reduce, bounds_of, identity
 from tc.poly.extremes import Points
 
 _MOST_TESTED = 8  # conditions in one expression that isl is asked about
+_FAR = 1 << 62
 
 
 def negation(condition: Expr) -> Expr:
@@ -107,6 +108,7 @@ def as_box(reduction: Reduce) -> Reduce:
 
 def solved(index: Var, condition: Expr) -> tuple[Expr | None, Expr | None] | None:
     """The `lo` and `hi` for which a linear comparison is exactly `lo <= index < hi`. Either may be absent."""
+    condition = _without_overflow(condition) or condition
     if not isinstance(condition, Op) or condition.name not in ("lt", "le", "eq") or condition.args[0].dtype is not I64:
         return None
     form = build.linear(condition.args[0]) - build.linear(condition.args[1])
@@ -124,6 +126,17 @@ def solved(index: Var, condition: Expr) -> tuple[Expr | None, Expr | None] | Non
     if condition.name == "eq":
         return above, below
     return (None, above if strict else below) if factor > 0 else (below if strict else above, None)
+
+
+def _without_overflow(node: Expr) -> Expr | None:
+    """A rule for comparisons. `k - m < u` is solved as `k < u + m`, so `u` is clamped far beyond any index."""
+    if not isinstance(node, Op) or node.name not in ("lt", "le", "eq") or node.args[0].dtype is not I64:
+        return None
+    form = build.linear(node.args[0]) - build.linear(node.args[1])
+    wide = [term for term in form.terms if max(map(abs, term.bounds)) > _FAR]
+    if len(wide) != 1 or abs(form.terms[wide[0]]) != 1 or all(isinstance(e, Var | Load) for e in node.args):
+        return None
+    return walk.substitute(node, {wide[0]: build.op("min", build.op("max", wide[0], -_FAR), _FAR)})
 
 
 def clipped(over: Range, conditions: Iterable[Expr], unknown: Sequence[Var] = ()) -> tuple[Range, list[Expr]]:
@@ -162,7 +175,8 @@ class Tile:
 
     def points(self, conditions: Iterable[Expr], varying: Sequence[Var] = ()) -> Points:
         """Those at which the conditions hold."""
-        return Points((*self.hidden, *varying), [*walk.rewrite_all(conditions, given=self.point), *self.inside])
+        moved = walk.rewrite_all(conditions, _without_overflow, self.point)
+        return Points((*self.hidden, *varying), [*moved, *self.inside])
 
     def nowhere(self, conditions: Iterable[Expr]) -> Expr:
         """True only if the conditions hold at none of the points."""

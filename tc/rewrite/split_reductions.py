@@ -16,7 +16,7 @@ from tc.analysis.splitting import can_split
 from tc.ir import build, walk
 from tc.ir.expr import Expr, Load, Tensor, Var, axis, extents
 from tc.ir.kernel import Kernel, Output, Split
-from tc.ir.program import Centred, Map, Range, Reduce, Rescaled, Statement, Update
+from tc.ir.program import Centred, Map, Range, Reduce, Rescaled, Statement, Update, identity
 from tc.rewrite.device import Device
 
 _FEW_POINTS = 32  # with fewer, the merging threads lie along the parts, which should then be neighbours in memory
@@ -134,9 +134,9 @@ class _Splitting:
         return [replace(merged, value=part.element)]
 
     def _position(self, whole: Reduce, part: Reduce, merged: Reduce) -> list[Statement]:
-        """The first part that has the extreme has its first position, unless that part is empty.
+        """The first part that has the extreme has its first position.
 
-        Then every term is the identity, and the first of them is the answer.
+        If the extreme is the identity, that part may be empty; but then the first term of all has it too.
         """
         extreme = replace(part.target, dtype=part.value.dtype)
         values = self._keep(replace(part, target=extreme, op="min" if whole.op == "argmin" else "max"))
@@ -147,7 +147,8 @@ class _Splitting:
         value = build.add(found, build.mul(winner, part.ranges[0].index.extent)) if is_shifted else found
         if not (over := whole.ranges[0]).constant:
             first = build.select(bounds.has_terms([over]), walk.rewrite(over.lo, walk.unchecked), -1)
-            value = build.select(build.eq(found, -1), first, value)
+            won = walk.substitute(values, {self.parts[0]: winner})
+            value = build.select(build.eq(won, identity(whole.op, won.dtype)), first, value)
         return [best, Map(whole.target, whole.axes, value, whole.origin, needed=whole.needed)]
 
     def _rescaled(self, part: Reduce, online: Rescaled) -> Expr:

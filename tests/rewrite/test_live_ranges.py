@@ -182,6 +182,15 @@ def test_the_greatest_integer_is_no_limit(backend):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("guard", ["k - m < window", "abs(k - m) <= window"])
+def test_a_window_may_be_as_wide_as_the_greatest_integer(guard, backend):
+    source = f"def f(float(M,K) X, float(K,N) Y, int64 window) -> (O) {{ O(m,n) +=! {guard} ? X(m,k) * Y(k,n) : 0 }}"
+    x = np.random.default_rng(0).random((70, 70), np.float32)
+    for window in (2**63 - 1, 9, -(2**63)):
+        check(source, [x, x, window], backend, 1e-5)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
 def test_a_guard_may_bound_one_index_by_another_that_is_cut_short(backend):
     source = "def f(float(K,J) X) -> (s) { s +=! k >= 40 && k < 80 && j <= k ? X(k,j) : 0 }"
     check(source, [np.random.default_rng(0).random((200, 200), np.float32)], backend, 1e-5)

@@ -72,6 +72,7 @@ def test_blocks_keep_a_long_sum_from_drifting(backend, monkeypatch):
     "body",
     [
         "O(b) argmax=! X(b,v) where v in 1000 * b:V",
+        "O(b) argmax=! v == -1 ? 9 : X(b,v + 2000) where v in n - 2000:b, b in 0:B",
         f"{TOP}  O(b) +=! exp(isinf(X(b,v)) ? X(b,v) : X(b,v) - m(b))",
         f"{TOP}  O(b) +=! pow(X(b,v) - m(b), 2)",
     ],

@@ -17,6 +17,7 @@ from tc.ir.kernel import Kernel
 from tc.ir.program import Reduce, Statement, bounds_of, identity
 
 _MOST_OPERANDS = 12
+_LONGEST_BOX = 1 << 40  # positions in that of an `int64` range would overflow
 _MOST_NODES = 600  # also bounds the recursion over a value
 
 
@@ -108,7 +109,7 @@ def contraction_of(
     # An axis that only chooses the range, as a segment or a part of a split does, shares no operand along it.
     sided = [a for a in axes if a not in walk.variables(*live) or any(a in access for access in accesses)]
     roles = _roles(sided, accesses) if columns is None else (_apart(sided, columns, accesses), tuple(columns))
-    if roles is None or not roles[0]:
+    if roles is None or not roles[0] or _sweeps_too_far(depth, live, values, (*roles[0], *roles[1])):
         return None
     sides = _Sides(*roles, depth, live)
     accumulations = [sides.accumulation(statement, value) for statement, value in zip(reductions, values)]
@@ -122,6 +123,15 @@ def contraction_of(
     needed = tuple(c for c in wanted[0] if all(c in own for own in wanted))
     operands = tuple(sides.left), tuple(sides.right)
     return Contraction(batch, sides.rows, sides.columns, depth, *operands, found, live, needed, sides.is_exact)
+
+
+def _sweeps_too_far(depth: Sequence[Var], live: Sequence[Expr], values: Sequence[Expr], sides: Sequence[Var]) -> bool:
+    """Whether a tile might run through a box that no tensor limits, as that of `k in 0:n` under a guard is."""
+    if not live or max(extents(depth)) <= max((tensor.size for tensor in walk.tensors(*values)), default=0):
+        return False
+    if len(depth) > 1 or extent(depth) > _LONGEST_BOX:
+        return True
+    return not bounds.Tile({}).points(live, (*depth, *sides)).is_exact
 
 
 def _accesses(values: Sequence[Expr], depth: Sequence[Var]) -> list[set[Var]]:

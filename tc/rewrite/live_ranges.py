@@ -160,6 +160,9 @@ def _reduction(statement: Reduce, masks: _Masks, checks: list[Map]) -> Iterator[
         if tighter != r and (always or _pays(tighter)):
             statement = _with_range(statement, position, tighter)
     statement = _from_zero(statement)
+    if volume(statement.ranges) == 0:
+        yield Map(statement.target, statement.axes, neutral, statement.origin)
+        return
     if not all(r.constant for r in statement.ranges) and not any(map(_pays, statement.ranges)):
         statement = bounds.as_box(statement)
     outside = [g for g in guards if g in live and not walk.mentions(g, indices)]

@@ -205,3 +205,29 @@ def test_a_product_that_nothing_reads_still_makes_its_checks():
     np.testing.assert_array_equal(f(a, 0, 70, backend="cpu"), a[:, 0])
     with pytest.raises(tc.BoundsError):
         f(a, 0, 71, backend="cpu")
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("ranges", ["k in 0:length(m)", "d in 0:2, k in 0:used", "k in used - 30:m + used"])
+def test_a_guarded_product_costs_its_range_and_not_every_integer(ranges, backend):
+    scalar = "int64" if "m + used" in ranges else "int"
+    source = f"""def f(float(M,K) X, float(K,N) Y, int32(M) length, {scalar} used) -> (O) {{
+        O(m,n) +=! m < used ? X(m,k) * Y(k,n) : 0 where {ranges} }}"""
+    x = np.random.default_rng(0).random((70, 70), np.float32)
+    check(source, [x, x, np.arange(70, dtype=np.int32), 30], backend, 1e-5)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_guards_that_leave_no_term_give_the_identity(backend):
+    source = """def f(float(K) X, int first) -> (a, b) {
+        a min=! k > 20 ? X(k) : inf where k in first:K
+        b +=! k < 13 && k > 20 ? X(k) : 0 }"""
+    check(source, [np.ones(40, np.float32), 13], backend, 0)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_two_passes_may_run_over_a_range_that_nothing_limits(backend):
+    source = """def f(float(M,K) X, int64 n) -> (O) {
+        top(m) max=! X(m,k % K) where k in -n:n
+        O(m) +=! exp(X(m,k % K) - top(m)) where k in -n:n }"""
+    check(source, [np.random.default_rng(0).random((5, 70), np.float32), 30], backend, 1e-5)

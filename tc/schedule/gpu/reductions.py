@@ -29,6 +29,7 @@ _IN_FLIGHT = 4  # vectors that a thread loads before it uses any
 _LARGEST_WINDOW = 25  # positions of a small reduction, such as a filter's, that are unrolled together
 _LARGEST_TILE = 32  # points that one team reduces together
 _LARGEST_UNROLLED = 4000  # nodes in a thread's code for one pass
+_LONGEST_BOX = 1 << 20  # no block's registers hold more, and the box of an `int64` range is too long to be an axis
 _NEAR = 4  # threads whose elements are no further apart than this still share their sectors
 _SHORTEST_VECTORS = 128  # terms of a range that is not constant; with fewer, its ragged ends are most of it
 
@@ -57,7 +58,12 @@ def _boxed(work: Work, context: Context[Gpu]) -> Work | None:
         return work
     partial = any(context.memory.is_partial(load.tensor) for load in work.streamed)
     ragged = any(map(walk.variables, walk.loads(*(r.lo for r in ranges)))) or walk.has_checks(*bounds_of(ranges))
-    if partial or ragged or any(r.gives_position for r in reductions):
+    if (
+        partial
+        or ragged
+        or max(map(bounds.box_length, ranges)) > _LONGEST_BOX
+        or any(r.gives_position for r in reductions)
+    ):
         return None
     return replace(work, monoids=tuple(monoid_of(bounds.as_box(r)) for r in reductions))
 

@@ -91,6 +91,8 @@ def _is_product(statement: Statement) -> bool:
         return False
     depth = [r.index for r in statement.ranges if not r.constant or r.index.extent > 1]
     factors = [factor for op, factor in factors_of(statement.value) if op == "mul"]
+    if len(factors) == 2 and factors[0] is factors[1] and len(walk.loads(factors[0])) > 1:
+        return False  # a squared distance, which would cancel in 16 bits
     ranks = [
         max(len(load.subscripts) for load in loads)
         for factor in factors

@@ -55,6 +55,7 @@ class Dispatcher:
         self._casts = casts
         self._casting: dict[DType, Dispatcher] = {}
         self._derived: dict[Unit, Dispatcher] = {}  # for the units made from this one
+        self._tracers: Any = None
         self._watching: Callable[[], object] | None = None  # until a tensor comes, a call need not ask about tracers
         # Where some arguments are constants, the entry has their positions, and a second is keyed by their values.
         self._runners: dict[Hashable, Runner | tuple[int, ...]] = {}
@@ -103,10 +104,12 @@ class Dispatcher:
         """What to call in the place of `call`, because of something that PyTorch is doing."""
         if not (self._traceable and any(map(libraries.is_tensor, values))):
             return None
-        with forks.postponed():
-            from tc.api import tracers  # it imports PyTorch, as the caller has already
+        if self._tracers is None:
+            with forks.postponed():
+                from tc.api import tracers as module  # it imports PyTorch, as the caller has already
 
-        self._watching = tracers.watching_or_casting if self._casts else tracers.watching
+            self._watching, self._tracers = module.watching_or_casting if self._casts else module.watching, module
+        tracers = self._tracers
         if self._casts and outputs is None and (dtype := tracers.autocast_type(values)):
             casting = self._casting.get(dtype) or self._casting.setdefault(
                 dtype, Dispatcher(autocast(self._unit, dtype))

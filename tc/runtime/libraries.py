@@ -39,7 +39,8 @@ def _read_torch(tensor: Any) -> tuple[Hashable, int]:
     if not address and tensor.numel():
         return None, 0
     tracked = tensor.requires_grad and modules["torch"].is_grad_enabled()
-    return (tensor.dtype, tensor.shape, strides, address & 15, tensor.device, tracked, tensor.is_neg()), address
+    device = tensor.is_cpu or tensor.device  # which is slow to make and to compare
+    return (tensor.dtype, tensor.shape, strides, address & 15, device, tracked, tensor.is_neg()), address
 
 
 def _read_fake(tensor: Any) -> tuple[Hashable, int]:

@@ -54,6 +54,7 @@ def test_the_type_does_not_depend_on_lengths(rows, columns, depth):
     with autocast():
         assert tc.stdlib.linear(x, W[:columns, :depth], C[:columns], backend="reference").dtype is bfloat16
         assert tc.stdlib.layer_norm(x, W[0, :depth], W[1, :depth], backend="reference").dtype is float32
+        assert tc.stdlib.pairwise_distances(x, W[:columns, :depth], backend="reference").dtype is float32
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 """The gradients of random programs."""
 
 import pytest
-from hypothesis import HealthCheck, Phase, assume, given, note, seed, settings
+from hypothesis import HealthCheck, Phase, given, note, seed, settings
 
 import tc
 from tests.autodiff import kit
@@ -12,11 +12,7 @@ from tests.programs.test_generated import ASKED, SEED, setting_aside
 def check(generated, backend):
     """On the reference against differences, twice, and on any other back end against the reference."""
     main, arguments = tc.define(generated.source).main, generated.arguments()
-    try:
-        gradient, arguments, values = kit.check(main, arguments)
-    except tc.CompileError as error:
-        assume("only known at launch" not in str(error))
-        raise
+    gradient, arguments, values = kit.check(main, arguments)
     if backend == "reference":
         kit.check(gradient, arguments)
     else:

@@ -11,7 +11,7 @@ import scipy.sparse
 import scipy.sparse.linalg
 
 import tc
-from examples import poisson
+from examples import poisson, wave_speed
 
 ROOT = Path(__file__).parents[2]
 
@@ -56,3 +56,11 @@ def test_conjugate_gradients(backend):
     column[5] = 144
     with pytest.raises(tc.BoundsError):
         poisson.PROGRAM.conjugate_gradients(start, column, entry, b, 3, backend=backend)
+
+
+def test_the_wave_speed_is_recovered(monkeypatch, capsys, tmp_path):
+    picture = tmp_path / "speed.png"
+    monkeypatch.setattr(sys, "argv", ["wave_speed", "--side", "64", "--steps", "250", "--picture", str(picture)])
+    wave_speed.main()
+    assert float(capsys.readouterr().out.split()[-1]) < 0.3
+    assert picture.read_bytes().startswith(b"\x89PNG")

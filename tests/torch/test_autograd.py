@@ -180,3 +180,11 @@ def test_a_warm_call_does_not_lose_a_forward_mode_tangent():
         assert plus(x, x).tolist() == [2, 2, 2]
         dual = plus(x, torch.autograd.forward_ad.make_dual(x, 3 * x))
         assert torch.autograd.forward_ad.unpack_dual(dual).tangent.tolist() == [3, 3, 3]
+
+
+def test_a_loop_whose_length_comes_at_launch():
+    f = tc.define("def f(double(N) X, int64 n) -> (O) { O = X  for t in 0:n { O(i) = sin(O(i)) } }").f
+    x = torch.tensor([0.5, 1.0], dtype=torch.float64, requires_grad=True)
+    for n in (3, 1):
+        assert torch.autograd.gradcheck(lambda x, n=n: f(x, n, backend="reference"), x)
+        assert torch.autograd.gradgradcheck(lambda x, n=n: f(x, n, backend="reference"), x)

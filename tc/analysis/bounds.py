@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -11,6 +12,7 @@ from tc.ir.build import Linear, Operand
 from tc.ir.dtypes import BOOL, I64
 from tc.ir.expr import Expr, Load, Op, Select, Var, axis, extents
 from tc.ir.program import Range, Reduce, bounds_of, identity
+from tc.poly import budget
 from tc.poly.extremes import Points
 
 _MOST_TESTED = 8  # conditions in one expression that isl is asked about
@@ -180,7 +182,9 @@ class Tile:
 
     def nowhere(self, conditions: Iterable[Expr]) -> Expr:
         """True only if the conditions hold at none of the points."""
-        return self.points(conditions).is_empty(self.hidden)
+        with contextlib.suppress(budget.TooHard), budget.bounded():
+            return self.points(conditions).is_empty(self.hidden)
+        return build.FALSE
 
     def hull(self, index: Var, conditions: Sequence[Expr], free: Sequence[Var] = ()) -> Range:
         """A range of an axis outside which the conditions fail at all the points, for any values of `free`.
@@ -193,8 +197,10 @@ class Tile:
         rest = [c for c in rest if is_positional(c) and walk.mentions(c, [index])]
         if not rest:
             return over
-        lo, hi = self.points(rest, (index, *free)).interval(index, (*self.hidden, *free))
-        return clipped(over, [build.le(lo, index), build.lt(index, hi)])[0]
+        with contextlib.suppress(budget.TooHard), budget.bounded():  # a wider range only costs time
+            lo, hi = self.points(rest, (index, *free)).interval(index, (*self.hidden, *free))
+            return clipped(over, [build.le(lo, index), build.lt(index, hi)])[0]
+        return over
 
 
 def hull(index: Var, conditions: Sequence[Expr]) -> Range:

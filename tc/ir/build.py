@@ -251,7 +251,7 @@ def op(name: str, *operands: Operand) -> Expr:
     return _applied(name, _alike(operands))
 
 
-@functools.lru_cache(4096)  # the points of a tile repeat most of each other's index arithmetic
+@functools.lru_cache(1024)  # the points of a tile repeat most of each other's index arithmetic
 def _applied(name: str, args: tuple[Expr, ...]) -> Expr:
     if name in ("add", "sub", "mul") and args[0].dtype is I64 and not (args[0].checked or args[1].checked):
         return _index_op(name, args) or Op(name, args)

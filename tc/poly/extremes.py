@@ -38,8 +38,9 @@ class Points:
         return points.coalesce()
 
     def interval(self, index: Var, hidden: Sequence[Var]) -> tuple[Expr, Expr]:
-        """The least `lo:hi` that holds an axis's value at all of the points. It is empty if there is none."""
+        """A tight `lo:hi` that holds an axis's value at all of the points. It is empty if there is none."""
         points = self._without(self.model.as_set(self.points, [index], "tile"), hidden)
+        points = points.remove_unknown_divs().coalesce()  # the strides that a projection leaves make isl very slow
         given = self._without(self.model.context, (*hidden, index))
         past, before = (self.model.value(build.const(n)).intersect_params(given) for n in (0, -1))
         somewhere = points.params()

@@ -51,13 +51,17 @@ def _region(body: list[Step], outputs: set[Tensor], stored: Collection[Tensor], 
     for seed in [t for step in body for t in writes(step) if t in large and t in stored]:
         if seed not in large:
             continue
-        members = _members(body, seed, large)
+        # A smaller one, such as a weight's gradient, may lack the axis: then only the largest are cut.
+        for joining in (large, {t for t in large if 3 * t.nbytes > seed.nbytes}):
+            members = _members(body, seed, joining)
+            statements = [s for s in members if not isinstance(s, Loop)]
+            sizes = [s.target.nbytes for s in statements if s.target in stored and not isinstance(s, Update)]
+            cuts = list(_cuts(statements)) if len(statements) == len(members) and 2 * sum(sizes) > limit else []
+            if cuts:
+                break
         large.difference_update(t for step in members for t in writes(step))
-        statements = [s for s in members if not isinstance(s, Loop)]
-        size = sum(s.target.nbytes for s in statements if s.target in stored and not isinstance(s, Update))
-        cuts = _cuts(statements) if len(statements) == len(members) and 2 * size > limit else ()
         # Pieces of the slowest axis stay together in memory, but the axis must be long enough.
-        count = -(-2 * size // limit)
+        count = -(-2 * sum(sizes) // max(1, limit))
         if cut := min(cuts, key=lambda c: (max(0, count - c.length // c.least), c.sums), default=None):
             later = _descendants(body, members)
             wanted = outputs.union(*(reads(step) for step in body if step not in members))

@@ -112,7 +112,7 @@ class _Stepping:
             for s in self.body:
                 new = replace(s.rewritten(walk.loading(now), {self.loop.range.index: time}), target=replace(s.target))
                 if base := self.bases.get(s.target):
-                    new = replace(new, value=build.select(runs, new.value, build.load(now[base], s.axes)))
+                    new = replace(new, value=build.select(runs, new.value, build.load(now.get(base, base), s.axes)))
                 elif walk.mentions(s.value, [self.loop.range.index]):
                     new = replace(new, value=build.select(runs, new.value, 0))
                 now[s.target] = copied(new) or new.target

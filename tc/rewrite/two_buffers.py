@@ -7,7 +7,7 @@ In place, every step would write a temporary and copy it back.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from tc.ir import build, walk
@@ -77,32 +77,28 @@ def in_pairs(loop: Loop, body: Sequence[Statement]) -> Iterator[Step]:
     pair, states = axis(loop.range.index.name, count // 2), replaced(loop)
     first = build.add(loop.range.lo, build.mul(build.subscript(pair), 2), count % 2)
     start = {carry.current: carry.current for carry in loop.carries}
-    even, middle = _step(loop, body, first, start, start, states)
-    bases = {current: current if current in states else value for current, value in middle.items()}
-    odd, end = _step(loop, body, build.add(first, 1), middle, bases, set())
+    homes = {carry.next: carry.current for carry in loop.carries if carry.current in states}
+    even, middle = _step(loop, body, first, start, dict.fromkeys(homes))
+    odd, end = _step(loop, body, build.add(first, 1), middle, homes)
     carries = tuple(replace(carry, next=end[carry.current]) for carry in loop.carries)
     if count % 2:  # the odd step out comes first
         state = {carry.current: carry.initial for carry in carries}
-        early, state = _step(loop, body, loop.range.lo, state, state, set())
+        early, state = _step(loop, body, loop.range.lo, state, {})
         yield from early
         carries = tuple(replace(carry, initial=state[carry.current]) for carry in carries)
     yield Loop(Range.of(pair), carries, (*even, *odd), loop.origin)
 
 
 def _step(
-    loop: Loop,
-    body: Sequence[Statement],
-    time: Expr,
-    state: dict[Tensor, Tensor],
-    bases: dict[Tensor, Tensor],
-    elsewhere: set[Tensor],
+    loop: Loop, body: Sequence[Statement], time: Expr, state: dict[Tensor, Tensor], into: Mapping[Tensor, Tensor | None]
 ) -> tuple[list[Statement], dict[Tensor, Tensor]]:
-    """One step from `state`, which updates `bases`, but for the states that go `elsewhere`; and the state after it."""
+    """One step from `state`, and the state after it. `into` says what some whole updates overwrite, if anything."""
     now, made = dict(state), []
     for original in body:
         s = original.rewritten(walk.loading(now), {loop.range.index: time})
         if isinstance(s, Update):
-            s = (s.base in elsewhere and _as_map(s)) or replace(s, base=bases.get(s.base) or now.get(s.base, s.base))
+            base = into.get(s.target, now.get(s.base, s.base))
+            s = replace(s, base=base) if base else _as_map(s) or s
         s = replace(s, target=replace(s.target))
         now[original.target] = copied(s) or s.target
         made += [] if copied(s) else [s]

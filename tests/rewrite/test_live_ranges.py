@@ -231,3 +231,12 @@ def test_two_passes_may_run_over_a_range_that_nothing_limits(backend):
         top(m) max=! X(m,k % K) where k in -n:n
         O(m) +=! exp(X(m,k % K) - top(m)) where k in -n:n }"""
     check(source, [np.random.default_rng(0).random((5, 70), np.float32), 30], backend, 1e-5)
+
+
+def test_conditions_too_hard_for_isl_still_compile():
+    f = tc.define("""def f(float(M,K) X, float(K,N) Y, int32(B) first, int used) -> (O) {
+        O(m,n) +=! k < used - 2 * m && k >= first(0) ? X(m,k) * Y(k,n) : 0 where k in min(2 * m, K):K }""").f
+    x, y = np.random.default_rng(0).random((2, 136, 300), np.float32)
+    arguments = x, y.T[:, :8].repeat(5, 1), np.int32([5]), 200
+    wanted = f(*arguments, backend="reference")
+    assert_agree(f(*arguments, backend="simulator", options=tc.Options(split=7)), wanted, 1e-5)

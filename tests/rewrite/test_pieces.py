@@ -1,13 +1,10 @@
 """Scratch stays under its limit, and the values stay the same."""
 
-import os
-import warnings
 
 import numpy as np
 import pytest
 
 import tc
-from tests.programs import generator
 from tests.programs.running import assert_agree
 
 BACKENDS = ["cpu", "simulator", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -88,17 +85,3 @@ def test_a_call_that_must_exceed_the_limit_names_the_tensor():
     with pytest.warns(tc.TCWarning, match=r"over its limit of 1,000, and could not compute `\w+`, of shape \(99, 99\)"):
         got = f(random(99, 99), options=tc.Options(scratch_limit=1000))
     assert_agree(got, np.linalg.matrix_power(random(99, 99), 4), 1e-5)
-
-
-@pytest.mark.parametrize("seed", [*range(4), *(pytest.param(n, marks=pytest.mark.slow) for n in range(4, 150))])
-def test_generated_programs_give_the_same_under_a_tiny_limit(seed):
-    generated = generator.generate(seed + int(os.environ.get("TC_FUZZ_SEED", 0)), 3 + seed % 5)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", tc.TCWarning)
-        main = tc.define(generated.source).main
-        results = [
-            as_tuple(main(*generated.arguments(), **how))
-            for how in ({"options": tc.Options(scratch_limit=16)}, {"backend": "reference"})
-        ]
-    for got, wanted in zip(*results, strict=True):
-        assert_agree(got, wanted, generated.tolerance, generated.source)

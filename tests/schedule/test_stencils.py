@@ -149,3 +149,11 @@ def test_buffers_take_turns_where_tiles_do_not_pay():
     assert_agrees(function, [random(32, 32, 32, dtype="int32")], "cpu")
     repeat = for_gpu(function, [tc.Spec((400, 400, 400), np.int32)]).plan["launches"][-1]
     assert (repeat["to"], len(repeat["launches"])) == (3, 2)
+
+
+def test_buffers_take_turns_when_a_step_also_updates_part_of_its_state():
+    function = last_def("""def f(int32(H, W) X) -> (U) { U = X  for t in 1:4 {
+        U(t, x) max= U((x + 1) % H, x) where x in 0:W
+        U(y, 2 * x) += X(y, t) where y in 0:H, x in 0:W / 2
+        U(y, x) = U(y, x) % 7 - 3 } }""")
+    assert_agrees(function, [random(128, 256, dtype="int32")], "cpu")

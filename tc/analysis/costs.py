@@ -15,6 +15,7 @@ from tc.ir.program import Loop, Node, Range, domain, steps, volume
 from tc.ir.words import MATH
 
 SLOW = 12  # a division or a transcendental function
+DRAW = 8  # a random number, which is a quarter of a block of Philox
 FREE = 2  # operations that are worth doing however often the value is read
 HIDDEN = 48  # operations that the time to move one element to memory and back would hide
 ENOUGH_ROWS = 64  # to keep a device busy with each row done in one place
@@ -43,7 +44,9 @@ def _costs(*roots: Expr) -> Iterator[tuple[int, bool]]:
             data.add(node)
         computes = isinstance(node, Op | Select) or (isinstance(node, Cast) and node.dtype.bits < node.value.dtype.bits)
         on_data = computes and not data.isdisjoint(walk.always_evaluated(node))
-        if not isinstance(node, Const | Var):
+        if isinstance(node, Op) and node.name == "uniform" and node in data:
+            yield DRAW, True
+        elif not isinstance(node, Const | Var):
             yield SLOW if on_data and isinstance(node, Op) and node.name in _SLOW_NAMES else 1, on_data
 
 

@@ -5,6 +5,7 @@ What has no vector form is printed as a loop over the lanes, so any expression c
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,7 +14,7 @@ from dataclasses import dataclass
 from tc.codegen.c_lanes import Lanes, lane_stride, varies
 from tc.codegen.c_scalars import OWN_MATH, ScalarPrinter, as_product
 from tc.codegen.expressions import ATOM, BITWISE, INFIX, TERNARY, UNARY, Code, infix, machine_type
-from tc.ir import build, walk
+from tc.ir import build, draws, walk
 from tc.ir.dtypes import BF16, BOOL, F16, F32, I32, I64, U8, U16, U32, U64, DType
 from tc.ir.expr import COMPARISONS, Cast, Check, Const, Expr, Op, Select, Var
 from tc.loops import EXCHANGE, IN_REGISTER, Array, Element, Intrinsic
@@ -160,6 +161,8 @@ class VectorPrinter:
                 found = _call(primitive.name, dtype, found.text) if self.fills_register(dtype) else found
             case Cast(value):
                 found = self._cast(value, machine_type(e.dtype, e.bounds))
+            case Op("uniform"):
+                found = self._draw(e) if self.fills_register(F32) else None
             case Op():
                 found = self._float_op(e) if e.args[0].dtype.is_float else self._integer_op(e)
         return found or self._by_lane(e, dtype)
@@ -222,6 +225,25 @@ class VectorPrinter:
             mask = Code(yes.name, ATOM, self.mask_type)
             blended = taken if zero else self.blend(mask, taken, self.typed(e.otherwise, dtype))
         return Code(f"({{ {' '.join(declarations)} {blended.text}; }})", ATOM, dtype)
+
+    def _draw(self, e: Op) -> Code:
+        """The blocks of Philox that all lanes share are computed once, and neighbours share the last."""
+        seed, *coordinates = e.args
+        *earlier, (first, last) = draws.pairs(coordinates, build.const(draws.ABSENT))
+        self.scalars.need_vectors("random.h", "cpu/random.h")
+        shared: list[tuple[Expr, Expr]] = []
+        if self.varies(seed) or (self.mask and self._touches_memory(*e.args)):
+            key = self.typed(seed, I64).text
+        else:
+            shared = list(itertools.takewhile(lambda pair: not self.varies(*pair), earlier))
+            key = self.scalars.key(seed, shared).to(I64).text
+            if shared == earlier and not self.varies(first) and self.stride(last) == 1:
+                start = build.sub(last, self.lanes.lane)
+                return _call("tc_uniform_run", F32, key, *map(self.scalars.text, (first, start)))
+            key = _call("tc_splat", I64, self.type_name(I64), key).text
+        for pair in earlier[len(shared) :]:
+            key = _call("tc_vnext_key", I64, key, *(self.typed(x, I64).text for x in pair)).text
+        return _call("tc_vuniform", F32, key, *(self.typed(x, I64).text for x in (first, last)))
 
     def _compare(self, name: str, a: Code, b: Code) -> Code:
         """To gcc the result is a type of its own, which `?:` refuses to mix with ours, so it is always cast."""

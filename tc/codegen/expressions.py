@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from tc.codegen.names import Names
-from tc.ir import build
+from tc.ir import build, draws
 from tc.ir.dtypes import BF16, BOOL, F16, F32, F64, I8, I16, I32, I64, U8, U16, U32, U64, DType
 from tc.ir.expr import COMPARISONS, Cast, Check, Const, Expr, Op, Select, Var
 from tc.loops import Address, Array, Descriptor, Element, Intrinsic
@@ -135,6 +135,14 @@ class ExpressionPrinter:
     def math_function(self, name: str, dtype: DType) -> str:
         return f"{name}f" if dtype is F32 else name
 
+    def key(self, seed: Expr, pairs: Sequence[tuple[Expr, Expr]]) -> Code:
+        """Of the block of Philox that follows those of these pairs of coordinates."""
+        self.headers["random.h"] = None
+        key = self.code(seed)
+        for pair in pairs:
+            key = _call("tc_next_key", I64, key, *map(self.code, pair))
+        return key
+
     def code(self, e: Expr) -> Code:
         dtype = machine_type(e.dtype, e.bounds)
         match e:
@@ -160,6 +168,9 @@ class ExpressionPrinter:
                 return self._select(e, dtype)
             case Cast(value):
                 return self._cast(self.code(value), dtype)
+            case Op("uniform", (seed, *coordinates)):
+                *earlier, last = draws.pairs(coordinates, build.const(draws.ABSENT))
+                return _call("tc_uniform", F32, self.key(seed, earlier), *map(self.code, last))
             case Op():
                 return self._float_op(e) if e.args[0].dtype.is_float else self._integer_op(e)
         raise AssertionError(f"a {type(e).__name__} was left in the loop IR")

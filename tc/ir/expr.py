@@ -21,7 +21,7 @@ from typing import Any, ClassVar
 
 from tc.diagnostics import Origin
 from tc.ir import intervals
-from tc.ir.dtypes import BOOL, I64, DType
+from tc.ir.dtypes import BOOL, F32, I64, DType
 
 COMPARISONS = frozenset({"lt", "le", "eq", "ne"})
 PREDICATES = COMPARISONS | {"not", "isnan", "isinf"}
@@ -151,14 +151,15 @@ class Op(Expr):
 
     `name` is one of `words.MATH`, or: add sub mul div mod neg min max abs (any number; integer `div` rounds down);
     and or xor (integers or bools, both sides evaluated); invert shl shr popcount (integers; a shift's count has
-    its own type, and `popcount` gives the operand's type); lt le eq ne not isnan isinf (give `bool`); detach.
+    its own type, and `popcount` gives the operand's type); lt le eq ne not isnan isinf (give `bool`); detach;
+    uniform (a seed and any number of coordinates, all `int64`; gives `float`).
     """
 
     name: str
     args: tuple[Expr, ...]
 
     def __post_init__(self) -> None:
-        dtype = BOOL if self.name in PREDICATES else self.args[0].dtype
+        dtype = BOOL if self.name in PREDICATES else F32 if self.name == "uniform" else self.args[0].dtype
         floating = self.args[0].dtype.is_float
         self._settle(dtype, None if floating else intervals.of(self.name, [a.bounds for a in self.args]))
 

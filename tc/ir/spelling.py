@@ -194,6 +194,8 @@ class Speller:
 
     def _operator(self, node: Op) -> Text:
         name = node.name
+        if name == "uniform":  # its operands are computed as subscripts are
+            return _applied(name, [self.address(arg) for arg in node.args], F32)
         if name in ("shl", "shr"):
             symbol, level = _BINARY[name]
             return _infix(self.exact(node.args[0]), symbol, self.texts[node.args[1]], level, node.dtype)

@@ -136,6 +136,9 @@ class _Checker:
                     self.require(value.dtype is I64, f"a checked subscript is {value.dtype}")
 
     def operator(self, node: Op) -> None:
+        if node.name == "uniform":
+            self.require(all(arg.dtype is I64 for arg in node.args), "a seed or a coordinate is not int64")
+            return
         self.require(node.name in _SIGNATURES, f"there is no operator {node.name}")
         arity, kinds = _SIGNATURES[node.name]
         types = [arg.dtype for arg in node.args]

@@ -24,5 +24,7 @@ MATH: dict[str, int] = {
     }.items()
     for name in names.split()
 }
+DRAWS = frozenset({"uniform", "normal"})  # these take a seed, and then any number of coordinates
 # Every built-in, with the same.
 BUILT_INS = MATH | {"min": 2, "max": 2} | dict.fromkeys(("abs", "popcount", "isnan", "isinf", "wide", "detach"), 1)
+BUILT_INS |= dict.fromkeys(sorted(DRAWS), 1)

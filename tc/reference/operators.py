@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tc.ir.dtypes import BOOL, F32, DType
-from tc.reference import special
+from tc.reference import philox, special
 
 Array = NDArray[Any]
 
@@ -48,6 +48,7 @@ _DIRECT: dict[str, Callable[..., Any]] = {
     "shl": partial(_shift, np.left_shift),
     "shr": partial(_shift, np.right_shift),
     "popcount": _popcount,
+    "uniform": philox.uniform,
     "lt": np.less,
     "le": np.less_equal,
     "eq": np.equal,

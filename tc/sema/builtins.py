@@ -6,13 +6,13 @@ import functools
 from collections.abc import Sequence
 
 from tc.diagnostics import Span
-from tc.ir import build
-from tc.ir.dtypes import I32
-from tc.ir.words import BUILT_INS, MATH
+from tc.ir import build, draws
+from tc.ir.dtypes import F32, I32
+from tc.ir.words import BUILT_INS, DRAWS, MATH
 from tc.sema import operators
 from tc.sema.context import Frame
 from tc.sema.matching import Complaint
-from tc.sema.values import Scalar
+from tc.sema.values import FLOAT, Scalar, union
 from tc.sema.wording import count
 from tc.syntax import tree
 
@@ -21,13 +21,29 @@ def check_arity(name: str, items: Sequence[tree.Node], span: Span, error: Compla
     for item in items:
         if isinstance(item, tree.Named):
             raise error(item.span, f"the arguments of the built-in `{name}` have no names")
-    if len(items) != BUILT_INS[name]:
+    if name in DRAWS:
+        if not items or isinstance(items[0], tree.Dots):
+            raise error(span, f"`{name}` takes a seed and then its coordinates, as in `{name}(seed, i, j)`")
+    elif len(items) != BUILT_INS[name]:
         advice = f"; to reduce write `m {name}=! X(i)`" if name in ("min", "max") and len(items) == 1 else ""
         raise error(span, f"`{name}` takes {count(BUILT_INS[name], 'argument')}, not {len(items)}{advice}")
 
 
+def _draw(frame: Frame, name: str, operands: Sequence[Scalar], span: Span) -> Scalar:
+    for number, operand in enumerate(operands):
+        if not operand.dtype.is_integer:
+            which = f"coordinate {number}" if number else "the seed"
+            problem = f"`{name}` takes an integer seed and integer coordinates, and {which} is {operand.dtype}"
+            raise frame.error(span, f"{problem}; for another range or spread, scale the result")
+    integers = [x.index if x.constant is None else build.const(x.constant) for x in operands]
+    expr = draws.normal(*integers) if name == "normal" else build.op(name, *integers)
+    return Scalar(expr, F32, union(x.uses for x in operands) | FLOAT)
+
+
 def apply(frame: Frame, name: str, operands: Sequence[Scalar], span: Span) -> Scalar:
     value = operands[0]
+    if name in DRAWS:
+        return _draw(frame, name, operands, span)
     if name in MATH or (name == "detach" and value.dtype.is_float):
         return operators.floating(frame, operands, functools.partial(build.op, name))
     if name in ("min", "max", "abs"):

@@ -83,7 +83,7 @@ def labelled(ev: Evaluator, node: tree.Node, guard: Guard) -> Array | None:
 
 def _pointwise(ev: Evaluator, node: TK_CALL | Builtin | Conversion, call: _Call | None, guard: Guard) -> Array | None:
     """A pointwise call over accesses with the same labels is itself such an access."""
-    nodes = call.data() if call else {str(n): item for n, item in enumerate(node.items)}
+    nodes = call.data() if call else {str(n): item for n, item in enumerate(ev.spelt_out(node.items))}
     operands = {name: labelled(ev, item, guard) or ev.value(item, guard) for name, item in nodes.items()}
     arrays = [value for value in operands.values() if isinstance(value, Array)]
     varying = any(isinstance(value, Scalar) and value.uses.indices for value in operands.values())
@@ -170,9 +170,8 @@ class _Call:
             forms = "pass a tensor, a view such as `X(0, *)`, or an access whose subscripts are distinct bare indices"
             raise self.frame.error(node.span, f"{problem}, but {quoted(node.span)} is a scalar; {forms}")
         if is_mapped and not parameter.is_scalar and binding.fits_rank(type_, 0) and graph.reduces_dots(self.use):
-            problem = (
-                f"{self.callee.name} reduces over `...`, and would see one element of {quoted(node.span)} at a time"
-            )
+            does = "reduces over `...` or draws random numbers along it"
+            problem = f"{self.callee.name} {does}, and would see one element of {quoted(node.span)} at a time"
             raise self.frame.error(node.span, f"{problem}; store the values in a tensor, and pass that or a view of it")
         return value
 

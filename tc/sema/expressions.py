@@ -108,7 +108,7 @@ class Evaluator:
             case TK_CALL():
                 return self.settled(self.call(self, node, guard)[0], node.span, guard)
             case Builtin(name=name) | Conversion(name=name):
-                return self.apply(node, [self.scalar(item, guard, f"`{name}`") for item in node.items])
+                return self.apply(node, [self.scalar(item, guard, f"`{name}`") for item in self.spelt_out(node.items)])
             case tree.Infix():
                 return self._logical(node, guard) if node.ops[0] in ("&&", "||") else self._infix(node, guard)
             case tree.Unary(op=op, operand=operand):

@@ -10,7 +10,7 @@ from tc.diagnostics import MAX_CALL_DEPTH, MAX_STATEMENTS, CallSite, CompileErro
 from tc.sema import matching
 from tc.sema.definitions import Definition, Function
 from tc.sema.names import assignments
-from tc.sema.nodes import TK_CALL, Access, Index, Read, bound
+from tc.sema.nodes import TK_CALL, Access, Builtin, Index, Read, bound
 from tc.syntax import tree
 
 
@@ -50,6 +50,11 @@ def _cycle(where: Span | Origin, definitions: Sequence[Definition]) -> CompileEr
 
 def _has_dots(node: tree.Node) -> bool:
     return any(isinstance(part, tree.Dots) for part in tree.walk(node))
+
+
+def _draws_along_dots(node: tree.Node) -> bool:
+    built_ins = (part for part in tree.walk(node) if isinstance(part, Builtin))
+    return any(isinstance(item, tree.Dots) for part in built_ins for item in part.items)
 
 
 class Graph:
@@ -105,7 +110,7 @@ class Graph:
         return plain and not self.reduces_dots(use)
 
     def reduces_dots(self, use: Use) -> bool:
-        """Whether an element of a result may depend on other positions of `...`, through a call too."""
+        """Whether an element of a result may depend on other positions of `...`, or on its own, through a call too."""
         if use not in self._reducing:
             self._reducing[use] = self._reduces_dots(use)
         return self._reducing[use]
@@ -120,6 +125,8 @@ class Graph:
 
         for statement in assignments(use.definition.body.statements) if carriers else ():
             if _has_dots(statement.value) and not any(map(_has_dots, statement.targets)):
+                return True
+            if _draws_along_dots(statement):
                 return True
             for _, callee, given in use.calls(statement.value):
                 for parameter in callee.definition.parameters:

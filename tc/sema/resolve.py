@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from tc.diagnostics import MAX_NESTING, MAX_STATEMENTS, CompileError, Origin, Span
-from tc.ir.words import BUILT_INS, CONSTANTS, DISCARD, ELEMENTS
+from tc.ir.words import BUILT_INS, CONSTANTS, DISCARD, DRAWS, ELEMENTS
 from tc.sema import matching
 from tc.sema.builtins import check_arity
 from tc.sema.definitions import Body, Definition
@@ -300,6 +300,8 @@ class _Resolver:
         function = self.function(name)
         if isinstance(function, str):
             check_arity(name, node.items, span, _error)
+            if name in DRAWS and not any(isinstance(item, tree.Star | tree.Slice) for item in node.items):
+                return Builtin(span, name, self.items(node.items, depth + 1))
             return Builtin(span, name, tuple([self.expression(item, depth + 1) for item in node.items]))
         if function is not None:
             return self.call(node, function, depth + 1)

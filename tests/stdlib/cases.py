@@ -4,8 +4,11 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+import numpy as np
 import torch
 import torch.nn.functional as F
+
+from tc.reference import philox
 
 
 @dataclass(frozen=True)
@@ -53,6 +56,11 @@ def case(name, *arguments, expected=None, extreme=False, rounds_inside=False, sl
 
 def positive(x):
     return x.abs() + 0.5
+
+
+def dropout(x, seed, p=0.5):
+    draws = philox.uniform(np.int64([seed]), *np.indices(x.shape))
+    return torch.where(torch.from_numpy(draws >= p), x / (1 - p), 0)
 
 
 def two_layers(activation):
@@ -224,6 +232,12 @@ TOPICS = {
         case("merge_heads", X(2, 3, 5, 4), expected=lambda x: x.transpose(-2, -3).flatten(-2)),
         case("linear_scan", W(2, 9, 5, prepare=torch.sigmoid), X(2, 9, 5), expected=linear_scan),
         case("lstm", X(4, 3, 6), W(3, 5), W(3, 5), W(20, 6), W(20, 5), W(20), W(20), expected=lstm, slack=30),
+    ],
+    "random": [
+        case("dropout", X(3, 50), 7, expected=dropout, extreme=True),
+        case("dropout", X(2, 3, 8), 7, p=0.25, expected=dropout),
+        case("dropout", X(9), 7, p=1.0, expected=lambda x, _, p: F.dropout(x, p)),
+        case("dropout", X(9), 7, training=0, expected=lambda x, _, training: F.dropout(x, training=False)),
     ],
     "losses": [
         case("mse_loss", X(3, 4, 5), X(3, 4, 5)),

@@ -9,6 +9,7 @@ from tc.ir.dtypes import I32, U8, DType
 KEYWORDS = frozenset({"def", "where", "in", "exists", "for", "require", "inout"})
 ELEMENTS: dict[str, DType] = {spelling: t for t in DType for spelling in (str(t), t.value)} | {"int": I32, "byte": U8}
 CONSTANTS = {"true": True, "false": False, "inf": math.inf, "nan": math.nan}
+PI = "pi"  # a constant too, except in a statement that uses it as an index
 DISCARD = "_"
 
 # The built-ins that take floats and have CUDA's meaning, with the number of arguments of each.
@@ -27,4 +28,4 @@ MATH: dict[str, int] = {
 DRAWS = frozenset({"uniform", "normal"})  # these take a seed, and then any number of coordinates
 # Every built-in, with the same.
 BUILT_INS = MATH | {"min": 2, "max": 2} | dict.fromkeys(("abs", "popcount", "isnan", "isinf", "wide", "detach"), 1)
-BUILT_INS |= dict.fromkeys(sorted(DRAWS), 1)
+BUILT_INS |= dict.fromkeys(("sign", *sorted(DRAWS)), 1)

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 
 from tc.diagnostics import Span
 from tc.ir import build, draws
-from tc.ir.dtypes import F32, I32
+from tc.ir.dtypes import BOOL, F32, I32
+from tc.ir.expr import Expr
 from tc.ir.words import BUILT_INS, DRAWS, MATH
 from tc.sema import operators
 from tc.sema.context import Frame
@@ -40,6 +41,17 @@ def _draw(frame: Frame, name: str, operands: Sequence[Scalar], span: Span) -> Sc
     return Scalar(expr, F32, union(x.uses for x in operands) | FLOAT)
 
 
+def _sign(frame: Frame, value: Scalar, span: Span) -> Scalar:
+    def of_float(x: Expr) -> Expr:  # zeros and NaN are their own signs
+        return build.select(build.lt(0, x), 1, build.select(build.lt(x, 0), -1, build.op("detach", x)))
+
+    if value.dtype.is_float:
+        return operators.floating(frame, [value], of_float)
+    dtype = I32 if value.dtype is BOOL else value.dtype
+    least, most = (Scalar.integer(end, dtype) for end in (-dtype.is_signed, 1))
+    return operators.arithmetic(frame, "min", [operators.arithmetic(frame, "max", [value, least], span), most], span)
+
+
 def apply(frame: Frame, name: str, operands: Sequence[Scalar], span: Span) -> Scalar:
     value = operands[0]
     if name in DRAWS:
@@ -48,6 +60,8 @@ def apply(frame: Frame, name: str, operands: Sequence[Scalar], span: Span) -> Sc
         return operators.floating(frame, operands, functools.partial(build.op, name))
     if name in ("min", "max", "abs"):
         return operators.arithmetic(frame, name, operands, span)
+    if name == "sign":
+        return _sign(frame, value, span)
     if name in ("isnan", "isinf"):
         test = build.op(name, value.to(value.dtype.wide)) if value.dtype.is_float else build.FALSE
         return operators.truth_value(test, value.uses)

@@ -1,4 +1,4 @@
-"""What `define` makes: defs, and the modules that hold them."""
+"""What `define` makes: defs, constants, and the modules that hold them."""
 
 from __future__ import annotations
 
@@ -68,6 +68,14 @@ class Definition:
         return self._body
 
 
+@dataclass(eq=False)
+class Constant:
+    syntax: tree.Named = field(repr=False)
+    value: tree.Node | None = field(default=None, repr=False)  # with its names resolved
+    depth: int = 0  # levels of constants
+
+
+Scope = Mapping[str, Definition | Constant]  # what a file's defs can see
 Function = Definition | str  # what a `def` parameter stands for: a def, or a built-in's name
 
 
@@ -75,3 +83,4 @@ Function = Definition | str  # what a `def` parameter stands for: a def, or a bu
 class Module:
     definitions: Mapping[str, Definition]
     warnings: Sequence[str] = ()  # those that need no shapes, each with its position
+    constants: Mapping[str, Constant] = field(default_factory=dict)

@@ -10,10 +10,11 @@ from typing import Any
 
 from tc import resources
 from tc.diagnostics import CompileError, Source
-from tc.sema import graph, probe
-from tc.sema.definitions import Definition, Module
+from tc.sema import constants, graph, probe
+from tc.sema.definitions import Constant, Definition, Module
 from tc.sema.resolve import resolve
 from tc.sema.stack import deep_stack
+from tc.syntax import tree
 from tc.syntax.parser import parse
 from tc.syntax.source import make_source, read_source
 
@@ -32,6 +33,7 @@ class _Library(Mapping[str, Definition]):
     def __getitem__(self, name: str) -> Definition:
         if name not in self._parsed:
             (syntax,) = parse(*self._places[name])
+            assert isinstance(syntax, tree.Def), "a constant in the library would capture its users' indices"
             self._parsed.setdefault(name, Definition(syntax, functools.partial(resolve, scope=self)))
         return self._parsed[name]
 
@@ -54,15 +56,22 @@ def standard_library() -> Module:
 def define(text: str, filename: str, imports: Sequence[Module] = ()) -> Module:
     """Parses and resolves `text`, and reports all that needs no shapes."""
     definitions: dict[str, Definition] = {}
-    layers: list[Any] = [definitions, *(module.definitions for module in (*imports, standard_library()))]
-    resolver = functools.partial(resolve, scope=ChainMap(*layers))
+    own: dict[str, Constant] = {}
+    others = [names for module in (*imports, standard_library()) for names in (module.definitions, module.constants)]
+    layers: list[Any] = [definitions, own, *others]
+    scope = ChainMap(*layers)
     for syntax in parse(make_source(text, filename)):
         name = syntax.name.id
-        if name in definitions:
-            problem = f"`{name}` is already defined on line {definitions[name].syntax.span.line}"
-            raise CompileError.at(syntax.name.span, f"{problem}, and there is no overloading")
-        definitions[name] = Definition(syntax, resolver)
+        if earlier := definitions.get(name) or own.get(name):
+            problem = f"`{name}` is already defined on line {earlier.syntax.span.line}"
+            rule = "there is no overloading" if isinstance(syntax, tree.Def) else "a constant never changes"
+            raise CompileError.at(syntax.name.span, f"{problem}, and {rule}")
+        if isinstance(syntax, tree.Def):
+            definitions[name] = Definition(syntax, functools.partial(resolve, scope=scope))
+        else:
+            own[name] = Constant(syntax)
     with deep_stack():
+        computing = constants.settle(own, scope)
         notices = [notice for definition in definitions.values() for notice in definition.body.notices]
         callable_ = graph.check_module(list(definitions.values()))
-        return Module(definitions, (*notices, *probe.probe(callable_)))
+        return Module(definitions, (*notices, *probe.probe([*computing, *callable_])), own)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from tc.diagnostics import MAX_RANK, CompileError, Span
 from tc.ir.words import DISCARD, ELEMENTS
@@ -46,7 +46,7 @@ def check_rank(items: Iterable[tree.Node], span: Span) -> None:
 
 
 class Names:
-    def __init__(self, definition: tree.Def) -> None:
+    def __init__(self, definition: tree.Def, is_constant: Callable[[str], bool]) -> None:
         self.definition = definition
         self.kinds: dict[str, Kind] = {}
         self.writes: Counter[str] = Counter()
@@ -57,7 +57,7 @@ class Names:
         types = [parameter.type for parameter in definition.parameters if parameter.type]
         dimensions = [dimension for type_ in types for dimension in type_.dimensions]
         self.has_dots = any(isinstance(dimension, tree.Dots) for dimension in dimensions)
-        self._declare_sizes(dimensions)
+        self._declare_sizes(dimensions, is_constant)
         for result in definition.results:
             self.declare(result.name, Kind.RESULT, result.span)
         for type_ in [*types, *(result.type for result in definition.results if result.type)]:
@@ -83,7 +83,7 @@ class Names:
             also = "declared again" if self.kinds[name] is kind else f"{kind.value} too"
             raise CompileError.at(span, f"{taken}, so it cannot be {also}: within a def a name has one meaning")
 
-    def _declare_sizes(self, dimensions: list[tree.Node]) -> None:
+    def _declare_sizes(self, dimensions: list[tree.Node], is_constant: Callable[[str], bool]) -> None:
         integers = {
             p.name
             for p in self.definition.parameters
@@ -92,7 +92,9 @@ class Names:
         for dimension in dimensions:
             while isinstance(dimension, tree.Parenthesised):
                 dimension = dimension.inner
-            is_size = isinstance(dimension, tree.Name) and dimension.id not in integers
+            is_size = (
+                isinstance(dimension, tree.Name) and dimension.id not in integers and not is_constant(dimension.id)
+            )
             if isinstance(dimension, tree.Name) and is_size and self.kinds.get(dimension.id) is not Kind.SIZE:
                 self.declare(dimension.id, Kind.SIZE, dimension.span)
 

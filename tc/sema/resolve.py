@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 from tc.diagnostics import MAX_NESTING, MAX_STATEMENTS, CompileError, Origin, Span
-from tc.ir.words import BUILT_INS, CONSTANTS, DISCARD, DRAWS, ELEMENTS
+from tc.ir.words import BUILT_INS, CONSTANTS, DISCARD, DRAWS, ELEMENTS, PI
 from tc.sema import matching
 from tc.sema.builtins import check_arity
-from tc.sema.definitions import Body, Definition
+from tc.sema.definitions import Body, Constant, Definition, Scope
 from tc.sema.names import WRITABLE, Kind, Names, check_rank
 from tc.sema.nodes import TK_CALL, Access, Builtin, Callee, Conversion, DefParameter, Index, Read
 from tc.sema.wording import quoted, suggestion
@@ -19,28 +20,31 @@ from tc.syntax.lexer import TOO_DEEP
 _error = CompileError.at
 
 
-def resolve(definition: tree.Def, scope: Mapping[str, Definition]) -> Body:
-    """The body of a def, with its names resolved. `scope` has the defs that it can see."""
+def resolve(definition: tree.Def, scope: Scope) -> Body:
+    """The body of a def, with its names resolved."""
     return _Resolver(definition, scope).body()
 
 
 class _Resolver:
-    def __init__(self, definition: tree.Def, scope: Mapping[str, Definition]) -> None:
+    def __init__(self, definition: tree.Def, scope: Scope) -> None:
         self.definition = definition
         self.scope = scope
-        self.names = Names(definition)
+        self.names = Names(definition, lambda name: self.constant(name) is not None)
         self.kinds = self.names.kinds
         self.declared = {result.name for result in definition.results if result.type}
         self.existing = {name for name, kind in self.kinds.items() if kind not in (Kind.RESULT, Kind.TEMPORARY)}
         self.existing |= self.declared
         self.written: set[str] = set()
         self.uses: dict[Definition, tree.Node] = {}
-        self.notices: list[str] = []
+        self.notices: dict[str, None] = {}
         # Of the statement in hand:
         self.lets: dict[str, tree.Node] = {}
         self.expanded: dict[str, tree.Node | None] = {}  # None while it is being resolved
         self.ranged: set[str] = set()
         self.whole: tuple[tree.Node, int] | None = None  # the right-hand side, and the number of targets
+        self.places: list[tree.Node] = []  # the subscripts and `in` clauses that have been met
+        self.pis: list[tree.Node] = []  # the uses of `pi` as the constant
+        self.pi_is_index = False
 
     def body(self) -> Body:
         parameters = tuple(self.parameter(parameter) for parameter in self.definition.parameters)
@@ -67,7 +71,8 @@ class _Resolver:
         if parameter.inout or not all(isinstance(dimension, tree.Dots) for dimension in type_.dimensions):
             raise _error(parameter.span, f"`{parameter.name}` cannot have a default: only an immutable scalar can")
         for node in tree.walk(parameter.default):
-            if isinstance(node, tree.AxisLength) or (isinstance(node, tree.Name) and node.id not in CONSTANTS):
+            is_variable = isinstance(node, tree.Name) and node.id not in (*CONSTANTS, PI) and not self.constant(node.id)
+            if isinstance(node, tree.AxisLength) or is_variable:
                 raise _error(node.span, f"a default is a constant, so it cannot use {quoted(node.span)}")
         default = self.expression(parameter.default, 0)
         for node in tree.walk(default):
@@ -90,6 +95,7 @@ class _Resolver:
 
     def begin_statement(self) -> None:
         self.lets, self.expanded, self.ranged, self.whole = {}, {}, set(), None
+        self.places, self.pis, self.pi_is_index = [], [], False
 
     def block(self, statements: Sequence[tree.Statement]) -> tuple[tree.Statement, ...]:
         resolved: list[tree.Statement] = []
@@ -134,6 +140,10 @@ class _Resolver:
             raise _error(value.span, advice if statement.targets else f"{quoted(value.span)} needs `=` and a value")
         targets = tuple(self.target(target, statement.op) for target in statement.targets)
         clauses = tuple(self.clause(clause) for clause in statement.clauses if not isinstance(clause, tree.Named))
+        if self.pis and (PI in self.ranged or not set(self.pis).isdisjoint(tree.walk(*self.places))):
+            self.begin_statement()
+            self.pi_is_index = True
+            return self.assignment(statement)
         names = [target.name.id for target in targets if target.name.id in self.kinds]
         for target in targets:
             if names.count(target.name.id) > 1 and (target.items is None or target.name.id not in self.existing):
@@ -160,7 +170,7 @@ class _Resolver:
         if name in self.kinds and op != "=" and not op.endswith("!"):
             if name not in self.existing:
                 message = f"`{name}` has no value yet, so `{op}` starts from the identity; write `{op}!` to say so"
-                self.notices.append(Origin(target.span).describe(message))
+                self.notices[Origin(target.span).describe(message)] = None
             elif op != "+=" and name in self.declared and name not in self.written:
                 problem = f"`{op}` would continue from the zeros that the declared result `{name}` starts as"
                 raise _error(target.span, f"{problem}; write `{op}!`, or give `{name}` a value first")
@@ -172,7 +182,9 @@ class _Resolver:
     def clause(self, clause: tree.In | tree.Exists) -> tree.In | tree.Exists:
         if isinstance(clause, tree.Exists):
             return replace(clause, access=self.expression(clause.access, 0))
-        return replace(clause, lo=self.expression(clause.lo, 0), hi=self.expression(clause.hi, 0))
+        lo, hi = self.expression(clause.lo, 0), self.expression(clause.hi, 0)
+        self.places += [lo, hi]
+        return replace(clause, lo=lo, hi=hi)
 
     def unwrapped(self, node: tree.Node) -> tree.Node:
         """What is written in place of parentheses and `where` names."""
@@ -213,6 +225,7 @@ class _Resolver:
                 resolved.append(replace(item, lo=self.expression(item.lo, depth), hi=self.expression(item.hi, depth)))
             else:
                 resolved.append(item if isinstance(item, tree.Star | tree.Dots) else self.expression(item, depth))
+        self.places += resolved
         return tuple(resolved)
 
     def expression(self, node: tree.Node, depth: int) -> tree.Node:
@@ -260,6 +273,10 @@ class _Resolver:
                 problem += f"; a tensor of that name hides the built-in throughout {self.definition.name.id}"
         raise _error(span, f"`{name}` {problem}")
 
+    def constant(self, name: str) -> Constant | None:
+        found = self.scope.get(name)
+        return found if isinstance(found, Constant) else None
+
     def function(self, name: str) -> Callee | None:
         """The def or built-in that a name means here, unless one of the def's own names hides it."""
         kind = self.kinds.get(name)
@@ -267,7 +284,7 @@ class _Resolver:
             return DefParameter(name)
         if kind is None or (kind in (Kind.RESULT, Kind.TEMPORARY) and name not in self.written):
             if name in self.scope:
-                return self.scope[name]
+                return found if isinstance(found := self.scope[name], Definition) else None
             if kind is None and name in BUILT_INS:
                 return name
         return None
@@ -280,7 +297,13 @@ class _Resolver:
             raise _error(node.span, f"`{name}` is a type variable, not a value; `{name}(x)` is a cast")
         if kind is None and name in CONSTANTS and name not in self.ranged and name not in self.scope:
             return tree.Literal(node.span, CONSTANTS[name])
+        if kind is None and name == PI and not self.pi_is_index and name not in self.scope:
+            self.pis.append(tree.Literal(node.span, math.pi))
+            return self.pis[-1]
         unwritten = name not in self.existing and name not in self.written
+        if (kind is None or unwritten) and name not in self.ranged and (constant := self.constant(name)):
+            assert constant.value is not None
+            return replace(constant.value, span=node.span)
         if kind in (None, Kind.FUNCTION) or (unwritten and name in self.scope):
             return Index(node.span, name)
         self.require_existing(name, node.span)
@@ -306,6 +329,8 @@ class _Resolver:
         if function is not None:
             return self.call(node, function, depth + 1)
         kind = self.kinds.get(name)
+        if kind is None and self.constant(name):
+            raise _error(span, f"`{name}` is a constant, so it takes no subscripts; a product needs its `*`")
         if kind is None:
             known = [*self.kinds, *self.scope, *BUILT_INS, *ELEMENTS]
             problem = "discards a result and cannot be read" if name == DISCARD else "is not a tensor, def or built-in"

@@ -70,8 +70,11 @@ def _grouped(operands: Sequence[tree.Node], ops: Sequence[Word]) -> tree.Node:
 class Builder:
     """lark calls the method that has the rule's name."""
 
-    def start(self, parts: Parts) -> tuple[tree.Def, ...]:
+    def start(self, parts: Parts) -> tuple[tree.Def | tree.Named, ...]:
         return tuple(parts)
+
+    def constant(self, parts: Parts) -> tree.Named:
+        return self.named(parts[:3])
 
     def definition(self, parts: Parts) -> tree.Def:
         _, name, variables, *parameters, results, block = parts

@@ -45,6 +45,8 @@ def _parser() -> tuple[lark.Lark, dict[str, str]]:
 def _expectation(kinds: Collection[str]) -> str:
     if "NUMBER" in kinds:
         return "an expression"
+    if "$END" in kinds:
+        return "an operator, `def` or a constant" if "BINARY" in kinds else "`def` or a constant"
     if "require" in kinds:
         return "an operator, another statement or `}`" if "BINARY" in kinds else "a statement or `}`"
     words = {"NAME": "a name", "ELEMENT": "a type", "BINARY": "an operator", "ASSIGN": "a reduction such as `+=!`"}
@@ -82,8 +84,8 @@ def _accepted(state: Any, names: dict[str, str]) -> list[str]:
     return accepted
 
 
-def parse(source: Source, start: int = 0, end: int | None = None) -> tuple[tree.Def, ...]:
-    """The defs in `source.text[start:end]`."""
+def parse(source: Source, start: int = 0, end: int | None = None) -> tuple[tree.Def | tree.Named, ...]:
+    """The defs and constants in `source.text[start:end]`."""
     tokens = lexer.tokenize(source, start, len(source.text) if end is None else end)
     last = tokens[-1].end if tokens else start
     tokens.append(lexer.Token("$END", "", last, last))
@@ -95,7 +97,7 @@ def parse(source: Source, start: int = 0, end: int | None = None) -> tuple[tree.
         for token in lexer.split_assign(whole) if is_name else (whole,):
             word = Word(names.get(token.kind, token.kind), token.text, Span(source, token.start, token.end))
             try:
-                definitions: tuple[tree.Def, ...] = state.feed_token(word, token.kind == "$END")
+                definitions: tuple[tree.Def | tree.Named, ...] = state.feed_token(word, token.kind == "$END")
             except lark.UnexpectedToken:
                 kinds = _accepted(state, names)
                 found = f"`{token.text}`" if token.text else "the end of the source"

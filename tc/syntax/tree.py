@@ -100,7 +100,7 @@ class Slice(Node):
 
 @dataclass(frozen=True, eq=False)
 class Named(Node):
-    """`name=value` as an argument."""
+    """`name = value`: an argument, a `where` clause or a constant."""
 
     name: Name
     value: Node

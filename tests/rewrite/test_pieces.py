@@ -1,6 +1,5 @@
 """Scratch stays under its limit, and the values stay the same."""
 
-
 import numpy as np
 import pytest
 

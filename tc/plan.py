@@ -136,6 +136,7 @@ class Plan:
     checks: tuple[BoundsCheck, ...] = ()
     explanations: tuple[Explanation, ...] = ()  # one for each of `launches_of(launches)`
     temporaries: tuple[tuple[str, int], ...] = ()  # name and bytes of what lies in `SCRATCH`
+    purposes: tuple[str, ...] = ()  # why each of those is stored
     warnings: tuple[str, ...] = ()  # of large kernels on few threads, and of too much scratch
     regions: tuple[tuple[int, tuple[Bound, ...]], ...] = ()  # of each temporary: its offset, and factors of its bytes
     values: Mapping[str, int | float] = field(default_factory=dict)  # of the last `scalars`, which are sizes

@@ -127,7 +127,7 @@ class _Matcher:
         if len(aligned) < len(later):
             return None
         followers = [s.online for s, _ in aligned if isinstance(s.online, Rescaled)]
-        if followers:
+        if followers and any(map(self.kernel.inner, later)):
             aligned = [(s.rewritten(self._unrounded), live) for s, live in aligned]
         ranges = dict.fromkeys(live for _, live in aligned)
         live = next(iter(ranges)) if len(ranges) == 1 else (build.either(*(build.both(*own) for own in ranges)),)

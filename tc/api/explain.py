@@ -9,6 +9,8 @@ from tc.plan import Bound, Explanation, Launch, Plan, Repeat
 from tc.runtime import nvrtc
 from tc.runtime.sizes import format_bytes, scratch_bytes
 
+_LISTED = 8  # temporaries
+
 
 def explain(name: str, plan: Plan) -> str:
     on_gpu = plan.arch != "cpu"
@@ -19,7 +21,10 @@ def explain(name: str, plan: Plan) -> str:
     scratch = scratch_bytes(plan)
     count = f"{len(launches)} launch{'' if len(launches) == 1 else 'es'}"
     lines = [f"{name} for {plan.arch}: {count}, {format_bytes(scratch) + ' of' if scratch else 'no'} scratch"]
-    lines += [f"  temporary {temporary}: {format_bytes(size)}" for temporary, size in plan.temporaries]
+    largest = sorted(zip(plan.temporaries, plan.purposes, strict=True), key=lambda pair: -pair[0][1])
+    lines += [f"  temporary {own}: {format_bytes(size)}, kept {why}" for (own, size), why in largest[:_LISTED]]
+    if len(largest) > _LISTED:
+        lines.append(f"  and {len(largest) - _LISTED} smaller temporaries")
     if plan.checks:
         lines.append(f"  {len(plan.checks)} of its subscripts are checked as it runs")
     for n, ((launch, loops), told) in enumerate(zip(launches, plan.explanations, strict=True), 1):

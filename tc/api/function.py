@@ -30,6 +30,7 @@ class Function(Compilable):
         self.results = tuple(unit.results)
         self.__doc__ = unit.doc
         self._dispatcher = Dispatcher(unit, casts=True)
+        self._torch = modules.get("torch")  # Dynamo copies all of sys.modules to read it, and fails if that changes
         self.handle = str(id(self))
         FUNCTIONS[self.handle] = self
 
@@ -44,7 +45,7 @@ class Function(Compilable):
         **named: Any,
     ) -> Any:
         """One result comes back bare, several as a tuple and none as `None`."""
-        torch = modules.get("torch")
+        torch = modules.get("torch") if self._torch is None else self._torch
         if torch is not None and torch.compiler.is_dynamo_compiling():
             from tc.api import torch_operator
 

@@ -111,9 +111,19 @@ class _Assembly:
             checks=tuple(self.checks),
             explanations=tuple(self.explanations),
             temporaries=tuple((array.name, array.size * array.dtype.bytes) for array in self.offsets),
+            purposes=tuple(self._purposes()),
             warnings=tuple(o.describe(r.text) for i in self.instances for o, r in i.remarks if r.warns),
             regions=tuple((offset, self._factors(array)) for array, offset in self.offsets.items()),
         )
+
+    def _purposes(self) -> Iterator[str]:
+        users: dict[Array, list[int]] = {array: [] for array in self.offsets}
+        for n, instance in enumerate(self.instances):
+            for array in _temporaries(instance):
+                users[array].append(n)
+        for first, *later in users.values():
+            cause = f", because {boundary}" if (boundary := self.instances[first].boundary) else ""
+            yield f"from kernel {first + 1} to {later[-1] + 1}{cause}" if later else f"within kernel {first + 1}"
 
     def _factors(self, array: Array) -> tuple[Bound, ...]:
         return array.dtype.bytes, *(map(self._bound, array.packing.lengths) if array.packing else [array.size])

@@ -19,7 +19,7 @@ from tc.pipeline.guards import verify
 from tc.plan import Plan
 from tc.rewrite.device import Device
 from tc.rewrite.pieces import in_pieces
-from tc.schedule import devices, polyhedral
+from tc.schedule import polyhedral
 from tc.schedule.outline import outline
 from tc.schedule.ragged import Ragged, strided
 from tc.sizes.call import Call, General
@@ -33,7 +33,7 @@ def _grouped(program: Program, device: Device) -> Fused:
     target, options = device.target, device.options
 
     def accepts(kernel: Kernel) -> bool:
-        return all(devices.accepts(part, target, options) for part in passes.rewrite_kernel(kernel, device))
+        return device.accepts(passes.rewrite_kernel(kernel, device)[0])  # any other only merges parts
 
     return fuse.group(program, accepts, lambda loop: polyhedral.rule(loop, target), options.fuse)
 
@@ -66,7 +66,7 @@ def _plan(fused: Fused, layouts: Mapping[str, Layout], ragged: Mapping[Tensor, R
 
 def compile_plan(flat: Program, layouts: Mapping[str, Layout], target: Gpu | Cpu, options: Options) -> Plan:
     """`layouts` has the arguments that are not dense, row-major and aligned to 16 bytes."""
-    device = Device(target, options)
+    device = lowering.device_of(target, options)
     fused = _within_limit(flat, device)
     plan = _plan(fused, layouts, {}, device)
     return replace(plan, warnings=(*plan.warnings, *scratch.warnings(fused, plan, options)))
@@ -74,7 +74,7 @@ def compile_plan(flat: Program, layouts: Mapping[str, Layout], target: Gpu | Cpu
 
 def compile_class(call: Call, target: Gpu | Cpu, options: Options) -> General:
     """For all the calls that have this one's key."""
-    device, widened = Device(target, options), widen(call.template, call.pattern, call.sizes)
+    device, widened = lowering.device_of(target, options), widen(call.template, call.pattern, call.sizes)
     verify(widened.program)
     program = passes.rewrite_program(passes.rewrite_program(widened.program, device), device, passes.STORAGE_PASSES)
     program, lengths = trim(program, widened, in_place.storage(program))
@@ -88,5 +88,5 @@ def compile_class(call: Call, target: Gpu | Cpu, options: Options) -> General:
 
 def describe_schedule(flat: Program, layouts: Mapping[str, Layout], target: Gpu | Cpu, options: Options) -> str:
     printer = ExpressionPrinter(Names(), lambda check: 0)
-    device = Device(target, options)
+    device = lowering.device_of(target, options)
     return outline(lowering.schedule(_within_limit(flat, device), layouts, {}, target, options), printer.text)

@@ -37,6 +37,10 @@ class _Summed(NamedTuple):
     merging: Kernel
 
 
+def device_of(target: Gpu | Cpu, options: Options) -> Device:
+    return Device(target, options, accepts=lambda kernel: devices.accepts(kernel, target, options))
+
+
 def schedule(
     fused: Fused, layouts: Mapping[str, Layout], ragged: Mapping[Tensor, Ragged], target: Gpu | Cpu, options: Options
 ) -> list[Instance | HostLoop]:
@@ -125,8 +129,8 @@ def _launches(
 
 
 def _lowered(kernel: Kernel, target: Gpu | Cpu, options: Options, memory: Memory) -> list[Nest]:
-    device, nests = Device(target, options, lambda whole: devices.split(whole, target, options, memory)), []
-    kernels = passes.rewrite_kernel(kernel, device)
+    device = replace(device_of(target, options), split=lambda whole: devices.split(whole, target, options, memory))
+    kernels, nests = passes.rewrite_kernel(kernel, device), []
     for part in kernels:
         nests += slow_paths.remarked(devices.choose(part, target, options, memory).lower(), part, kernel, device)
     if len(kernels) > 1:

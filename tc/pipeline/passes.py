@@ -24,6 +24,7 @@ from tc.rewrite.prefixes import scan_prefixes
 from tc.rewrite.recurrent_products import recurrent_products
 from tc.rewrite.row_totals import row_totals
 from tc.rewrite.split_reductions import split_reductions
+from tc.rewrite.stream_columns import stream_columns
 from tc.rewrite.time_tiles import tile_time
 from tc.rewrite.two_buffers import two_buffers
 
@@ -72,19 +73,21 @@ STORAGE_PASSES: dict[str, ProgramPass] = {
 KERNEL_PASSES: dict[str, KernelPass] = {
     "blocked_summation": blocked_summation,
     "online_reductions": online_reductions,
+    "stream_columns": stream_columns,
     "split_reductions": split_reductions,
 }
 # While kernels are mapped, since it depends on layouts: one sweep serves a kernel of rows and the sums of its columns.
 COLUMN_SUMS = "column_sums"
 
 _REQUIRED = ("simplify", "alias_outputs", "make_in_place")  # later stages rely on what these promise
+_FUSING = ("inline_producers", "stream_pairs")  # which `Options(fuse=False)` switches off
 OPTIONAL = tuple(
     name for name in (*PROGRAM_PASSES, *STORAGE_PASSES, *KERNEL_PASSES, COLUMN_SUMS) if name not in _REQUIRED
 )
 
 
 def _is_on(name: str, device: Device) -> bool:
-    return name in _REQUIRED or (name not in disabled() and (device.options.fuse or name != "inline_producers"))
+    return name in _REQUIRED or (name not in disabled() and (device.options.fuse or name not in _FUSING))
 
 
 def rewrite_program(program: Program, device: Device, listed: dict[str, ProgramPass] = PROGRAM_PASSES) -> Program:

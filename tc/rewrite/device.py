@@ -14,3 +14,4 @@ class Device:
     target: Gpu | Cpu
     options: Options
     split: Callable[[Kernel], Split | None] = lambda kernel: None  # known once the layouts are
+    accepts: Callable[[Kernel], bool] = lambda kernel: True  # whether a mapping takes it

@@ -31,8 +31,10 @@ from tc.ir.program import (
     steps,
     writes,
 )
+from tc.rewrite.recompute import recomputed
 
 _LARGE = 8  # a temporary is large if this many of it would pass the limit
+_MOST_SIZES = 4
 _ALIGNMENTS = (128, 16, 4)  # of a piece's length
 
 
@@ -51,24 +53,56 @@ def _region(body: list[Step], outputs: set[Tensor], stored: Collection[Tensor], 
     for seed in [t for step in body for t in writes(step) if t in large and t in stored]:
         if seed not in large:
             continue
-        # A smaller one, such as a weight's gradient, may lack the axis: then only the largest are cut.
-        for joining in (large, {t for t in large if 3 * t.nbytes > seed.nbytes}):
-            members = _members(body, seed, joining)
-            statements = [s for s in members if not isinstance(s, Loop)]
-            sizes = [s.target.nbytes for s in statements if s.target in stored and not isinstance(s, Update)]
-            cuts = list(_cuts(statements)) if len(statements) == len(members) and 2 * sum(sizes) > limit else []
-            if cuts:
-                break
-        large.difference_update(t for step in members for t in writes(step))
-        # Pieces of the slowest axis stay together in memory, but the axis must be long enough.
-        count = -(-2 * sum(sizes) // max(1, limit))
-        if cut := min(cuts, key=lambda c: (max(0, count - c.length // c.least), c.sums), default=None):
-            later = _descendants(body, members)
-            wanted = outputs.union(*(reads(step) for step in body if step not in members))
-            before = [step for step in body if step not in later]
-            after = [step for step in body if step in later and step not in members]
-            body = [*before, *_Pieces(cut, _piece_length(cut, count), wanted).steps(), *after]
+        ways = list(_ways(body, seed, large, outputs, stored, limit))
+        joined = [s for s in _members(body, seed, large) if not isinstance(s, Loop)]
+        largest = {t for t in large if 3 * t.nbytes > seed.nbytes}
+        large.difference_update(s.target for s in joined)
+        if 2 * sum(s.target.nbytes for s in joined if s.target in stored) <= limit:
+            continue
+        if all(2 * way.whole > limit for way in ways) and (again := recomputed(body, joined, largest)):
+            changed, copies = again
+            kept = {*stored, *(copy for t, copy in copies.items() if t in stored)}
+            sized = {copies.get(s.target, s.target) for s in joined if s.target.nbytes * _LARGE > limit} - outputs
+            ways += _ways(changed, copies.get(seed, seed), sized, outputs, kept, limit)
+        if ways:
+            body = min(ways, key=lambda way: way.cost).applied()
     return body
+
+
+@dataclass(frozen=True)
+class _Way:
+    body: Sequence[Step]
+    cut: _Cut
+    count: int  # of the pieces that would fit
+    wanted: set[Tensor]  # by the steps that are not cut
+    whole: int  # bytes of the large temporaries that still exist whole
+
+    @property
+    def cost(self) -> tuple[int, int, int]:
+        """Pieces of the slowest axis stay together in memory, but the axis must be long enough."""
+        return self.whole, max(0, self.count - self.cut.length // self.cut.least), self.cut.sums
+
+    def applied(self) -> list[Step]:
+        members = list(self.cut.indices)
+        later = _descendants(self.body, members)
+        before = [step for step in self.body if step not in later]
+        after = [step for step in self.body if step in later and step not in members]
+        return [*before, *_Pieces(self.cut, _piece_length(self.cut, self.count), self.wanted).steps(), *after]
+
+
+def _ways(
+    body: Sequence[Step], seed: Tensor, large: set[Tensor], outputs: set[Tensor], stored: Collection[Tensor], limit: int
+) -> Iterator[_Way]:
+    """A smaller tensor, such as a weight's gradient, may lack the axis, so the smallest are left out in turn."""
+    sizes = {t.nbytes for step in _members(body, seed, large) for t in writes(step) if t in large}
+    for least in sorted(size for size in sizes if size <= seed.nbytes)[:_MOST_SIZES]:
+        members = _members(body, seed, {t for t in large if t.nbytes >= least})
+        statements = [s for s in members if not isinstance(s, Loop)]
+        taken = sum(s.target.nbytes for s in statements if s.target in stored and not isinstance(s, Update))
+        if len(statements) == len(members) and 2 * taken > limit:
+            wanted = outputs.union(*(reads(step) for step in body if step not in members))
+            whole = sum(s.target.nbytes for s in statements if s.target in wanted and s.target in large)
+            yield from (_Way(body, cut, -(-2 * taken // max(1, limit)), wanted, whole) for cut in _cuts(statements))
 
 
 def _descendants(body: Sequence[Step], members: Collection[Step]) -> set[Step]:

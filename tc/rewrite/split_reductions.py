@@ -8,8 +8,9 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Protocol
 
 from tc.analysis import bounds, costs
 from tc.analysis.splitting import can_split
@@ -26,8 +27,19 @@ _EVEN_ENOUGH = 4  # steps in each part, so that a short last one costs little
 def split_reductions(kernel: Kernel, device: Device) -> list[Kernel]:
     wanted = device.split(kernel) if can_split(kernel) else None
     cuts = _cuts(kernel.reductions[0].ranges, wanted) if wanted else {}
-    if not cuts:
-        return [kernel]
+    return split_by(kernel, cuts) if cuts else [kernel]
+
+
+class Cut(Protocol):
+    @property
+    def part(self) -> Var: ...
+
+    def apply(self, over: Range) -> tuple[list[Range], Expr]:
+        """The range of one part, unless that is one term, and what stands for the index."""
+
+
+def split_by(kernel: Kernel, cuts: Mapping[int, Cut]) -> list[Kernel]:
+    """`cuts` are by the position of the range."""
     reductions, outputs = kernel.substituted()
     is_wide = any(output.ranges for output in outputs)
     splitting = _Splitting(kernel, cuts, parts_last=is_wide or kernel.points < _FEW_POINTS)
@@ -45,7 +57,6 @@ class _Cut:
     unit: int
 
     def apply(self, over: Range) -> tuple[list[Range], Expr]:
-        """The range of one part, unless that is one term, and what stands for the index."""
         least, most = over.index.bounds
         # A triangle is cut where its box is: parts that differed from row to row could share no tile.
         is_boxed = any(v.within for v in walk.variables(over.lo, over.hi)) and not walk.loads(over.lo, over.hi)
@@ -92,7 +103,7 @@ def _cuts(ranges: Sequence[Range], wanted: Split) -> dict[int, _Cut]:
 
 
 class _Splitting:
-    def __init__(self, kernel: Kernel, cuts: dict[int, _Cut], parts_last: bool) -> None:
+    def __init__(self, kernel: Kernel, cuts: Mapping[int, Cut], parts_last: bool) -> None:
         self.cuts, self.parts = cuts, tuple(cut.part for cut in cuts.values())
         self.count = math.prod(extents(self.parts))
         self.axes = (*kernel.outer, *self.parts) if parts_last else (*self.parts, *kernel.outer)
@@ -143,8 +154,8 @@ class _Splitting:
         best = replace(merged, target=replace(whole.target), value=values)
         winner = build.op("min", build.op("max", best.element, 0), self.count - 1)
         found = walk.substitute(self._keep(part), {self.parts[0]: winner})
-        is_shifted = part.ranges[0].index is not whole.ranges[0].index
-        value = build.add(found, build.mul(winner, part.ranges[0].index.extent)) if is_shifted else found
+        own, index = self.cuts[0].apply(whole.ranges[0])
+        value = walk.substitute(index, {self.parts[0]: winner, **{r.index: found for r in own}})
         if not (over := whole.ranges[0]).constant:
             first = build.select(bounds.has_terms([over]), walk.rewrite(over.lo, walk.unchecked), -1)
             won = walk.substitute(values, {self.parts[0]: winner})

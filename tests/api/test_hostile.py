@@ -146,8 +146,10 @@ def test_a_result_too_large_is_refused_with_its_size(library, backend):
 
 
 def test_scratch_too_large_is_refused_with_the_temporarys_name(backend):
-    f = tc.define("def f(float(N) X) -> (s) { Huge(i, j, k) = X(i) * X(j) * X(k)  s +=! Huge(i, j, k) }").f
-    with pytest.raises(tc.BackendError, match=r"largest temporary is Huge, of 128.0 TiB"):
+    f = tc.define("""def f(float(N) X) -> (s) {
+        Huge(i, j, k) = X(i) * X(j) * X(k)  s max=! Huge(i, j, k) - Huge(j, k, i) }""").f
+    refused = pytest.raises(tc.BackendError, match=r"largest temporary is Huge, of 128.0 TiB")
+    with refused, pytest.warns(tc.TCWarning, match="could not compute `Huge`"):
         f(np.ones(2**15, np.float32), options=tc.Options(fuse=False), backend=backend)
 
 

@@ -84,3 +84,34 @@ def test_a_call_that_must_exceed_the_limit_names_the_tensor():
     with pytest.warns(tc.TCWarning, match=r"over its limit of 1,000, and could not compute `\w+`, of shape \(99, 99\)"):
         got = f(random(99, 99), options=tc.Options(scratch_limit=1000))
     assert_agree(got, np.linalg.matrix_power(random(99, 99), 4), 1e-5)
+
+
+def test_readers_that_wait_for_whole_rows_get_their_own_product():
+    """The weights' gradient would otherwise be summed over pieces of the rows, in a temporary of its own."""
+    f, arguments = with_gradient(tc.define(LOSS).f, [random(200, 64), random(3000, 64), random(3000), np.arange(200)])
+    arguments = [a.astype(np.float16) if a.dtype == np.float32 else a for a in arguments]
+    f = tc.define(LOSS.replace("float", "half")).f.grad()
+    compiled = f.compile(*arguments, options=tc.Options(scratch_limit=600_000))
+    assert compiled.scratch_bytes <= 600_000 < 3000 * 64 * 4
+    for got, wanted in zip(compiled(*arguments), f(*arguments, backend="reference")):
+        assert_agree(got, wanted, 4e-3)
+
+
+CONTRAST = """def f(float(N,D) X, float(N,D) Y) -> (loss) { S(i,j) +=! X(i,d) * Y(j,d)
+    a(i) +=! exp(S(i,j))  b(j) +=! exp(S(i,j))  loss +=! log(a(i)) + log(b(i)) - 2 * dot(X(i,*), Y(i,*)) }"""
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_product_that_waits_for_rows_and_for_columns_is_formed_twice(backend):
+    f, arguments = with_gradient(tc.define(CONTRAST).f, [random(300, 12), random(300, 12)[::-1]])
+    compiled = f.compile(*arguments, backend=backend, options=tc.Options(scratch_limit=150_000))
+    assert compiled.scratch_bytes <= 150_000
+    for got, wanted in zip(compiled(*arguments), f(*arguments, backend="reference")):
+        assert_agree(got, wanted, 2e-5)
+
+
+def test_a_sum_that_is_compared_with_its_maximum_is_formed_once():
+    f = tc.define("""def f(float(N,D) X) -> (count) { S(i,j) +=! X(i,d) * X(j,d)
+        a(i) max=! S(i,j)  b(j) max=! S(i,j)  count +=! S(i,j) == a(i) && S(i,j) <= b(j) }""").f
+    with pytest.warns(tc.TCWarning, match="could not compute `S`"):
+        assert f(random(300, 40), options=tc.Options(scratch_limit=100_000)) == 300

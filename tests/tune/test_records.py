@@ -44,7 +44,7 @@ def test_a_record_is_for_one_program_signature_and_device():
 
 def test_a_function_that_was_already_called_takes_up_the_result(monkeypatch):
     f, x, seen, specialise = tc.define(SOURCE).pool, random(100), [], dispatch.specialise
-    monkeypatch.setattr(dispatch, "specialise", lambda *args: seen.append(args[-1]) or specialise(*args))
+    monkeypatch.setattr(dispatch, "specialise", lambda *args: seen.append(args[3]) or specialise(*args))
 
     def tune(binding, values, backend, *rest):
         remember(f, values, backend=backend)

@@ -55,7 +55,8 @@ def choose_sizes(flash: Flash, kernel: Kernel, target: Gpu, options: Options) ->
     if second and matrix and not _takes_both(flash, kernel, matrix):
         return None
     is_attention = bool(flash.softmax and second)
-    if rows < (8 if is_attention else 32) or not 8 <= columns <= _MOST_COLUMNS:
+    fewest = 8 if is_attention else 2 if extent(first.batch) * columns >= _MOST_COLUMNS and not second else 32
+    if rows < fewest or not 8 <= columns <= _MOST_COLUMNS:
         return None
     preferred = _on_warpgroups(flash, matrix, options) if matrix and is_wanted(matrix, target, options) else ()
     for candidates in (preferred, *(_candidates(flash, matrix, wanted) for wanted in (options, Options()))):

@@ -190,6 +190,7 @@ class For:
     # On the CPU: the iterations are independent, and run side by side in vector registers, this many in each. Such a
     # loop runs from 0 over whole registers, and holds no other like it.
     lanes: int = 0
+    going: Expr | None = None  # a register; the loop ends after an iteration that leaves it false
 
 
 @dataclass(frozen=True)
@@ -289,6 +290,7 @@ class HostLoop:
     range: Range
     body: tuple[Instance | HostLoop, ...]
     period: int = 1  # see `plan.Repeat`
+    flag: Array | None = None  # the same
 
 
 def instructions(body: Iterable[Instruction]) -> Iterator[Instruction]:

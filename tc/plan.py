@@ -90,13 +90,17 @@ class Launch:
 
 @dataclass(frozen=True)
 class Repeat:
-    """Only every `period`-th iteration has any effect. The JSON omits that: running them all is right too."""
+    """Only every `period`-th iteration has any effect. The JSON omits that: running them all is right too.
+
+    Once the byte at `flag` is 0 the loop is over. On a GPU its launches then do nothing, so a host need not look.
+    """
 
     variable: str
     start: Bound
     stop: Bound
     launches: tuple[Launch | Repeat, ...]
     period: int = 1
+    flag: Pointer | None = None
 
 
 @dataclass(frozen=True)
@@ -197,5 +201,6 @@ def _launch_json(entry: Launch | Repeat, values: Mapping[str, int | float]) -> d
     if isinstance(entry, Repeat):
         inner = [_launch_json(launch, values) for launch in entry.launches]
         start, stop = (_bound_json(bound, values) for bound in (entry.start, entry.stop))
-        return {"repeat": entry.variable, "from": start, "to": stop, "launches": inner}
+        flag = {"while": _json(entry.flag)} if entry.flag else {}
+        return {"repeat": entry.variable, "from": start, "to": stop, **flag, "launches": inner}
     return {**_json(entry), "args": [_argument_json(argument, values) for argument in entry.args]}

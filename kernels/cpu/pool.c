@@ -235,7 +235,8 @@ static void launch(Part* caller, Kernel kernel, const Argument* arguments, int64
 //
 //   table  = threads, memory bytes, slots given, slots in all, count, (slot, bytes) of each large new buffer..., steps
 //   steps  = length in words, step...
-//   step   = kernel, tasks, count, (slot, offset in bytes)...  |  0, slot, period, bound, bound, steps
+//   step   = kernel, tasks, count, (slot, offset in bytes)...  |  0, slot, period, flag, bound, bound, steps
+//   flag   = slot or -1, offset in bytes
 //   bound  = constant, count, (slot, factor)...
 
 static int64_t read_bound(const int64_t** at, const Argument* frame) {
@@ -255,8 +256,10 @@ static void run_steps(Part* caller, const int64_t* steps) {
       launch(caller, kernel, arguments, tasks);
     } else {
       int64_t* variable = &call->frame[*at++].integer;
-      int64_t period = *at++, first = read_bound(&at, call->frame), stop = read_bound(&at, call->frame);
-      for (*variable = first; *variable < stop && goes_on(caller); *variable += period) {
+      int64_t period = *at++, slot = *at++, offset = *at++;
+      int64_t first = read_bound(&at, call->frame), stop = read_bound(&at, call->frame);
+      const char* flag = slot < 0 ? "true" : (const char*)(intptr_t)(call->frame[slot].integer + offset);
+      for (*variable = first; *variable < stop && *flag && goes_on(caller); *variable += period) {
         caller->left -= STEP_WORK;
         run_steps(caller, at);
       }

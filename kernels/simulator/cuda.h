@@ -18,6 +18,7 @@
 #define blockDim (tc_sim_position(2))
 #define gridDim (tc_sim_position(3))
 #define __syncthreads() tc_sim_sync_block(__LINE__)
+#define __syncthreads_or(vote) tc_sim_vote(__LINE__, vote)
 #define __syncwarp() tc_sim_sync_warp()
 
 namespace tc_sim {

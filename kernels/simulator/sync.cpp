@@ -66,6 +66,16 @@ void tc_sim_sync_block(int line) {
     if (n != thread.index) wake(*machine.threads[n]);
 }
 
+int tc_sim_vote(int line, int vote) {
+  Machine& machine = *self().machine;
+  if (!machine.barrier_arrivals) machine.votes = 0;
+  machine.votes |= vote;
+  tc_sim_sync_block(line);
+  int any = machine.votes != 0;
+  tc_sim_sync_block(line);  // so that all have read it before the next vote
+  return any;
+}
+
 void tc_named_barrier(int name, int threads) {
   Thread& thread = self();
   Machine& machine = *thread.machine;

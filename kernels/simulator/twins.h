@@ -16,6 +16,7 @@ __attribute__((const)) dim3 tc_sim_position(int which);
 __attribute__((const)) unsigned char* tc_shared_memory();
 
 void tc_sim_sync_block(int line);
+int tc_sim_vote(int line, int vote);
 void tc_sim_sync_warp();
 unsigned long long tc_sim_shuffle_xor(unsigned long long value, int mask);
 

@@ -159,6 +159,8 @@ def recognise(kernel: Kernel) -> Scan | None:
     *starts, loop = kernel.phases
     if not isinstance(loop, Loop) or volume([loop.range]) < SHORTEST or not all(isinstance(s, Map) for s in starts):
         return None
+    if loop.flag:  # its limit may be far beyond its end
+        return None
     states = {c: Var(c.current.name, c.current.dtype) for c in loop.carries if c.current.size == kernel.points}
     values: dict[Tensor, Expr] = {c.current: state for c, state in states.items()}
     outputs = _evaluated(kernel, loop, values)

@@ -42,7 +42,9 @@ def _facts(
     facts["loops"] = told.order
     facts["slow path"] = told.slow_paths
     facts["repeated"] = [
-        f"for {loop.variable} in {_bound(loop.start)}:{_bound(loop.stop)}" + f" by {loop.period}" * (loop.period > 1)
+        f"for {loop.variable} in {_bound(loop.start)}:{_bound(loop.stop)}"
+        + f" by {loop.period}" * (loop.period > 1)
+        + ", until it ends" * bool(loop.flag)
         for loop in loops
     ]
     if on_gpu:

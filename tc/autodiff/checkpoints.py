@@ -14,7 +14,7 @@ from dataclasses import replace
 from tc.autodiff.versions import copied
 from tc.ir import build, walk
 from tc.ir.expr import Expr, Tensor, Var
-from tc.ir.program import Carry, Loop, Node, Program, Range, bounds_of, steps
+from tc.ir.program import Loop, Node, Program, Range, bounds_of, steps
 
 LARGEST_TAPE = 128 << 20  # bytes, unless the arguments and results are larger
 _SHORTEST = 16  # steps; the checkpoints and one segment of fewer would take more than half of their tape
@@ -71,7 +71,7 @@ def _cut(loop: Loop, length: int) -> Iterator[Loop]:
     inner = _stretch(loop, build.mul(segments.index, span), span, starts, [replace(c.final) for c in loop.carries])
     ends = [replace(carry.final) if rest else carry.final for carry in loop.carries]
     carries = zip(loop.carries, starts, inner.carries, ends)
-    yield Loop(segments, tuple(Carry(c.initial, s, i.final, e) for c, s, i, e in carries), (inner,), loop.origin)
+    yield Loop(segments, tuple(type(c)(c.initial, s, i.final, e) for c, s, i, e in carries), (inner,), loop.origin)
     if rest:
         yield _stretch(loop, build.const(count * span), rest, ends, [carry.final for carry in loop.carries])
 
@@ -83,5 +83,5 @@ def _stretch(loop: Loop, first: Expr, length: int, starts: Sequence[Tensor], end
     tensors = {carry.current: replace(carry.current) for carry in loop.carries}
     body = copied(loop.body, tensors, {loop.range.index: build.add(loop.range.lo, first, over.index)})
     carries = zip(starts, loop.carries, ends)
-    made = tuple(Carry(start, tensors[c.current], tensors.get(c.next, c.next), end) for start, c, end in carries)
+    made = tuple(type(c)(start, tensors[c.current], tensors.get(c.next, c.next), end) for start, c, end in carries)
     return replace(loop, range=over, carries=made, body=tuple(body))

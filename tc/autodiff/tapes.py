@@ -89,6 +89,7 @@ class Recorder:
     shortens: bool
     # One iteration of each loop, in terms of its variable and of what there is once the loop has ended.
     replays: dict[Loop, list[Node]] = field(default_factory=dict)
+    flags: dict[Loop, Tensor] = field(default_factory=dict)  # the tape of each loop's `Flag`
     owners: dict[Tensor, Var] = field(default_factory=dict)  # for each blank tape, the variable of its loop
 
     def recorded(self, body: Iterable[Node]) -> list[Node]:
@@ -107,6 +108,8 @@ class Recorder:
         self.owners.update(dict.fromkeys(held.values(), loop.range.index))
         taped = _writing((loop,), held)
         states = [Map(t.load.tensor, tuple(r.index for r in t.ranges), t.read(held[t]), loop.origin) for t in wholes]
+        if loop.flag:
+            self.flags[loop] = held[wholes[carries.index(loop.flag)]]
         served |= {(tape.nest, tape.load): tape.read(held[tape]) for tape in parts}
         self.replays[loop] = [*states, *_serving((loop,), served)]
         return taped

@@ -77,7 +77,7 @@ def copied(body: Iterable[Node], tensors: dict[Tensor, Tensor], given: walk.Give
             inner = tuple(copied(step.body, tensors, given, fresh))
             ends = [(tensors.get(c.next, c.next), written(c.final)) for c in step.carries]
             over = Range(step.range.index, *walk.rewrite_all([step.range.lo, step.range.hi], given=given))
-            carries = tuple(Carry(*start, *end) for start, end in zip(starts, ends))
+            carries = tuple(type(c)(*start, *end) for c, start, end in zip(step.carries, starts, ends))
             made.append(replace(step, range=over, carries=carries, body=inner))
         else:
             statement = replace(step.rewritten(walk.loading(tensors), given), target=written(step.target))

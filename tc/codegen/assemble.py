@@ -152,7 +152,9 @@ class _Assembly:
             name += "'"
         self.scalar_names[loop.range.index] = name
         start, stop = self._bound(loop.range.lo), self._bound(loop.range.hi)
-        repeat = Repeat(name, start, stop, self._entries(loop.body), loop.period)
+        repeat = Repeat(
+            name, start, stop, self._entries(loop.body), loop.period, loop.flag and self._pointer(loop.flag)
+        )
         del self.scalar_names[loop.range.index]
         return repeat
 

@@ -88,10 +88,10 @@ def _instruction(instruction: Instruction, lanes: int) -> Metered:
 def _loop(loop: For, inside: Metered) -> Metered:
     distance = build.sub(build.cast(loop.hi, I64), build.cast(loop.lo, I64))
     fewest, trips = (max(0, -(-end // loop.step)) for end in distance.bounds)
-    most, each, exact = trips * inside.most, inside.uncounted, inside.exact and fewest == trips
+    most, each, exact = trips * inside.most, inside.uncounted, inside.exact and fewest == trips and not loop.going
     loop = replace(loop, body=inside.body)
     counted = functools.partial(Counted, **vars(loop), each=each)
-    if most > _PIECE and each < inside.most:  # its last iteration is left to whatever holds it
+    if most > _PIECE and (each < inside.most or loop.going):  # its last iteration is left to whatever holds it
         return Metered((counted(when="iterations"),), most, each, False)
     if most > _PIECE or (not exact and trips * each > _LARGEST_GUESS):
         return Metered((counted(when="pieces" if most > _PIECE else "beforehand"),), most, 0)

@@ -119,4 +119,6 @@ class FunctionPrinter(ABC):
         step = f"++{index}" if loop.step == 1 else f"{index} += {loop.step}"
         self.line(f"for ({start}; {index} < {end}; {step}) {{")
         yield
+        if loop.going:
+            self.line(f"if (!{self.expressions.text(loop.going)}) break;")
         self.line("}")

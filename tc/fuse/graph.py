@@ -10,7 +10,6 @@ from tc.diagnostics import Origin
 from tc.ir import build, walk
 from tc.ir.expr import Load, Tensor, numbered_axes
 from tc.ir.program import (
-    Carry,
     Loop,
     Map,
     Node,
@@ -68,7 +67,7 @@ def reading(step: Step, renamed: Mapping[Tensor, Tensor]) -> Step:
         return step
     if isinstance(step, Loop):
         carries = tuple(
-            Carry(renamed.get(c.initial, c.initial), c.current, renamed.get(c.next, c.next), c.final)
+            replace(c, initial=renamed.get(c.initial, c.initial), next=renamed.get(c.next, c.next))
             for c in step.carries
         )
         return replace(step, carries=carries, body=tuple(reading(inner, renamed) for inner in steps(step.body)))
@@ -102,6 +101,9 @@ def without_dead(body: Iterable[Node], needed: Iterable[Tensor]) -> list[Step]:
 
 def _pruned(loop: Loop, live: set[Tensor]) -> Loop:
     carries = [c for c in loop.carries if c.final in live]
+    if loop.flag and (carries or is_checked(loop)):
+        live = live | {loop.flag.final}
+        carries = [c for c in loop.carries if c.final in live]
     body = without_dead(loop.body, [c.next for c in carries])
     used = {t for step in body for t in reads(step)} | {c.next for c in carries}
     if any(c.current in used and c not in carries for c in loop.carries):

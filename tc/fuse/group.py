@@ -17,7 +17,7 @@ from tc.fuse.axes import kernel_of
 from tc.ir import walk
 from tc.ir.expr import Tensor
 from tc.ir.kernel import Fused, Kernel, Repeated, Ruling
-from tc.ir.program import Loop, Map, Node, Program, Statement, Step, Update, reads, statements, steps, writes
+from tc.ir.program import Loop, Map, Node, Program, Statement, Step, Update, any_of, reads, statements, steps, writes
 
 Accepts = Callable[[Kernel], bool]
 Rules = Callable[[Kernel], Ruling]  # on a kernel that is one loop
@@ -99,7 +99,7 @@ class _Grouping:
                 (loop,) = first.steps
                 assert isinstance(loop, Loop)
                 inner = self.region(loop.body, [carry.next for carry in loop.carries], order + first.order)
-                yield Repeated(loop.range, tuple(inner))
+                yield Repeated(loop.range, tuple(inner), _test(loop))
                 position += 1
                 continue
             kernel, count = self._longest_run(groups[position : position + _LONGEST_PIPELINE], readers)
@@ -189,6 +189,13 @@ class _Grouping:
             if self.accepted[key]:
                 return _finished(groups[:length], readers), length
         return _finished(groups[:1], readers), 1
+
+
+def _test(loop: Loop) -> Kernel | None:
+    if not loop.flag:
+        return None
+    going = any_of(loop.flag.current, loop.origin)
+    return Kernel((), (going,), frozenset({going.target}), "the loop's launches wait for it")
 
 
 def _feeds(run: Sequence[_Group], following: _Group) -> bool:

@@ -10,7 +10,7 @@ from tc.diagnostics import Origin
 from tc.fuse import graph
 from tc.ir import build, walk
 from tc.ir.expr import Tensor, extents
-from tc.ir.program import Loop, Map, Node, Program, Range, Step, Update, lineage, reads, steps, writes
+from tc.ir.program import Loop, Map, Node, Program, Range, Step, Update, lineage, loops, reads, steps, writes
 from tc.poly import dependences
 
 Pins = Sequence[tuple[Tensor, Tensor]]  # a value, and the later one that must end up in its memory
@@ -137,6 +137,8 @@ def is_overwritten_unread(
         is_blind = not step.op and not step.predicate.checked and tensor not in graph.loaded(step)
         return is_blind and coverage.write_all([((), step)], start)
     assert isinstance(step, Loop)
+    if any(loop.flag for loop in loops([step])):  # it may end before it has written everything
+        return False
     if _is_spare(tensor, step, is_needed):
         return True
     updates = _blind_updates(tensor, step, ())
@@ -156,7 +158,7 @@ def _is_spare(tensor: Tensor, loop: Loop, is_needed: Callable[[Tensor], bool]) -
 
 def _blind_updates(tensor: Tensor, loop: Loop, outer: tuple[Range, ...]) -> list[tuple[Sequence[Range], Update]] | None:
     (current,) = (carry.current for carry in loop.carries if carry.initial is tensor)
-    loops = (*outer, loop.range)
+    nest = (*outer, loop.range)
     found: list[tuple[Sequence[Range], Update]] = []
     for step in steps(loop.body):
         if current in graph.loaded(step):
@@ -164,9 +166,9 @@ def _blind_updates(tensor: Tensor, loop: Loop, outer: tuple[Range, ...]) -> list
         if current not in graph.consumed(step):
             continue
         if isinstance(step, Loop):
-            inner = _blind_updates(current, step, loops)
+            inner = _blind_updates(current, step, nest)
         else:
-            inner = [(loops, step)] if isinstance(step, Update) and not step.op else None
+            inner = [(nest, step)] if isinstance(step, Update) and not step.op else None
         if inner is None:
             return None
         found += inner

@@ -6,13 +6,16 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from tc.diagnostics import CompileError, Origin
-from tc.inline import lineages
+from tc.inline import failures, lineages
 from tc.inline.scope import Scope, Window, fresh
 from tc.inline.statements import define, solid, updatable, widened
 from tc.ir import build, trips, walk
 from tc.ir.descent import Descent
-from tc.ir.expr import Expr, Tensor, Var
-from tc.ir.program import Carry, Loop, Node, Range, Update, domain, lineage, reads, steps
+from tc.ir.expr import Expr, Op, Tensor, Var
+from tc.ir.program import Carry, Flag, Loop, Node, Range, Update, domain, lineage, reads, steps, writes
+
+_MOST_STEPS = 1 << 60  # of a `while` loop whose limit is read from data
+_LOOSE = 8
 
 
 def flatten_loop(scope: Scope, loop: Loop, expand: Callable[[Scope, Sequence[Node]], Descent[None]]) -> Descent[None]:
@@ -29,7 +32,8 @@ def flatten_loop(scope: Scope, loop: Loop, expand: Callable[[Scope, Sequence[Nod
         guard = scope.guard
     else:  # count steps from 0, far enough for any call, and let each call sit out those past its own end
         length = build.sub(hi, lo)
-        steps = Range.between(name, build.const(0), trips.linear_limit(length, on_host) or length)
+        most = build.const(min(length.bounds[1], _MOST_STEPS)) if loop.condition else length
+        steps = Range.between(name, build.const(0), trips.linear_limit(length, on_host) or most)
         index = build.add(lo, steps.index)
         guard = build.both(scope.guard, build.lt(steps.index, length))
 
@@ -40,9 +44,25 @@ def flatten_loop(scope: Scope, loop: Loop, expand: Callable[[Scope, Sequence[Nod
         scope.windows[carry.current] = replace(start, tensor=replace(start.tensor))
 
     inner = replace(scope, body=[], guard=guard, scalars=scope.scalars | {loop.range.index: index})
-    yield expand(inner, loop.body)
+    body, flags = loop.body, []
+    changing = [scope.windows[carry.current].tensor for carry in loop.carries]
+    if loop.condition or (trips.is_linear(steps.hi, on_host) and _is_loose(build.sub(hi, lo), steps.hi)):
+        start = define(scope, "going", (), scope.guard, origin, *mapped)
+        current = replace(start, tensor=replace(start.tensor))
+        going = build.both(inner.read(current, ()), build.TRUE if exact else build.lt(steps.index, build.sub(hi, lo)))
+        if loop.condition:
+            tested = 1 + next(n for n, node in enumerate(body) if loop.condition in writes(node))
+            yield expand(replace(inner, guard=going), body[:tested])
+            going, body = build.both(going, inner.read(scope.windows[loop.condition], ())), body[tested:]
+        after = define(inner, "going", (), going, origin, *mapped)
+        inner, exact = replace(inner, guard=inner.read(after, ())), False
+        flags.append(Flag(start.tensor, current.tensor, after.tensor, replace(start.tensor)))
+    yield expand(inner, body)
 
-    carries = []
+    carries: list[Carry] = [*flags]
+    if flags and (survives := failures.survives(inner, steps.index, changing, mapped)) is not build.TRUE:
+        after = define(inner, "going", (), build.both(inner.guard, survives), origin)
+        carries[0] = replace(carries[0], next=after.tensor)
     parent = {} if exact else lineages.parents(inner.body)
     for carry, start in zip(loop.carries, starts):
         current, after = scope.windows[carry.current], scope.windows[carry.next]
@@ -55,6 +75,13 @@ def flatten_loop(scope: Scope, loop: Loop, expand: Callable[[Scope, Sequence[Nod
     if not trips.is_linear(steps.hi, on_host):
         steps = replace(steps, hi=build.const(_checked_limit(inner, steps.index, carries, origin)))
     scope.body.append(Loop(steps, tuple(carries), tuple(inner.body), origin))
+
+
+def _is_loose(length: Expr, limit: Expr) -> bool:
+    """Whether most steps up to the limit would be sat out, as when a long stride divides a launch scalar."""
+    divisors = [build.known(t.args[1]) for t in build.linear(length).terms if isinstance(t, Op) and t.name == "div"]
+    scalars = walk.variables(limit)
+    return bool(scalars) and not any(s.within for s in scalars) and any((d or 0) >= _LOOSE for d in divisors)
 
 
 def _held(inner: Scope, current: Window, after: Window, parent: dict[Tensor, Tensor], origin: Origin) -> Window:

@@ -205,6 +205,7 @@ class Repeated:
 
     range: Range
     body: tuple[Kernel | Repeated, ...]
+    test: Kernel | None = None  # stores one `bool`: whether the loop's `Flag` is still true anywhere
 
     @property
     def period(self) -> int:

@@ -14,7 +14,7 @@ from tc.ir import build, trips, walk
 from tc.ir.continuing import rejoined
 from tc.ir.dtypes import BOOL, I32, I64
 from tc.ir.expr import Cast, Check, Const, Expr, Load, Op, Select, Site, Tensor, Var, axis, extents, numbered_axes
-from tc.ir.program import Loop, Map, Node, Range, Reduce, Statement, Update, bounds_of, identity
+from tc.ir.program import Carry, Flag, Loop, Map, Node, Range, Reduce, Statement, Update, any_of, bounds_of, identity
 
 _ARITHMETIC = frozenset({"add", "sub", "mul", "div", "mod", "neg", "min", "max"})
 
@@ -24,7 +24,7 @@ def legalize(body: Sequence[Node], hidden: Container[str]) -> list[Node]:
     legal: list[Node] = []
     for node in body:
         if isinstance(node, Loop):
-            legal.append(replace(node, body=tuple(legalize(node.body, hidden))))
+            legal += _with_one_flag(replace(node, body=tuple(legalize(node.body, hidden))))
             continue
         assert isinstance(node, Statement), "only an inlined program can be printed"
         statement = _rectangular(node) if isinstance(node, Update) else node
@@ -35,6 +35,16 @@ def legalize(body: Sequence[Node], hidden: Container[str]) -> list[Node]:
         plain = _unchecked(statement, hidden, tables)
         legal += _update(plain) if isinstance(plain, Update) else _bounded(plain)
     return rejoined(legal)
+
+
+def _with_one_flag(loop: Loop) -> list[Node]:
+    """`while` tests a scalar, so a mapped loop goes on while any of its points does."""
+    if not (flag := loop.flag) or not flag.current.shape:
+        return [loop]
+    first, again = (any_of(tensor, loop.origin) for tensor in (flag.initial, flag.next))
+    carries = [Carry(**vars(carry)) for carry in loop.carries]
+    carries.append(Flag(first.target, replace(first.target), again.target, replace(first.target)))
+    return [first, replace(loop, carries=tuple(carries), body=(*loop.body, again))]
 
 
 def _unrepeated(statement: Statement) -> list[Check]:

@@ -181,7 +181,8 @@ class _Printer:
         index = self.names[loop.range.index] = self.claim(loop.range.index.name)
         speller = Speller(self.names, self.hidden, self.loose, None)
         speller.spell([loop.range.lo, loop.range.hi])
-        self.say(depth, f"for {index} in {_bounds(speller, loop.range)} {{")
+        condition = f" while {self.names[loop.flag.current]}" if loop.flag else ""
+        self.say(depth, f"for {index} in {_bounds(speller, loop.range)}{condition} {{")
         outputs = [(self.names[carry.current], carry.next) for carry in loop.carries]
         self.block(loop.body, outputs, {self.names[c.current]: c.current for c in loop.carries}, depth + 1)
         self.say(depth, "}")

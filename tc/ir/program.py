@@ -14,7 +14,7 @@ from typing import Any, Literal, Self
 from tc.diagnostics import CallSite, Origin
 from tc.ir import build, walk
 from tc.ir.dtypes import I64, DType
-from tc.ir.expr import Const, Expr, Load, Tensor, Var, extents
+from tc.ir.expr import Const, Expr, Load, Tensor, Var, extents, numbered_axes
 
 Combiner = Literal["add", "mul", "min", "max"]  # each is also the name of its `Op`
 Reducer = Literal["add", "mul", "min", "max", "argmin", "argmax"]
@@ -230,6 +230,14 @@ class Carry:
     final: Tensor
 
 
+class Flag(Carry):
+    """Whether a loop is still going, at each point of the calls that map it.
+
+    Where it is false it stays so, and the iterations change nothing that matters and check nothing. So leaving them out
+    is an optimisation, and a pass that knows nothing of flags is still right.
+    """
+
+
 @dataclass(frozen=True, eq=False)
 class Loop:
     """Runs `body` for each value of `range`, in order. What the body makes is seen outside only through `carries`.
@@ -243,6 +251,12 @@ class Loop:
     body: tuple[Node, ...]
     origin: Origin
     on_host: bool = False  # it is there to bound memory, so its iterations must run one after another
+    # A `bool` that `body` makes before it writes anything; the loop ends where that is false. Inlining leaves a `Flag`.
+    condition: Tensor | None = None
+
+    @property
+    def flag(self) -> Flag | None:
+        return next((carry for carry in self.carries if isinstance(carry, Flag)), None)
 
 
 @dataclass(frozen=True)
@@ -334,6 +348,13 @@ def is_whole(shape: Sequence[int], axes: Sequence[Var], subscripts: Sequence[Exp
     """Whether, as `axes` run, the subscripts go through all of a tensor in order."""
     in_order = all(build.subscript(a) is build.subscript(s) for a, s in zip(axes, subscripts))
     return extents(axes) == tuple(shape) and in_order
+
+
+def any_of(flags: Tensor, origin: Origin) -> Map | Reduce:
+    """Whether any of its elements is true."""
+    axes, target = numbered_axes(flags.shape), Tensor(flags.name, flags.dtype, ())
+    ranges, element = tuple(Range.of(a) for a in axes if a.extent != 1), build.load(flags, axes)
+    return Reduce(target, (), "max", ranges, element, origin) if ranges else Map(target, (), element, origin)
 
 
 def copied(statement: Statement) -> Tensor | None:

@@ -201,6 +201,7 @@ class _Checker:
         self.define(*(carry.current for carry in loop.carries))
         yield self.body(loop.body)
         self.origin = loop.origin
+        self.use(*[loop.condition] if loop.condition else [])
         for carry in loop.carries:
             self.use(carry.next)
             self.same(carry.initial, carry.current, carry.next, carry.final)

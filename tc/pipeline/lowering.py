@@ -14,13 +14,14 @@ from tc.ir import walk
 from tc.ir.expr import Tensor
 from tc.ir.kernel import Fused, Kernel, Repeated
 from tc.ir.program import Layout, Update, domain, origins, volume
-from tc.loops import HostLoop, Instance, Nest
+from tc.loops import Array, HostLoop, If, Instance, Nest
 from tc.options import Cpu, Gpu, Options
 from tc.pipeline import passes, slow_paths
 from tc.pipeline.guards import disabled
 from tc.pipeline.sharing import SharedNests
 from tc.rewrite.device import Device
 from tc.schedule import devices
+from tc.schedule.builder import element
 from tc.schedule.context import Summing
 from tc.schedule.gpu import grids, merging
 from tc.schedule.memory import Memory
@@ -54,7 +55,15 @@ def _region(
     steps: list[Instance | HostLoop] = []
     for step, summed in _sharing_sweeps(body, target, options, memory):
         if isinstance(step, Repeated):
-            steps.append(HostLoop(step.range, tuple(_region(step.body, target, options, memory, shared)), step.period))
+            loop = HostLoop(step.range, tuple(_region(step.body, target, options, memory, shared)), step.period)
+            if step.test:
+                flag = memory.place(step.test.statements[0].target).array
+                first, again = (_launches(step.test, target, options, memory, shared) for _ in range(2))
+                # The host of a GPU launches ahead of what it knows.
+                inner = [_while_set(flag, s) for s in loop.body] if isinstance(target, Gpu) else loop.body
+                steps += first
+                loop = replace(loop, body=(*inner, *again), flag=flag)
+            steps.append(loop)
             continue
         made = _launches(step, target, options, memory, shared, summed)
         previous = steps[-1] if steps and isinstance(target, Gpu) and options.fuse and not summed else None
@@ -68,6 +77,15 @@ def _region(
                 steps[-1] = shared.merged(previous, made.pop(0))
         steps += (HostLoop(waves.ticks, (i,), waves.period) if (waves := i.nest.waves) else i for i in made)
     return [grids.launchable(step) for step in steps] if isinstance(target, Gpu) else steps
+
+
+def _while_set(flag: Array, step: Instance | HostLoop) -> Instance | HostLoop:
+    """The step, made to do nothing once the flag is false."""
+    if isinstance(step, HostLoop):
+        return replace(step, body=tuple(_while_set(flag, inner) for inner in step.body))
+    formal = replace(flag)  # the nest may have been made for a kernel that uses the flag itself
+    nest = replace(step.nest, body=(If(element(formal), step.nest.body),))
+    return replace(step, nest=nest, actuals={**step.actuals, formal: flag})
 
 
 def _sharing_sweeps(

@@ -141,6 +141,10 @@ class Region:
         self.fresh = {s.target for s in kernel.statements if not isinstance(s, Update)}  # nothing before is in them
         self._carried = {self._first[carry.final] for loop in loops(kernel.phases) for carry in loop.carries}
         self.loops = [loop.range for loop in loops(kernel.phases)]
+        # Of the loops that may end early: the flag, and all that is carried, whose last writes may so be skipped.
+        ending = [(loop, flag) for loop in loops(kernel.phases) if (flag := loop.flag)]
+        self.flags = {loop.range: self._first[flag.final] for loop, flag in ending}
+        self.unsure = {loop.range: {self._first[carry.final] for carry in loop.carries} for loop, _ in ending}
         merged = self._body(kernel.phases)
         self._users: dict[Tensor, set[Piece]] = defaultdict(set)
         for piece in pieces(merged):
@@ -164,7 +168,7 @@ class Region:
         """An inner loop that only works a scalar out for each point is part of a piece, as a reduction is."""
         body = self._body(loop.body)
         made = {step.target for step in steps(around) if not isinstance(step, Loop | Update)}
-        match body:
+        match () if loop.flag else body:
             case (Piece(axes, actions),) if around is not self.kernel.phases and all(r.constant for r in axes):
                 points = [r.index for r in axes]
                 state = [w for w in written(actions) if w.tensor in self._carried]

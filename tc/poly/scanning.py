@@ -15,14 +15,14 @@ import islpy as isl
 from tc.ir import build, walk
 from tc.ir.build import Linear
 from tc.ir.dtypes import I64
-from tc.ir.expr import Expr, Var
+from tc.ir.expr import Expr, Tensor, Var
 from tc.ir.program import Range, Update
 from tc.loops import Waves
 from tc.poly import footprints
 from tc.poly.budget import TooHard
 from tc.poly.footprints import Footprint, Wishes
-from tc.poly.region import Piece, Window, moved
-from tc.poly.scheduler import NODE, describe, functions_of, image, pieces_in, rows_of, width_of
+from tc.poly.region import Piece, Window, moved, written
+from tc.poly.scheduler import NODE, coefficients, describe, functions_of, image, pieces_in, rows_of, width_of
 from tc.poly.scop import Access, Scop
 from tc.poly.tiling import heaviest
 from tc.poly.translation import expression
@@ -82,7 +82,7 @@ class _Scanner:
         if role == "serial" and self._is_one_point(at):
             yield from self.node(below, at)
             return
-        lines = []
+        lines, flag = [], self._flag(rows, at) if role in ("steps", "serial") else None
         if role == "points":  # a dimension that the others decide must not be taken for that of the lanes
             rows = sorted(rows, key=lambda r: width_of(image(at.points, r).intersect_params(at.known)) != 1)
         for dimension in rows:
@@ -90,7 +90,19 @@ class _Scanner:
             lines.append(line)
         owns = role == "tiles" and below.get_type() != NODE.set
         owns |= role == "points" and below.get_type() != NODE.leaf and not self._is_one_point(at)
-        yield Band(role, tuple(lines), tuple(self._staged(role, below, at) if owns else self.node(below, at)))
+        yield Band(role, tuple(lines), tuple(self._staged(role, below, at) if owns else self.node(below, at)), flag)
+
+    def _flag(self, rows: Sequence[isl.UnionPwAff], at: _Place) -> Tensor | None:
+        """The flag of the loop that the band is, if it has one and every step here writes that."""
+        own = pieces_in(self.scop, at.points)
+        for over, flag in self.scop.region.flags.items():
+            if len(rows) == 1 and all(over in piece.loops for piece in own):
+                factors = coefficients(rows[0])
+                counts = all(factors[self.scop.names[p]] == [r == over for r in p.ranges] for p in own)
+                writers = [(p, a) for p in own for a in p.actions if isinstance(a, Update) and a.target is flag]
+                if counts and writers and all(not p.guard and a.predicate is build.TRUE for p, a in writers):
+                    return flag
+        return None
 
     def _is_one_point(self, at: _Place) -> bool:
         own = pieces_in(self.scop, at.points)
@@ -107,7 +119,12 @@ class _Scanner:
         }
         windows = {access.element: window for access, window in at.windows.items() if access.piece is piece}
         actions = tuple(moved(action, windows) for action in piece.actions)
-        return Run(actions, piece.private, point, self._condition(given, at.known))
+        flags = tuple(
+            (old.target, written([new])[0])
+            for old, new in zip(piece.actions, actions)
+            if isinstance(old, Update) and old.target in self.scop.region.flags.values()
+        )
+        return Run(actions, piece.private, point, self._condition(given, at.known), flags=flags)
 
     # Bounds
 

@@ -70,7 +70,7 @@ def _leaves(
         )
 
 
-def _accesses(piece: Piece) -> Iterator[Access]:
+def _accesses(piece: Piece, region: Region) -> Iterator[Access]:
     for position, (action, around) in enumerate(_leaves(piece.actions, ())):
         ranges = (*around, *action.ranges)
         for load in walk.loads(*bounds_of(action.ranges)):
@@ -79,6 +79,8 @@ def _accesses(piece: Piece) -> Iterator[Access]:
         if isinstance(action, Update):
             element = Load(action.target, action.subscripts)
             yield Access(piece, element, True, ranges, (action.predicate,), action.origin, position)
+            if any(action.target in region.unsure.get(over, ()) for over in piece.loops):  # the old value may last
+                yield Access(piece, element, False, ranges, (action.predicate,), action.origin, position)
             roots = [Select(action.predicate, e, build.const(0, e.dtype)) for e in (action.value, *action.subscripts)]
         for load, conditions in _guarded_loads(roots, ()):
             yield Access(piece, load, False, ranges, conditions, action.origin, position)
@@ -122,7 +124,7 @@ class Scop:
         self.region = region
         self.names = {piece: f"S{n}" for n, piece in enumerate(region.pieces)}
         self.scalars = [v for v in region.kernel.scalars if not v.dtype.is_float]
-        self.accesses = [a for p in region.pieces for a in _accesses(p) if a.element.tensor not in p.private]
+        self.accesses = [a for p in region.pieces for a in _accesses(p, region) if a.element.tensor not in p.private]
         self.relation = functools.cache(self._relation)
         self.dependences_on = functools.cache(self._dependences_on)
 

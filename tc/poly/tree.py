@@ -29,6 +29,7 @@ class Band:
     role: Role
     lines: tuple[Line, ...]
     body: tuple[Tree, ...]
+    flag: Tensor | None = None  # it ends after a step in which no `Run` sets an element of this
 
     @property
     def is_copy(self) -> bool:
@@ -59,6 +60,7 @@ class Run:
     point: Mapping[Expr, Expr]
     guard: Expr
     is_copy: bool = False  # of a footprint
+    flags: tuple[tuple[Tensor, Expr], ...] = ()  # each loop's flag that it writes, and a read of that element
 
 
 Tree = Band | When | Local | Run

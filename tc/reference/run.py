@@ -83,6 +83,12 @@ def _argument(argument: View | Expr, frame: Frame, calls: Points) -> Array:
     return np.broadcast_to(value, (len(value) if value.ndim else 1, *points.shape[1:]))
 
 
+def _among(frame: Frame, members: Array) -> Frame:
+    if len(members) == frame.size:
+        return frame
+    return replace(frame, size=len(members), values={symbol: take(v, members) for symbol, v in frame.values.items()})
+
+
 def _replaced(whole: Array, size: int, members: Array, part: Array) -> Array:
     if len(members) == size:
         return part
@@ -136,18 +142,24 @@ class _Machine:
         needed: set[Tensor | Var] = {*reads(loop), *(symbol for symbol in frame.values if isinstance(symbol, Var))}
         carried = {carry.current: frame.values[carry.initial] for carry in loop.carries}
         step = 0
-        while len(members := np.flatnonzero(lo + step < hi)):  # members of a batch may run for different lengths
+        going = np.ones(frame.size, bool)  # members of a batch may run for different lengths
+        while len(members := np.flatnonzero(going & (lo + step < hi))):
             state = {symbol: frame.values[symbol] for symbol in needed} | {loop.range.index: lo + step}
             state.update(carried.items())
-            arranged = layout
-            if len(members) < frame.size:
-                state = {symbol: take(value, members) for symbol, value in state.items()}
-                arranged = (*layout, _placed((frame.size,), (members,)))
-            inner = replace(frame, size=len(members), values=state)
+            inner = _among(replace(frame, values=state), members)
             for node in loop.body:
+                arranged = layout if inner.size == frame.size else (*layout, _placed((frame.size,), (members,)))
                 yield self.node(node, inner, arranged)
-            for carry in loop.carries:
-                carried[carry.current] = _replaced(carried[carry.current], frame.size, members, state[carry.next])
+                if loop.condition in writes(node):
+                    going[members] = inner.values[loop.condition]
+                    inner, members = _among(inner, np.flatnonzero(going[members])), members[going[members]]
+                    if not inner.size:
+                        break
+            for carry in loop.carries if inner.size else ():
+                new = inner.values[carry.next]
+                carried[carry.current] = _replaced(carried[carry.current], frame.size, members, new)
+            if loop.flag and not carried[loop.flag.current].any():
+                break
             step += 1
         frame.values.update({carry.final: carried[carry.current] for carry in loop.carries})
 

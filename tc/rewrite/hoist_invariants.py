@@ -42,7 +42,7 @@ def _hoisted(loop: Loop) -> Iterator[Step]:
             if fixed and (runs or walk.is_harmless(*step.expressions)):
                 yield step
                 continue
-            if isinstance(step, Reduce) and (batched := _for_all_iterations(loop, step)):
+            if isinstance(step, Reduce) and not loop.flag and (batched := _for_all_iterations(loop, step)):
                 reshaping = Reshaping([step.target], batched.target.shape, lambda at: (own, *at))
                 yield replace(batched, target=reshaping.new[step.target])
                 pending = list(map(reshaping.step, pending))

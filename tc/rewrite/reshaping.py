@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from tc.ir import build
 from tc.ir.expr import Expr, Load, Tensor
-from tc.ir.program import Carry, Loop, Node, Step, Update, steps
+from tc.ir.program import Loop, Node, Step, Update, steps
 from tc.poly.region import memories
 
 
@@ -26,7 +26,7 @@ class Reshaping:
     def step(self, step: Step) -> Step:
         """It may read or update the values, but not define one."""
         if isinstance(step, Loop):
-            carries = (Carry(*(self.new.get(t, t) for t in vars(carry).values())) for carry in step.carries)
+            carries = (type(carry)(*(self.new.get(t, t) for t in vars(carry).values())) for carry in step.carries)
             return replace(step, carries=tuple(carries), body=tuple(map(self.step, steps(step.body))))
         step = step.rewritten(self._load)
         if isinstance(step, Update) and step.target in self.new:

@@ -94,7 +94,7 @@ class _Stepping:
         fields = [carry.current for carry in loop.carries]
         if len(members) != len(loop.body) or any(isinstance(step, Loop) for step in loop.body):
             return None
-        if volume([loop.range]) < 2 or sum(t.nbytes for t in fields) < _SMALLEST_BYTES:
+        if loop.flag or volume([loop.range]) < 2 or sum(t.nbytes for t in fields) < _SMALLEST_BYTES:
             return None
         # A table that gains a row in each step is no field.
         if not all(any(u.target.shape == t.shape and 2 * volume(u.ranges) > t.size for u in updates) for t in fields):

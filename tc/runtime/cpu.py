@@ -117,7 +117,8 @@ class _Table:
         return words
 
     def _repeat(self, repeat: Repeat) -> list[int]:
-        head = [0, self.slots, repeat.period, *self._bound(repeat.start), *self._bound(repeat.stop)]
+        flag = (self.buffers[repeat.flag.buffer], repeat.flag.offset) if repeat.flag else (-1, 0)
+        head = [0, self.slots, repeat.period, *flag, *self._bound(repeat.start), *self._bound(repeat.stop)]
         self.scalars[repeat.variable] = self.slots
         self.slots += 1
         return head + self.steps(repeat.launches)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,10 +17,14 @@ from tc.runtime.executor import trips
 
 _MOST_BLOCKS = (2**31 - 1, 65535, 65535)
 _ATTRIBUTES = (75, 76, 16)  # cudaDevAttr: ComputeCapabilityMajor, ComputeCapabilityMinor, MultiProcessorCount
+_FIRST_LOOK = 32  # iterations of a `while` loop
+_QUEUED = 1024  # launches, about as many as the driver takes before it makes the host wait
+_MOST_CAPTURED = 1 << 20  # launches
 
 # These take the addresses of the buffers, and the scalars followed by the variables of the enclosing repeats.
 _Getter = Callable[[Sequence[int], Sequence[Any]], Any]
 _Step = Callable[[Sequence[int], Sequence[Any], Any], None]  # also takes the stream
+_Flags = Sequence[tuple[int, int]]  # the number of a buffer, and an offset
 
 _captured: set[CudaExecutor] = set()  # a graph may be replayed at any time, and does not keep its kernels loaded
 
@@ -61,14 +65,14 @@ class CudaExecutor:
         for step in self._steps:
             step(addresses, scalars, queue)
 
-    def _steps_of(self, entries: Sequence[Launch | Repeat], names: Sequence[str]) -> list[_Step]:
+    def _steps_of(self, entries: Sequence[Launch | Repeat], names: Sequence[str], flags: _Flags = ()) -> list[_Step]:
         slots = {name: n for n, name in enumerate(names)}
-        return [
-            _repeat(entry, self._steps_of(entry.launches, [*names, entry.variable]), names)
-            if isinstance(entry, Repeat)
-            else self._launch(entry, slots)
-            for entry in entries
-        ]
+        return [self._loop(e, names, flags) if isinstance(e, Repeat) else self._launch(e, slots) for e in entries]
+
+    def _loop(self, repeat: Repeat, names: Sequence[str], flags: _Flags) -> _Step:
+        flags = [*flags, (self._buffers[repeat.flag.buffer], repeat.flag.offset)] if repeat.flag else flags
+        body = self._steps_of(repeat.launches, [*names, repeat.variable], flags)
+        return _repeat(repeat, body, names, flags if repeat.flag else ())
 
     def _launch(self, launch: Launch, slots: Mapping[str, int]) -> _Step:
         kernel, grid, block, shared = self._kernels[launch.kernel], launch.grid, launch.block, launch.shared_bytes
@@ -128,9 +132,37 @@ def _packer(dtype: DType) -> Callable[[Any], Any]:
     return pack
 
 
-def _repeat(repeat: Repeat, body: Sequence[_Step], names: Sequence[str]) -> _Step:
+def _count(entries: Sequence[Launch | Repeat]) -> int:
+    """About how many launches they make; a loop among them is taken to be as long as the wait for a first look."""
+    return sum(_FIRST_LOOK * _count(entry.launches) if isinstance(entry, Repeat) else 1 for entry in entries)
+
+
+def _until_over(values: range, each: int, flags: Sequence[int], stream: Any) -> Iterator[int]:
+    """Looks at the flags ever more rarely, and only while so many launches are left that the host would wait anyway."""
+    if driver.capturing(stream.ptr):
+        if len(values) * each > _MOST_CAPTURED:
+            problem = (
+                f"a CUDA graph holds every iteration that a `while` loop may take, and here that is {len(values):,}"
+            )
+            raise BackendError(f"{problem}; give the loop a lower limit")
+        yield from values
+        return
+    look = _FIRST_LOOK
+    for done, value in enumerate(values):
+        if done == look and (len(values) - done) * each > _QUEUED:
+            if not all(driver.is_set(flag, stream) for flag in flags):
+                return
+            look += max(_FIRST_LOOK, done // 4)
+        yield value
+
+
+def _repeat(repeat: Repeat, body: Sequence[_Step], names: Sequence[str], flags: _Flags) -> _Step:
+    """`flags` are its own and those of the loops around it, if it may end early."""
+    each = _count(repeat.launches)
+
     def step(addresses: Sequence[int], scalars: Sequence[Any], stream: Any) -> None:
-        for variable in trips(repeat, dict(zip(names, scalars))):
+        values = trips(repeat, dict(zip(names, scalars)))
+        for variable in _until_over(values, each, [addresses[n] + at for n, at in flags], stream) if flags else values:
             inner = [*scalars, variable]
             for inner_step in body:
                 inner_step(addresses, inner, stream)

@@ -16,6 +16,7 @@ from tc.diagnostics import BackendError, Error
 from tc.runtime.nvrtc import INSTALL
 
 _LEGACY_STREAM = 1  # the other handle of stream 0
+_DEVICE_TO_HOST = 2  # a cudaMemcpyKind
 
 # By what the runtime, the driver or PyTorch calls the failure.
 _REMEDIES = {
@@ -80,6 +81,15 @@ def stream(handle: int) -> Any:
 def capturing(handle: int) -> bool:
     """Whether the stream is recording a CUDA graph, which the legacy one never does."""
     return handle > _LEGACY_STREAM and stream(handle).is_capturing()
+
+
+def is_set(address: int, queue: Any) -> bool:
+    """Whether a byte on the GPU is not 0, once the stream has done all that it has queued."""
+    byte = ctypes.c_ubyte()
+    with attempt("see whether a loop has ended"):
+        cupy().cuda.runtime.memcpyAsync(ctypes.addressof(byte), address, 1, _DEVICE_TO_HOST, queue.ptr)
+        queue.synchronize()
+    return bool(byte.value)
 
 
 def mark(handle: int) -> Any:

@@ -55,7 +55,7 @@ class SimulatorExecutor:
         values = {scalar.scalar: value for scalar, value in zip(plan.scalars, scalars, strict=True)}
         first_serial = 1
         try:
-            for launch, visible in _unrolled(plan.launches, values):
+            for launch, visible in _unrolled(plan.launches, values, memory):
                 self._launch(launch, memory, visible, first_serial)
                 first_serial += math.prod(launch.grid)
             self._require_outputs(memory)
@@ -103,13 +103,19 @@ def _buffers_of(launch: Launch) -> list[str]:
     return list(dict.fromkeys(arg.buffer for arg in launch.args if not isinstance(arg, Scalar)))
 
 
-def _unrolled(entries: Sequence[Launch | Repeat], scalars: _Scalars) -> Iterator[tuple[Launch, _Scalars]]:
+def _unrolled(
+    entries: Sequence[Launch | Repeat], scalars: _Scalars, memory: Mapping[str, Mirror], around: Sequence[Pointer] = ()
+) -> Iterator[tuple[Launch, _Scalars]]:
     for entry in entries:
         if isinstance(entry, Launch):
             yield entry, scalars
             continue
+        flags = [*around, entry.flag] if entry.flag else around
         for value in trips(entry, scalars):
-            yield from _unrolled(entry.launches, {**scalars, entry.variable: value})
+            is_over = any(not memory[flag.buffer].values[flag.offset] for flag in flags)
+            yield from _unrolled(entry.launches, {**scalars, entry.variable: value}, memory, flags)
+            if is_over:  # one iteration late, as a GPU's host is, to check that its launches do nothing
+                break
 
 
 def _packed(arg: Argument, memory: Mapping[str, Mirror], scalars: _Scalars) -> bytes:

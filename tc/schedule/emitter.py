@@ -27,8 +27,10 @@ Point = dict[Expr, Expr]  # what stands for each axis, or for any other node
 
 class Emitter(Builder):
     @contextmanager
-    def loop(self, name: str, lo: Operand, hi: Operand, step: int = 1, unroll: int | None = None) -> Iterator[Expr]:
-        """Yields the index, which is a constant if there is just one iteration."""
+    def loop(
+        self, name: str, lo: Operand, hi: Operand, step: int = 1, unroll: int | None = None, going: Expr | None = None
+    ) -> Iterator[Expr]:
+        """Yields the index, which is a constant if there is just one iteration. For `going`, see `For`."""
         first, end = self.values([build.as_expr(lo), build.as_expr(hi)])
         if isinstance(first, Const) and isinstance(end, Const) and 0 < end.value - first.value <= step:
             yield first
@@ -40,7 +42,7 @@ class Emitter(Builder):
         with self.block() as body:
             yield index
         if first.bounds[0] < end.bounds[1]:
-            self.emit(For(index, first, end, step, tuple(body), unroll))
+            self.emit(For(index, first, end, step, tuple(body), unroll, going=going))
 
     @contextmanager
     def when(self, condition: Expr, known: Known | None = None) -> Iterator[None]:

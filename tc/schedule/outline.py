@@ -23,6 +23,7 @@ def _steps(steps: Sequence[Instance | HostLoop], show: Show) -> Iterator[str]:
         if isinstance(step, HostLoop):
             head = f"repeat {step.range.index.name} in {show(step.range.lo)}:{show(step.range.hi)}"
             head += f" by {step.period}" if step.period > 1 else ""
+            head += ", until it ends" if step.flag else ""
             yield from _indented(head, _steps(step.body, show))
         else:
             nest = step.nest
@@ -42,6 +43,7 @@ def _body(body: Iterable[Instruction], show: Show) -> Iterator[str]:
             case For(var, lo, hi, step, inner):
                 head = f"for {var.name} in {show(lo)}:{show(hi)}" + (f" by {step}" if step != 1 else "")
                 head += f", in vectors of {instruction.lanes}" if instruction.lanes else ""
+                head += ", until it ends" if instruction.going else ""
                 yield from _indented(head, _body(inner, show))
             case If(_, then, otherwise):
                 yield from _body((*then, *otherwise), show)

@@ -21,6 +21,7 @@ from tc.ir.program import (
     Update,
     bounds_of,
     dense_strides,
+    statements,
     steps,
     volume,
     writes,
@@ -214,9 +215,13 @@ class _Phases:
                 lo, hi = walk.rewrite_all([phase.range.lo, phase.range.hi], given=self.point)
                 # Unrolled, the loads of later steps go out while the recurrence waits for this one.
                 light = all(isinstance(s, Map | Update) and not self.kernel.inner(s) for s in phase.body)
-                with emitter.loop(phase.range.index.name, lo, hi, unroll=8 if light else None) as index:
+                going = emitter.mutable("goes_on", build.TRUE) if phase.flag else None
+                unroll = 8 if light and not going else None
+                with emitter.loop(phase.range.index.name, lo, hi, unroll=unroll, going=going) as index:
                     self.point[phase.range.index] = index
                     self._region(phase.body)
+                    if going:
+                        emitter.assign(going, self._is_going(phase))
                 continue
             emitter.comment([phase.origin])
             output = self.kernel.output(phase)
@@ -224,6 +229,18 @@ class _Phases:
                 self._reduce(phase, output)
             else:
                 store_all(emitter, output, self.point)
+
+    def _is_going(self, loop: Loop) -> Expr:
+        """Whether the loop's flag is still true anywhere in this point."""
+        assert loop.flag is not None
+        root, tensor = self.emitter.memory.root, loop.flag.next
+        for writer in statements(loop.body):
+            if root(writer.target) is root(tensor):
+                written = self.kernel.output(writer)
+                value = build.load(tensor, written.subscripts)
+                some = Reduce(Tensor("going", value.dtype, ()), (), "max", written.ranges, value, loop.origin)
+                return reduce(self.emitter, some, self.point)
+        return build.TRUE
 
     def _reduce(self, reduction: Reduce, output: Output) -> None:
         def store(at: Point) -> None:

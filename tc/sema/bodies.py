@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -9,15 +10,15 @@ from tc.diagnostics import Origin
 from tc.ir import build, trips
 from tc.ir.dtypes import F32, F64, DType
 from tc.ir.expr import Expr, Tensor, Var
-from tc.ir.program import Carry, Loop, Map, Program, Range, reads
+from tc.ir.program import Carry, Loop, Map, Program, reads
 from tc.ir.words import DISCARD, ELEMENTS
-from tc.sema import binding, calls, operators
+from tc.sema import binding, calls, loops, operators
 from tc.sema.accesses import ALWAYS
 from tc.sema.context import Frame, Inconclusive, Instance, Mismatch, ScalarType, TensorType
 from tc.sema.expressions import Evaluator, Memo
 from tc.sema.names import assignments
 from tc.sema.nodes import Access, Index, Read
-from tc.sema.spaces import Survey, counter_type
+from tc.sema.spaces import Survey
 from tc.sema.statements import assign
 from tc.sema.values import DATA, Array, Scalar, Uses
 from tc.sema.wording import listed, quoted
@@ -183,7 +184,7 @@ def _statement(frame: Frame, statement: tree.Statement) -> None:
 
 
 def _mentioned(statement: tree.Statement) -> Iterator[str]:
-    roots = (statement.lo, statement.hi) if isinstance(statement, tree.For) else (statement,)
+    roots = statement.head if isinstance(statement, tree.For) else (statement,)
     for node in tree.walk(*roots):
         match node:
             case Read(name=name) | Access(name=name):
@@ -214,30 +215,35 @@ def _written(frame: Frame, statements: Sequence[tree.Statement]) -> list[str]:
 def _loop(frame: Frame, loop: tree.For) -> None:
     name = loop.variable.id
     lo, hi = [_size(frame, end, "the bound of a loop") for end in (loop.lo, loop.hi)]
+    step = frame.constant(_size(frame, loop.step, "a step"), loop.step.span, "a loop's step") if loop.step else 1
+    if loop.step and not 0 < abs(step) < 1 << 60:
+        values = _values(frame, loop.step)
+        problem = f"a loop's step cannot be {step}" + (f": {values}" if values else "")
+        raise (frame.misfit if values else frame.error)(loop.step.span, problem)
     frame.counts |= lo.uses.launch | hi.uses.launch
-    if not trips.linear_limit(build.sub(hi.index, lo.index), lambda _: True):
+    steps, variable = loops.counted(name, lo, hi, step)
+    if not trips.linear_limit(build.sub(steps.hi, steps.lo), lambda _: True):
         frame.wanted |= lo.uses.launch | hi.uses.launch  # a plan can count repeats only linearly
-    steps = Range.between(name, lo.index, hi.index)
     before = {written: frame.tensors[written] for written in _written(frame, loop.body) if written in frame.tensors}
     current = {written: replace(array, tensor=replace(array.tensor)) for written, array in before.items()}
     scalars = {key: value for key, value in frame.scalars.items() if key not in before}
-    tensors, body, carried = frame.tensors, frame.body, frame.carried
+    tensors, body, carried, depth = frame.tensors, frame.body, frame.carried, len(frame.assumed)
 
-    dtype = counter_type(lo, hi)
-    variable = Scalar(
-        build.cast(steps.index, dtype), dtype, Uses(loops=frozenset({name}), shifted=True), exact=steps.index
-    )
     frame.tensors, frame.scalars = tensors | current, scalars | {name: variable}
     frame.body, frame.carried = [], frozenset(before)
     frame.loops.append(steps)
+    condition = None
+    with contextlib.suppress(Inconclusive):  # a probe goes on with the body
+        condition = loops.test(frame, loop.condition) if loop.condition else None
     _block(frame, loop.body)
     frame.loops.pop()
+    del frame.assumed[depth:]
 
     if steps.lo.bounds[0] < steps.hi.bounds[1]:
         carries = {
             key: Carry(array.tensor, current[key].tensor, frame.tensors[key].tensor, replace(array.tensor))
             for key, array in before.items()
         }
-        body.append(Loop(steps, tuple(carries.values()), tuple(frame.body), Origin(loop.span)))
+        body.append(Loop(steps, tuple(carries.values()), tuple(frame.body), Origin(loop.span), condition=condition))
         tensors.update({key: replace(before[key], tensor=carry.final) for key, carry in carries.items()})
     frame.tensors, frame.scalars, frame.body, frame.carried = tensors, scalars, body, carried

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from tc.diagnostics import MAX_RANK, CallSite, CompileError, Origin, Span
 from tc.ir.dtypes import F32, DType
-from tc.ir.expr import Tensor
+from tc.ir.expr import Expr, Tensor
 from tc.ir.program import Node, Program, Range
 from tc.ir.words import ELEMENTS
 from tc.sema.accesses import Doubt
@@ -118,6 +118,7 @@ class Frame:
         self.zeros: set[Tensor] = set()  # what declared results start as
         self.carried: frozenset[str] = frozenset()  # the tensors that exist before the innermost loop
         self.loops: list[Range] = []
+        self.assumed: list[Expr] = []  # the conditions of the `while` loops around; under one, nothing is certain
         self.body: list[Node] = []
         self.ordinals: Counter[str] = Counter()
         self.wanted: set[str] = set()

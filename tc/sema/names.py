@@ -29,12 +29,14 @@ WRITABLE = (Kind.INOUT, Kind.RESULT, Kind.TEMPORARY)
 
 
 def assignments(statements: Iterable[tree.Statement]) -> Iterator[tree.Assignment]:
-    """The assignments in order, those inside loops too."""
+    """The assignments in order, those inside loops too. A `while` condition counts as one with no targets."""
     pending = list(statements)[::-1]
     while pending:
         statement = pending.pop()
         if isinstance(statement, tree.For):
             pending += reversed(statement.body)
+            if statement.condition:
+                yield tree.Assignment(statement.condition.span, (), "=", statement.condition, ())
         elif isinstance(statement, tree.Assignment):
             yield statement
 

@@ -111,13 +111,15 @@ class _Resolver:
 
     def loop(self, loop: tree.For) -> tree.For:
         lo, hi = self.expression(loop.lo, 0), self.expression(loop.hi, 0)
+        step = loop.step and self.expression(loop.step, 0)
         self.names.declare(loop.variable.id, Kind.LOOP, loop.variable.span)
         outside = self.existing
         self.existing = outside | {loop.variable.id}
+        condition = loop.condition and self.expression(loop.condition, 0)
         body = self.block(loop.body)
         self.existing = outside
         del self.kinds[loop.variable.id]
-        return replace(loop, lo=lo, hi=hi, body=body)
+        return replace(loop, lo=lo, hi=hi, body=body, step=step, condition=condition)
 
     def assignment(self, statement: tree.Assignment) -> tree.Assignment:
         for clause in statement.clauses:

@@ -30,10 +30,10 @@ def index_value(name: str, value: Expr, dtype: DType) -> Scalar:
     return Scalar(build.cast(value, dtype), dtype, Uses(names, names), exact=value, adapts=True)
 
 
-def counter_type(lo: Scalar, hi: Scalar) -> DType:
-    """The type of an index or a loop variable that runs over `lo:hi`."""
+def counter_type(lo: Scalar, hi: Scalar, last: int = -1) -> DType:
+    """The type of an index or a loop variable whose values lie from `lo` to `hi + last`."""
     if lo.constant is not None and hi.constant is not None:
-        return I32 if I32.holds(lo.constant, hi.constant - 1) else I64
+        return I32 if I32.holds(lo.constant, hi.constant + last) else I64
     return I64 if any(end.dtype.bits == 64 for end in (lo, hi)) else I32
 
 
@@ -111,7 +111,9 @@ class Domain:
         if (least >= 0 and most < extent) or self.frame.session.probing or self.is_empty:
             return None
         ranges = [*self.frame.loops, *(self.trusted.get(r.index, r) for r in self.ranges.values())]
-        return proofs.escape(position, extent, ranges, guard.conditions)
+        assumed = [part for condition in self.frame.assumed for part in build.conjuncts(condition)]
+        escape = proofs.escape(position, extent, ranges, [*assumed, *guard.conditions])
+        return replace(escape, certain=False) if escape and self.frame.assumed else escape
 
     def is_reached(self, guard: Guard) -> bool:
         """Whether what lies under the guard is certainly evaluated somewhere."""
@@ -156,15 +158,18 @@ class Domain:
     def _judge(self, doubt: Doubt, escape: proofs.Escape, uses: Uses) -> None:
         frame, reach = self.frame, doubt.reach
         self.doubts.append(doubt)
+        if frame.assumed:
+            return
         if not escape.certain and not uses.opaque and len(frame.doubts) < _MOST_DOUBTS:
             frame.doubts.append(doubt)
         if not escape.certain or frame.fault:
             return
         values = {r.index: (name, self.values[name].index) for name, r in self.ranges.items() if name in self.values}
-        values |= {r.index: (r.index.name, r.index) for r in frame.loops}
+        values |= {r.index: (r.index.name, frame.scalars[r.index.name].index) for r in frame.loops}
+        there = {var: build.const(at) for var, at in escape.point.items()}
         point = [
-            f"{values[var][0]} = {walk.substitute(values[var][1], {var: build.const(at)}).bounds[0]}"
-            for var, at in escape.point.items()
+            f"{values[var][0]} = {walk.substitute(values[var][1], there).bounds[0]}"
+            for var in escape.point
             if var in values and values[var][0] in uses.indices | uses.loops
         ]
         start, when = reach.axis.start, f" when {listed(sorted(point))}" if point else ""

@@ -141,7 +141,8 @@ def _moved(entries: Sequence[Launch | Repeat], offsets: Mapping[int, int]) -> tu
         ]
         return replace(old, args=tuple(new or same for new, same in zip(moves, old.args)))
 
-    return tuple(
-        launch(entry) if isinstance(entry, Launch) else replace(entry, launches=_moved(entry.launches, offsets))
-        for entry in entries
-    )
+    def repeat(old: Repeat) -> Repeat:
+        flag = old.flag and Pointer(SCRATCH, offsets[old.flag.offset])
+        return replace(old, launches=_moved(old.launches, offsets), flag=flag)
+
+    return tuple(launch(entry) if isinstance(entry, Launch) else repeat(entry) for entry in entries)

@@ -14,8 +14,8 @@ from tc.analysis import bounds
 from tc.diagnostics import NeedsExactSizes
 from tc.ir import build, walk
 from tc.ir.dtypes import I64, DType
-from tc.ir.expr import Check, Expr, Load, Op, Site, Tensor, Var
-from tc.ir.program import Map, Program, Range, Reduce, Update, identity
+from tc.ir.expr import Check, Expr, Load, Op, Site, Tensor, Var, numbered_axes
+from tc.ir.program import Loop, Map, Program, Range, Reduce, Update, identity
 from tc.plan import BoundsCheck, size_name
 from tc.sizes.pattern import Pattern, Rule, class_of
 from tc.sizes.template import HOLE, KEPT, Number, Template
@@ -90,6 +90,8 @@ class _Builder:
             return build.remake(made, made.children)
         if isinstance(made, Map | Reduce):
             return self._whole(made)
+        if isinstance(made, Loop):
+            return self._loop(made)
         return self._update(made) if isinstance(made, Update) else made
 
     def _variable(self, name: str, dtype: DType, lo: Expr | None = None, hi: Expr | None = None) -> Var:
@@ -119,6 +121,16 @@ class _Builder:
         ranges = tuple(_confined(r, live) for r in statement.ranges)
         idle = identity(statement.op, statement.value.dtype)
         return replace(statement, ranges=ranges, value=_guarded(statement.value, ranges, live, idle))
+
+    def _loop(self, loop: Loop) -> Loop:
+        """An idle point ends at once, since on what it holds it might never."""
+        if not (flag := loop.flag) or not walk.variables(*self.shapes[flag.next]):
+            return loop
+        axes, going = numbered_axes(flag.next.shape), replace(flag.next)
+        self.shapes[going] = self.shapes[flag.next]
+        value = build.both(*map(build.lt, axes, self.shapes[going]), build.load(flag.next, axes))
+        carries = tuple(replace(carry, next=going) if carry is flag else carry for carry in loop.carries)
+        return replace(loop, carries=carries, body=(*loop.body, Map(going, axes, value, loop.origin)))
 
     def _update(self, update: Update) -> Update:
         axes = [r.index for r in update.ranges if build.known(r.lo) == 0 and r.hi is self.lengths.get(r.index)]

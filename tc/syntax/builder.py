@@ -116,8 +116,13 @@ class Builder:
         return tree.Assignment(span, targets, assign.text, value, clauses)
 
     def loop(self, parts: Parts) -> tree.For:
-        _, name, _, lo, _, hi, block = parts
-        return tree.For(_span(parts[:-1]), _name(name), lo, hi, _nodes(block))
+        keyword, name, _, lo, _, hi, step, condition, block = parts
+        return tree.For(_span([keyword, condition or step or hi]), _name(name), lo, hi, _nodes(block), step, condition)
+
+    def step(self, parts: Parts) -> tree.Node | None:
+        return parts[1] if parts else None
+
+    condition = step
 
     def require(self, parts: Parts) -> tree.Require:
         return tree.Require(_span(parts), parts[1])

@@ -135,10 +135,14 @@ def tokenize(source: Source, first: int, last: int) -> list[Token]:
     tokens: list[Token] = []
     brackets: list[int] = []
     opened = blocks = signs = 0
+    in_head = False  # of a loop
     for token in _scan(source, first, last):
         kind = token.kind
         signs = signs + 1 if kind in _UNARY else 0
-        if kind == "(":
+        in_head = kind == "for" or (in_head and kind != "{")
+        if in_head and token.text == "while" and tokens[-1].kind in ("NAME", "NUMBER", "AXIS", ")"):
+            token = token._replace(kind="while")  # anywhere else it is a name
+        elif kind == "(":
             brackets.append(len(tokens))
         elif kind == ")" and brackets:
             opened = brackets.pop()

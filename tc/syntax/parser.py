@@ -60,6 +60,8 @@ def _advice(before: list[lexer.Token], found: lexer.Token, kinds: Collection[str
         if token.text in _FROM_PYTHON:
             return f"; TC has no `{token.text}`: {_FROM_PYTHON[token.text]}"
     last = before[-1] if before else found
+    if last.kind == "NAME" and last.text == "while":
+        return "; `while` belongs to a `for` loop, as in `for t in 0:limit while error > tolerance`"
     if last.kind == "ELEMENT" and "(" in kinds and "NAME" not in kinds:
         return f"; `{last.text}` is reserved, and cannot be a name"
     if "NAME" in kinds and (found.kind == "ELEMENT" or found.kind in KEYWORDS):

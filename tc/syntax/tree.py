@@ -188,10 +188,16 @@ class For(Node):
     lo: Node
     hi: Node
     body: tuple[Statement, ...]
+    step: Node | None = None
+    condition: Node | None = None  # after `while`
+
+    @property
+    def head(self) -> tuple[Node, ...]:
+        return tuple(node for node in (self.lo, self.hi, self.step, self.condition) if node)
 
     @property
     def children(self) -> tuple[Node, ...]:
-        return self.lo, self.hi, *self.body
+        return *self.head, *self.body
 
 
 @dataclass(frozen=True, eq=False)

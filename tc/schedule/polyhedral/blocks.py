@@ -9,9 +9,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tc.ir import build, walk
+from tc.ir.dtypes import I32
 from tc.ir.expr import Expr, Tensor, axis
 from tc.ir.program import Loop, Range, Reduce, Update, dense_strides, identity
-from tc.loops import Barrier, Nest
+from tc.loops import Barrier, Element, Intrinsic, Nest, Primitive
 from tc.options import Gpu
 from tc.poly.tree import Band, Launch, Run, Tree
 from tc.schedule.builder import element
@@ -25,6 +26,7 @@ from tc.schedule.rounding import power_of_two
 _MOST_BLOCKS = 1 << 30
 _TERMS_EACH = 4  # of a reduction, for each thread of a team at least
 _BANKS = 32
+_ANY = Primitive("__syncthreads_or", "cuda/base.cuh")
 
 
 def lower(launch: Launch, context: Context[Gpu], mapping: str) -> Nest:
@@ -69,6 +71,9 @@ class _Blocks(Lowering):
             ends_step = isinstance(node, Band) and node.role == "points" and not self.is_spread
             if ends_step and not (following and _is_copy(node) and _is_copy(following)):
                 self.emitter.emit(Barrier())
+
+    def anywhere(self, going: Element) -> None:
+        self.emitter.assign(going, build.cast(Intrinsic(_ANY, (build.cast(going, I32),), I32), going.dtype))
 
     def footprint(self, tensor: Tensor, users: Sequence[Tree]) -> Placement:
         """Rows are padded by an element if that spreads a warp's accesses over more banks."""
@@ -125,6 +130,7 @@ class _Blocks(Lowering):
             emitter.emit(Barrier())
         with emitter.when(build.both(live, build.eq(rank, 0))):
             self.actions(run.actions[count:], point)
+            self.signal(run, point)
 
     def _reduce_together(self, reduction: Reduce, point: Point, team: int, rank: Expr, live: Expr) -> None:
         emitter, last, dtype = self.emitter, reduction.ranges[-1], reduction.target.dtype

@@ -13,7 +13,7 @@ from tc.ir.dtypes import I64
 from tc.ir.expr import Expr, Load, Tensor, Var, axis
 from tc.ir.kernel import Output
 from tc.ir.program import Loop, Range, Reduce, Update, dense_strides, origins, statements, volume
-from tc.loops import Let
+from tc.loops import Element, Let
 from tc.poly.region import Action, actions_of, touched
 from tc.poly.tree import Band, Launch, Line, Local, Run, Tree, When, nodes
 from tc.schedule import serial
@@ -67,6 +67,10 @@ class Lowering(ABC):
         self.block = axis("block", math.prod(counts))
         # Others may be writing these, so no read of them is made outside its guard.
         emitter.local.update({tensor: emitter.memory.place(tensor) for tensor in launch.written})
+        # These lie outside any loop over lanes, so that all the lanes share them.
+        ending = [node for node in nodes(launch.body) if isinstance(node, Band) and node.flag]
+        self.cells = {id(band): emitter.mutable("goes_on", build.TRUE) for band in ending}
+        self.listening: list[tuple[Tensor, Element]] = []  # of the bands around
 
     @abstractmethod
     def points(self, band: Band, at: Point) -> None:
@@ -75,6 +79,10 @@ class Lowering(ABC):
     @abstractmethod
     def footprint(self, tensor: Tensor, users: Sequence[Tree]) -> Placement:
         """Memory that belongs to a tile."""
+
+    def anywhere(self, going: Element) -> None:
+        """Sets it for all that run the tile's points, if it is set for one."""
+        return
 
     def sequence(self, body: Sequence[Tree], at: Point) -> None:
         for node in body:
@@ -92,7 +100,9 @@ class Lowering(ABC):
                 self.sequence(body, at)
             case Run():
                 with emitter.when(walk.substitute(node.guard, at)):
-                    self.actions(node.actions, self.begin(node, at))
+                    point = self.begin(node, at)
+                    self.actions(node.actions, point)
+                    self.signal(node, point)
             case Band("wavefront", (line,), body):
                 assert self.waves
                 wave = build.add(self.waves.first, build.div(self.waves.ticks.index, self.waves.period))
@@ -104,9 +114,29 @@ class Lowering(ABC):
                     self.sequence(body, inside)
             case Band("points"):
                 self.points(node, at)
+            case Band(_, _, _, Tensor() as flag):
+                self.until_false(node, flag, at)
             case Band(_, lines, body):
                 with self.in_order(lines, at, self.unrolling(node)) as inside:
                     self.sequence(body, inside)
+
+    def until_false(self, band: Band, flag: Tensor, at: Point) -> None:
+        emitter, (line,), going = self.emitter, band.lines, self.cells[id(band)]
+        guard, lo, hi = self.ends(line, at)
+        with emitter.when(guard), emitter.loop(line.index.name, lo, hi, going=going) as index:
+            emitter.assign(going, build.FALSE)
+            self.listening.append((flag, going))
+            self.sequence(band.body, {**at, line.index: self._named(line.index, index)})
+            self.listening.pop()
+            if band.role == "steps":
+                self.anywhere(going)
+
+    def signal(self, run: Run, point: Point) -> None:
+        """Tells the loops around whether the point, which has just run, goes on."""
+        for flag, value in run.flags:
+            for going in (going for wanted, going in self.listening if wanted is flag):
+                with self.emitter.when(walk.substitute(value, point)):
+                    self.emitter.assign(going, build.TRUE)
 
     def unrolling(self, band: Band) -> int | None:
         """Unrolled, the loads of later steps go out while a light recurrence waits for this one."""

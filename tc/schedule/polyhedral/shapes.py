@@ -77,6 +77,8 @@ def _state_bytes(stage: Stage, most_elements: float = math.inf) -> float:
 
 def wants_wavefront(scop: Scop, stage: Stage, target: Gpu | Cpu) -> bool:
     """It finds parallel points where the source has none, or it keeps a tile of a large box in fast memory."""
+    if scop.region.flags:  # only in the source order can a loop end early
+        return False
     ordered = [m for m in stage.members if not m.is_parallel and _length(m) >= _SHORTEST_FRONT]
     if not _has_boxes(stage):
         # A skewed member is long even if the loop that it adds is short.

@@ -139,6 +139,10 @@ TC_FUNCTION tc_ints tc_load_alternate_masked(const void* at, tc_ints m) {
   TC_FUNCTION V tc_vfloor_##name(V x) { V t = tc_vtrunc_##name(x); return tc_blend(V, t > x, t - 1, t); } \
   TC_FUNCTION V tc_vceil_##name(V x) { return -tc_vfloor_##name(-x); } \
   TC_FUNCTION V tc_vround_##name(V x) { return tc_vcopysign_##name(tc_vtrunc_##name(tc_vfabs_##name(x) + below_half), x); } \
+  TC_FUNCTION V tc_vnextafter_##name(V a, V b) { \
+    V moved = (V)((M)a + (((M)(a < b) ^ (M)(a > 0)) | 1)), least = tc_vcopysign_##name((V)tc_splat(M, 1), b); \
+    return tc_blend(V, (a < b) | (a > b), tc_blend(V, a == 0, least, moved), tc_blend(V, a != a, a, b)); \
+  } \
   TC_FUNCTION V tc_vfma_##name(V a, V b, V c) { return fused(a, b, c); }
 TC_FLOAT_VECTOR_OPS(float32, tc_floats, tc_ints, f, "ps", TC_FMA_FLOAT32, 0x1p23f, 0x1.fffffep-2f)
 TC_FLOAT_VECTOR_OPS(float64, tc_doubles, tc_longs, , "pd", TC_FMA_FLOAT64, 0x1p52, 0x1.fffffffffffffp-2)

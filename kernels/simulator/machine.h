@@ -153,7 +153,8 @@ struct Machine {
 
   Time now, block_start, last_barrier;
   bool uses_clocks;
-  int barrier_arrivals, barrier_line, votes;
+  int barrier_arrivals, barrier_line;
+  bool barrier_vote, barrier_verdict;
   int warp_arrivals[MAX_THREADS / WARP];
 
   int mbarrier_count, spare_registers;

@@ -68,12 +68,11 @@ void tc_sim_sync_block(int line) {
 
 int tc_sim_vote(int line, int vote) {
   Machine& machine = *self().machine;
-  if (!machine.barrier_arrivals) machine.votes = 0;
-  machine.votes |= vote;
+  machine.barrier_vote = vote || (machine.barrier_arrivals && machine.barrier_vote);
+  // No other barrier can end, and so change the verdict, until every thread has left this one.
+  if (machine.barrier_arrivals + 1 == machine.thread_count) machine.barrier_verdict = machine.barrier_vote;
   tc_sim_sync_block(line);
-  int any = machine.votes != 0;
-  tc_sim_sync_block(line);  // so that all have read it before the next vote
-  return any;
+  return machine.barrier_verdict;
 }
 
 void tc_named_barrier(int name, int threads) {

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from tc.ir import build, walk
 from tc.ir.expr import Expr, Load, Tensor, Var, axis, extents
 from tc.ir.kernel import Kernel
-from tc.ir.program import Map, Range, Reduce, Statement, Update, domain, expressions, reads
+from tc.ir.program import Map, Range, Reduce, Statement, Update, domain, expressions, is_sort, reads
 
 _NARROWEST = 32  # columns; shorter rows are better taken several at a time
 
@@ -76,7 +76,7 @@ def recognise(kernels: Sequence[Kernel]) -> ColumnSums | None:
 def _is_plain(kernel: Kernel) -> bool:
     """Whole boxes, with nothing in place and nothing to check."""
     members = kernel.statements
-    if kernel.has_loop or any(isinstance(s, Update) or s.needed is not build.TRUE for s in members):
+    if kernel.has_loop or any(isinstance(s, Update) or is_sort(s) or s.needed is not build.TRUE for s in members):
         return False
     boxes = all(r.constant and r.index.extent for s in members for r in domain(s))
     return boxes and not any(map(kernel.inner, kernel.reductions)) and not walk.has_checks(*expressions(members))

@@ -81,7 +81,7 @@ class Contraction:
 
 def is_contraction(statement: Statement) -> bool:
     """Whether two operands are each used again along an axis of the result that the other varies with."""
-    if not isinstance(statement, Reduce):
+    if not isinstance(statement, Reduce) or statement.op == "argsort":
         return False
     return _roles(statement.axes, _accesses([statement.value], [r.index for r in statement.ranges])) is not None
 

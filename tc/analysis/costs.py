@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from tc.ir import build, walk
 from tc.ir.expr import Cast, Const, Expr, Load, Op, Select, Var
 from tc.ir.kernel import Kernel
-from tc.ir.program import Loop, Node, Range, domain, steps, volume
+from tc.ir.program import Loop, Node, Range, Statement, domain, evaluated_over, steps, volume
 from tc.ir.words import MATH
 
 SLOW = 12  # a division or a transcendental function
@@ -74,6 +74,10 @@ def likely_length(over: Range) -> int:
 
 def likely_volume(ranges: Iterable[Range]) -> int:
     return math.prod(map(likely_length, ranges))
+
+
+def likely_evaluations(statement: Statement) -> int:
+    return likely_volume(evaluated_over(statement))
 
 
 def point_work(kernel: Kernel) -> int:

@@ -6,12 +6,14 @@ from tc.analysis import bounds
 from tc.ir import build, walk
 from tc.ir.expr import Expr
 from tc.ir.kernel import Kernel
-from tc.ir.program import Centred, Reduce, Rescaled, Update, bounds_of
+from tc.ir.program import Centred, Reduce, Rescaled, Update, bounds_of, is_sort
 
 
 def can_split(kernel: Kernel) -> bool:
     """They run over the same ranges, and none waits for another unless it is online."""
     if kernel.has_loop or not kernel.reductions or any(map(kernel.inner, kernel.reductions)):
+        return False
+    if any(map(is_sort, kernel.reductions)):  # its mapping has runs and merges of its own
         return False
     reductions, outputs = kernel.substituted()
     ranges = reductions[0].ranges

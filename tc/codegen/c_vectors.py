@@ -19,7 +19,8 @@ from tc.ir.dtypes import BF16, BOOL, F16, F32, I32, I64, U8, U16, U32, U64, DTyp
 from tc.ir.expr import COMPARISONS, Cast, Check, Const, Expr, Op, Select, Var
 from tc.loops import EXCHANGE, IN_REGISTER, Array, Element, Intrinsic
 
-_REGISTER_OPS = ("min", "max", "fmin", "fmax", "fabs", "copysign", "sqrt", "rsqrt", "fma")  # of floats and doubles
+# Of floats and doubles.
+_REGISTER_OPS = ("min", "max", "fmin", "fmax", "fabs", "copysign", "sqrt", "rsqrt", "fma", "nextafter")
 _FAR = 1 << 30
 _ROUNDINGS = ("trunc", "floor", "ceil", "round")
 

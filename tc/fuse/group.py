@@ -17,7 +17,7 @@ from tc.fuse.axes import kernel_of
 from tc.ir import walk
 from tc.ir.expr import Tensor
 from tc.ir.kernel import Fused, Kernel, Repeated, Ruling
-from tc.ir.program import Loop, Map, Node, Program, Statement, Step, Update, any_of, reads, statements, steps, writes
+from tc.ir.program import Loop, Map, Node, Program, Statement, Step, Update, any_of, is_sort, reads, statements, steps, writes
 
 Accepts = Callable[[Kernel], bool]
 Rules = Callable[[Kernel], Ruling]  # on a kernel that is one loop
@@ -164,7 +164,7 @@ class _Grouping:
         """A loop that runs inside a kernel also takes in the maps just before it that make its starting values."""
         if groups:
             groups[-1].boundary = groups[-1].boundary or "a loop comes next"
-        if not self.enabled or loop.on_host or not any(statements([loop])):
+        if not self.enabled or loop.on_host or not any(statements([loop])) or any(map(is_sort, statements([loop]))):
             return _Group([loop], repeated=True)
         ruling = self.rule(kernel := kernel_of([loop]))
         if not ruling.runs_inside:
@@ -199,7 +199,7 @@ def _test(loop: Loop) -> Kernel | None:
 
 
 def _feeds(run: Sequence[_Group], following: _Group) -> bool:
-    if not (run[-1].is_open and following.is_open):
+    if not (run[-1].is_open and following.is_open) or any(map(is_sort, (*run[-1].steps, *following.steps))):
         return False
     made = {tensor for g in run for step in g.steps for tensor in writes(step)}
     return any(tensor in made for step in following.steps for tensor in reads(step))

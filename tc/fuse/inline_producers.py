@@ -11,7 +11,7 @@ from tc.fuse import graph
 from tc.ir import walk
 from tc.ir.expr import Load, Tensor
 from tc.ir.kernel import written_out
-from tc.ir.program import Loop, Map, Node, Program, Reduce, Statement, Step, domain, origins, steps, volume
+from tc.ir.program import Loop, Map, Node, Program, Reduce, Statement, Step, evaluated_over, is_sort, origins, steps, volume
 
 _LARGEST = 300  # nodes; a larger value is left a statement, which bounds this pass's work and the nesting of guards
 
@@ -49,7 +49,7 @@ class _Inlining:
                 self.stored.update(carry.next for carry in step.carries)
                 self._survey(step.body, trips * volume([step.range]))
                 continue
-            evaluations = trips * volume(domain(step))
+            evaluations = trips * volume(evaluated_over(step))
             for load in walk.loads(*step.expressions):
                 self.uses[load.tensor].append(_Use(step, load, self.position, evaluations))
 
@@ -66,7 +66,7 @@ class _Inlining:
                 self.replaced[step.target] = step
                 if step.target not in self.stored:
                     continue
-            elif isinstance(step, Reduce) or self._is_epilogue(step):
+            elif (isinstance(step, Reduce) and not is_sort(step)) or self._is_epilogue(step):
                 self.reduced.add(step.target)
             yield step
 
@@ -88,10 +88,13 @@ class _Inlining:
         cost = costs.arithmetic(value)
         if target in self.stored:
             return not loads and cost <= costs.FREE
-        once = len(uses) == 1 and uses[0].evaluations <= target.size * trips
+        size = target.size * trips
+        once = len(uses) == 1 and uses[0].evaluations <= size
         if self._is_epilogue(statement) and cost:
             return once and not isinstance(uses[0].reader, Reduce) and graph.visits_once(uses[0].reader, uses[0].load)
-        if once:
+        # The keys of a top-k are made again for the few places that are gathered.
+        gathered = any(is_sort(use.reader) for use in uses) and sum(use.evaluations for use in uses) <= 1.25 * size
+        if once or gathered:
             return True
         return _recomputes_cheaply(target, cost, loads, uses, trips)
 

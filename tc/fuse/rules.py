@@ -10,7 +10,7 @@ from tc.fuse import graph
 from tc.ir import walk
 from tc.ir.expr import Expr, Load, Var, extent
 from tc.ir.kernel import Kernel
-from tc.ir.program import Map, Reduce, Statement, Update, bounds_of, domain, expressions, reads, volume
+from tc.ir.program import Map, Reduce, Statement, Update, bounds_of, domain, expressions, is_sort, reads, volume
 
 _MOST_STATEMENTS = 48
 _MOST_NODES = 2000
@@ -65,6 +65,8 @@ def refusal(kernel: Kernel) -> str | None:
     nodes = walk.count(*expressions(members))
     if len(members) > _MOST_STATEMENTS or nodes > _MOST_NODES:
         return "the kernel is large enough"
+    if any(map(is_sort, members)):
+        return "a sort has its kernel to itself"
     if reason := in_place_refusal(kernel):
         return reason
     wide = [s for s in members if kernel.inner(s)]

@@ -87,7 +87,9 @@ def _position(scope: Scope, window: Window, search: Reduce, index: Expr) -> Wind
     (moved,) = search.ranges
     if index is moved.index or not moved.index.extent:
         return window
-    value = build.add(scope.read(window, window.axes), build.linear(index).constant)
+    found = scope.read(window, window.axes)
+    value = build.add(found, build.linear(index).constant)
+    value = build.select(build.lt(found, 0), -1, value) if search.op == "argsort" else value
     return define(scope, window.tensor.name, window.axes, value, search.origin)
 
 

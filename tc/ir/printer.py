@@ -31,7 +31,7 @@ from tc.ir.program import (
 from tc.ir.spelling import Speller, is_function
 from tc.ir.words import BUILT_INS, CONSTANTS, DISCARD, ELEMENTS, KEYWORDS
 
-_ASSIGN = {"add": "+=", "mul": "*=", "min": "min=", "max": "max=", "argmin": "argmin=", "argmax": "argmax="}
+_ASSIGN = {"add": "+=", "mul": "*=", **{op: f"{op}=" for op in ("min", "max", "argmin", "argmax", "argsort")}}
 _WIDTH = 120
 _INDENT = "    "
 

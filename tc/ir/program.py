@@ -17,14 +17,14 @@ from tc.ir.dtypes import I64, DType
 from tc.ir.expr import Const, Expr, Load, Tensor, Var, extents, numbered_axes
 
 Combiner = Literal["add", "mul", "min", "max"]  # each is also the name of its `Op`
-Reducer = Literal["add", "mul", "min", "max", "argmin", "argmax"]
+Reducer = Literal["add", "mul", "min", "max", "argmin", "argmax", "argsort"]
 
 _ZERO = build.const(0)
 
 
 def identity(op: Reducer, dtype: DType) -> Const:
     least, most = (-math.inf, math.inf) if dtype.is_float else dtype.limits
-    return build.const({"add": 0, "mul": 1, "min": most, "max": least}[op.removeprefix("arg")], dtype)
+    return build.const({"add": 0, "mul": 1, "min": most, "max": least, "sort": most}[op.removeprefix("arg")], dtype)
 
 
 @dataclass(frozen=True)
@@ -148,6 +148,9 @@ class Reduce:
     result, or continuing from earlier contents, is a later statement. `argmin` and `argmax` have one range, and an
     `int64` target that gets its index, or -1. `needed` is as for a `Map`.
 
+    So has `argsort`, whose last axis counts places: it gets the index of the value that comes at that place in a stable
+    sort, NaN last, or -1 past the end. Only `needed` may mention that axis, and no pass may move, shift or cut it.
+
     Rewrites add `online` and `block`, which change no meaning. `online` has each `Map` of its kernel written out.
     """
 
@@ -174,7 +177,7 @@ class Reduce:
 
     @property
     def gives_position(self) -> bool:
-        return self.op in ("argmin", "argmax")
+        return self.op in ("argmin", "argmax", "argsort")
 
     def rewritten(self, rule: walk.Rule | None = None, given: walk.Given | None = None) -> Self:
         value, needed, *ends = walk.rewrite_all(self.expressions, rule, given)
@@ -322,6 +325,16 @@ def domain(statement: Statement) -> tuple[Range, ...]:
     if isinstance(statement, Update):
         return statement.ranges
     return (*map(Range.of, statement.axes), *(() if isinstance(statement, Map) else statement.ranges))
+
+
+def is_sort(node: Node) -> bool:
+    return isinstance(node, Reduce) and node.op == "argsort"
+
+
+def evaluated_over(statement: Statement) -> list[Range]:
+    """As `domain`, but the places of a sort all share one evaluation of its keys."""
+    places = statement.axes[-1:] if is_sort(statement) else ()
+    return [r for r in domain(statement) if r.index not in places]
 
 
 def steps(body: Iterable[Node]) -> Iterator[Step]:

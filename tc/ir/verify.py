@@ -179,6 +179,9 @@ class _Checker:
             if node.gives_position:
                 self.require(dtype is I64 and len(ranges) == 1, f"{node.op} needs one range and an int64 target")
                 dtype = node.value.dtype
+            if node.op == "argsort":
+                keyed = walk.variables(node.value, ranges[0].lo, ranges[0].hi)
+                self.require(bool(node.axes) and node.axes[-1] not in keyed, "a sort needs an axis of places")
             arithmetic = node.op in ("add", "mul")
             self.require(dtype.wide is dtype and not (arithmetic and dtype is BOOL), f"{node.op} reduces in {dtype}")
         self.expression(node.value, dtype, f"the value of {target.name}")

@@ -45,6 +45,7 @@ def _within_limit(flat: Program, device: Device) -> Fused:
         return _grouped(passes.rewrite_program(rewritten, device, passes.STORAGE_PASSES), device)
 
     program, limit = passes.rewrite_program(flat, device), scratch.limit(flat, device.options)
+    program = passes.rewrite_program(program, device, passes.EXACT_PASSES)
     best = fused = grouped(program)
     for _ in range(_MOST_ROUNDS):
         cut = in_pieces(program, set(scratch.stored(fused)), limit) if scratch.peak(fused) > limit else program

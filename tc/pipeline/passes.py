@@ -14,6 +14,7 @@ from tc.rewrite.demand import demand
 from tc.rewrite.device import Device
 from tc.rewrite.fold_storage import fold_storage
 from tc.rewrite.hoist_invariants import hoist_invariants
+from tc.rewrite.keys import stream_keys
 from tc.rewrite.lags import carry_lags
 from tc.rewrite.live_ranges import live_ranges
 from tc.rewrite.narrow_operands import narrow_operands
@@ -62,6 +63,8 @@ PROGRAM_PASSES: dict[str, ProgramPass] = {
     "live_ranges": live_ranges,
     "demand": demand,
 }
+# Not for a class of sizes, whose pieces would be those of its capacity.
+EXACT_PASSES: dict[str, ProgramPass] = {"stream_keys": stream_keys}
 # These decide what shares memory. They are run again if `in_pieces` has to bound the scratch.
 STORAGE_PASSES: dict[str, ProgramPass] = {
     "make_in_place": _anywhere(fuse.make_in_place),
@@ -82,7 +85,7 @@ COLUMN_SUMS = "column_sums"
 _REQUIRED = ("simplify", "alias_outputs", "make_in_place")  # later stages rely on what these promise
 _FUSING = ("inline_producers", "stream_pairs")  # which `Options(fuse=False)` switches off
 OPTIONAL = tuple(
-    name for name in (*PROGRAM_PASSES, *STORAGE_PASSES, *KERNEL_PASSES, COLUMN_SUMS) if name not in _REQUIRED
+    name for name in (*PROGRAM_PASSES, *EXACT_PASSES, *STORAGE_PASSES, *KERNEL_PASSES, COLUMN_SUMS) if name not in _REQUIRED
 )
 
 

@@ -54,6 +54,8 @@ def remarked(nests: Sequence[Nest], kernel: Kernel, original: Kernel, device: De
 
 def _findings(kernel: Kernel, nests: Sequence[Nest], device: Device) -> list[_Finding]:
     on_gpu, kind = isinstance(device.target, Gpu), nests[0].name
+    if kind == "sort":  # its mapping spreads even one row over the device
+        return []
     found = []
     is_general = kind == "general" or (on_gpu and kind == "loop")
     if is_general:

@@ -25,6 +25,8 @@ def compute(statement: Statement, frame: Frame) -> Array:
         match statement:
             case Map():
                 return _map(statement, frame)
+            case Reduce(op="argsort"):
+                return _order(statement, frame)
             case Reduce():
                 return _reduce(statement, frame) if statement.op in _COMBINE else _position(statement, frame)
             case Update():
@@ -101,6 +103,25 @@ def _position(statement: Reduce, frame: Frame) -> Array:
     search = replace(statement, op="min", value=build.select(hit, statement.ranges[0].index, never))
     first = _reduce(search, replace(frame, values=frame.values | {extreme: found}))
     return np.where(first == never, -1, first)
+
+
+def _order(statement: Reduce, frame: Frame) -> Array:
+    """Lists the keys of all the rows, and sorts them by row, key and index."""
+    (*batch, places), (over,) = statement.axes, statement.ranges
+    result = np.full((frame.size, *statement.target.shape), -1, np.int64)
+    listed = []
+    for points in blocks([*map(Range.of, batch), over], frame) if result.size else ():
+        row = np.ravel_multi_index(_place(batch, points), result.shape[:-1])
+        columns = points.indices[over.index], values([statement.value], frame, points)[0], row
+        listed.append([points.spread(column).ravel() for column in columns])
+    if listed:
+        indices, keys, rows = map(np.concatenate, zip(*listed))
+        order = np.lexsort((indices, keys, rows))
+        rows = rows[order]
+        place = np.arange(len(rows)) - np.searchsorted(rows, rows)
+        wanted = place < places.extent
+        result.reshape(-1, places.extent)[rows[wanted], place[wanted]] = indices[order[wanted]]
+    return result
 
 
 def _update(statement: Update, frame: Frame) -> Array:

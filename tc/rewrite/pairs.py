@@ -51,7 +51,7 @@ def stream_pairs(program: Program, device: Device) -> Program:
         load.tensor
         for s in statements(program.body)
         for load in walk.loads(*s.expressions)
-        if isinstance(s, Reduce) and s.target.size * costs.likely_volume(s.ranges) > _SHORT * load.tensor.size
+        if isinstance(s, Reduce) and costs.likely_evaluations(s) > _SHORT * load.tensor.size
     }
     return replace(program, body=tuple(_region(program.body, large - changing - reread, {})))
 

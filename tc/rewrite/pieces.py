@@ -27,6 +27,7 @@ from tc.ir.program import (
     Update,
     domain,
     identity,
+    is_sort,
     reads,
     steps,
     writes,
@@ -161,6 +162,7 @@ def _cuts(members: Sequence[Statement]) -> Iterator[_Cut]:
             accesses += [(s.base, s.subscripts), (s.target, s.subscripts)] if s.target in own else []
         else:
             accesses.append((s.target, s.axes))
+            crossed += [(s.target, len(s.axes) - 1)] if is_sort(s) else []  # each place depends on those before it
         for tensor, subscripts in accesses:
             for position, (at, length) in enumerate(zip(subscripts, tensor.shape)):
                 if isinstance(at, Var) and at in indices and at.within == (0, length):

@@ -11,11 +11,14 @@ from tc.options import Cpu, Gpu, Options
 from tc.schedule import cpu, matrix, polyhedral, stencils
 from tc.schedule.context import Context, InTurn, Mapping, Summing
 from tc.schedule.cpu import scans as cpu_scans
+from tc.schedule.cpu import sorts as cpu_sorts
 from tc.schedule.cpu.stencils import TaskTiles
 from tc.schedule.gpu import basic, column_sums
 from tc.schedule.gpu import scans as gpu_scans
+from tc.schedule.gpu import sorts as gpu_sorts
 from tc.schedule.gpu.stencils import BlockTiles
 from tc.schedule.memory import Memory
+from tc.schedule.sorts import Sort
 
 
 def accepts(kernel: Kernel, target: Gpu | Cpu, options: Options) -> bool:
@@ -28,6 +31,10 @@ def accepts(kernel: Kernel, target: Gpu | Cpu, options: Options) -> bool:
 
 
 def choose(kernel: Kernel, target: Gpu | Cpu, options: Options, memory: Memory) -> Mapping:
+    if sort := Sort.of(kernel):
+        if isinstance(target, Cpu):
+            return cpu_sorts.choose(sort, Context(target, options, memory))
+        return gpu_sorts.choose(sort, Context(target, options, memory))
     if tiles := stencils.tiles_of(kernel, target):
         if isinstance(target, Cpu):
             return TaskTiles(tiles, kernel, Context(target, options, memory))

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from tc.ir.program import Range
 from tc.ir.words import DISCARD
-from tc.sema import calls, labels, lints, operators
+from tc.sema import calls, labels, lints, operators, places
 from tc.sema.accesses import ALWAYS
 from tc.sema.context import Frame
 from tc.sema.expressions import Evaluator, Memo, Selection
@@ -43,6 +43,7 @@ class _Assignment:
         self.statement = statement
         self.survey = Survey()
         self.ranged = {clause.name.id: clause for clause in statement.clauses if isinstance(clause, tree.In)}
+        self.places: dict[int, places.Place] = {}  # of a sort, for each result that it takes
 
     def run(self) -> None:
         frame, statement, survey = self.frame, self.statement, self.survey
@@ -64,7 +65,12 @@ class _Assignment:
                 raise frame.error(span, f"{problem}; rename one of them, or {remedy}")
         reductions = [self.reduction_indices(write, counting, clauses) for write in writes]
         needed = left.union(mapped, *reductions)
-        found = Inference(frame, survey.indices, survey.subscripts, clauses, left).run(needed)
+        for write, names in zip(writes, reductions) if statement.op == "argsort=!" else ():
+            self.places[write.number] = places.find(frame, write.target, write.items, write.right, names[0], clauses)
+        inference = Inference(frame, survey.indices, survey.subscripts, clauses, left)
+        found = inference.run(needed - {place.name for place in self.places.values()})
+        for place in self.places.values():
+            found |= place.default_range(frame, found, clauses)
 
         def evaluate(domain: Domain) -> tuple[Evaluator, list[tuple[Store, list[Selection], list[Axis]]]]:
             ev = calls.evaluator(frame, domain.only(needed if len(writes) == 1 else mapped | counting), Memo(statement))
@@ -233,7 +239,8 @@ class _Assignment:
         store = Store(
             frame, outer, self.statement, target, element, ranges, [domain.ranges[n] for n in reduced], counter
         )
-        return store, selections, axes
+        sort = self.places.get(write.number)
+        return replace(store, place=sort.name) if sort else store, selections, axes
 
     def select(self, ev: Evaluator, domain: Domain, array: Array, number: int, item: tree.Node) -> Selection:
         # `!` resets a fixed position even if the left-hand indices have no values.

@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from tc.diagnostics import Origin, Span
 from tc.ir import build, walk
 from tc.ir.dtypes import BOOL, F32, I32, I64, DType
-from tc.ir.expr import Expr, Tensor, Var
-from tc.ir.program import Combiner, Map, Range, Reduce, Reducer, Update, identity
+from tc.ir.expr import Expr, Tensor, Var, axis
+from tc.ir.program import Combiner, Map, Range, Reduce, Reducer, Update, identity, volume
 from tc.poly import proofs
 from tc.sema import hoisting, operators, precision, types
 from tc.sema.accesses import ALWAYS
@@ -68,7 +68,8 @@ class Store:
     value: Scalar
     free: Sequence[Range]
     reduced: Sequence[Range]
-    counter: Scalar | None  # the reduction index, for `argmin=!` and `argmax=!`
+    counter: Scalar | None  # the reduction index, for `argmin=!`, `argmax=!` and `argsort=!`
+    place: str | None = None  # the index that counts the places of `argsort=!`
 
     @property
     def name(self) -> str:
@@ -118,10 +119,26 @@ class Store:
         self.frame.body.append(Reduce(tensor, cover.axes, op, cover.ranges(self.reduced, live), value, self.step))
         return build.select(cover.valid, build.load(tensor, cover.positions), build.const(0, dtype))
 
+    def order(self, keys: Expr, name: str, counter: Scalar) -> Expr:
+        """Emits the sort, and gives its element for the point of `free`."""
+        own, place, (over,) = self.domain.ranges[name], self.domain.values[name].index, self.reduced
+        from_first = own.constant and place is own.index
+        places = own.index if from_first else axis(name, max(0, min(place.bounds[1] + 1, volume([over]))))
+        rows = [r for r in self.free if r is not own]
+        found = replace(self, free=[*rows, Range.of(places)]).reduce("argsort", keys, I64)
+        if over.constant and not is_empty([over]) and (start := counter.index.bounds[0]):
+            found = build.select(build.lt(found, 0), -1, shifted(found, start))
+        if from_first:
+            return found
+        inside = build.both(*build.within(place, 0, places.extent)) if places.extent else build.FALSE
+        return build.select(inside, walk.substitute(found, {places: place}), -1)
+
     def contribution(self, dtype: DType) -> Expr:
         """What one point of `free` gives, before it meets earlier contents."""
         if self.counter:
             keys = self.value.to(self.value.dtype.numeric)
+            if self.place:
+                return self.order(keys, self.place, self.counter)
             found = self.reduce(_ARG_REDUCERS[self.statement.op], keys, I64)
             moved = self.reduced[0].constant and not is_empty(self.reduced)
             return shifted(found, self.counter.index.bounds[0] if moved else 0)

@@ -108,7 +108,7 @@ class Builder:
 
     def assignment(self, parts: Parts) -> tree.Assignment:
         targets, assign, value, *_, clauses = parts
-        if assign.text in ("argmin=", "argmax="):
+        if assign.text in ("argmin=", "argmax=", "argsort="):
             raise CompileError.at(assign.span, f"`{assign.text}` cannot continue from earlier; write `{assign.text}!`")
         span = _span([targets[0], value, *clauses])
         if span.text.count(")") > span.text.count("("):  # the targets are in parentheses

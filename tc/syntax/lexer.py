@@ -14,7 +14,7 @@ TOO_DEEP = f"this is nested more than {MAX_NESTING} levels deep; name some of it
 
 _TOKEN = re.compile(
     r"""(?:[\s\ufeff]++|\#[^\n]*+)*+
-    (?: (?P<ASSIGN>(?:[+*]=|(?:arg)?m(?:in|ax)=(?!=))!?)
+    (?: (?P<ASSIGN>(?:[+*]=|(?:argsort|(?:arg)?m(?:in|ax))=(?!=))!?)
       | (?P<NAME>[A-Za-z_\x80-\U0010ffff](?:\w++|[^\x00-\x7f\s\ufeff])*+)
       | (?P<NUMBER>0[xX][0-9a-fA-F]+|(?:[0-9]+\.(?!\.)[0-9]*|\.?[0-9]+)(?:[eE][-+]?[0-9]+)?[fF]?)
       | (?P<FOREIGN>//|/\*|\*\*|(?:[-/%^]|&&?|\|\|?|<<|>>)=(?!=)|\.\.(?!\.))
@@ -107,8 +107,18 @@ def _scan(source: Source, first: int, last: int) -> Iterator[Token]:
             _refuse_foreign(source, text, start)
         elif kind == "END":
             break
+        elif text.startswith("argsort=") and _is_a_target(source, previous, end):
+            *before, previous = split_assign(Token(kind, text, start, end))
+            yield from (*before, previous)
+            continue
         previous = Token(kind, text, start, end)
         yield previous
+
+
+def _is_a_target(source: Source, previous: Token, end: int) -> bool:
+    """`argsort` is no reserved word, so a line after a call may start with `argsort=3` or `argsort=!flag`."""
+    is_operator = source.text[end - 1] == "!" and source.text[end : end + 1].isspace()
+    return "\n" in source.text[previous.end : end] and not is_operator
 
 
 def _begins_statement(source: Source, tokens: list[Token], opened: int) -> bool:

@@ -66,7 +66,7 @@ def _advice(before: list[lexer.Token], found: lexer.Token, kinds: Collection[str
         return f"; `{last.text}` is reserved, and cannot be a name"
     if "NAME" in kinds and (found.kind == "ELEMENT" or found.kind in KEYWORDS):
         return f"; `{found.text}` is reserved, and cannot be a name"
-    if "ASSIGN" in kinds and found.text in ("+", "*", "min", "max", "argmin", "argmax"):
+    if "ASSIGN" in kinds and found.text in ("+", "*", "min", "max", "argmin", "argmax", "argsort"):
         return f"; `{found.text}=` and `{found.text}=!` have no space inside"
     return ""
 

@@ -63,6 +63,33 @@ def dropout(x, seed, p=0.5):
     return torch.where(torch.from_numpy(draws >= p), x / (1 - p), 0)
 
 
+def ascending(x):
+    return x.round().sort().values
+
+
+def stable_sort(x, descending=False):
+    return tuple(x.sort(stable=True, descending=bool(descending)))
+
+
+def topk(x, k, largest=True):
+    """PyTorch's own leaves the order of equal elements open."""
+    return x.topk(k, largest=bool(largest)).values, stable_sort(x, largest)[1][..., :k]
+
+
+def gumbel(seed, shape):
+    return -torch.from_numpy(philox.uniform(np.int64([seed]), *np.indices(shape))).double().log().neg().log()
+
+
+def sample_logits(logits, seed, temperature, top_k=0, top_p=1.0):
+    """The filters of `transformers`, which remove the least likely tokens."""
+    scores = logits / temperature
+    order = stable_sort(scores, descending=True)[1].flip(-1)
+    ranked = scores.gather(-1, order)
+    ranked[..., :-top_k] = -math.inf
+    ranked[..., :-1] = ranked.masked_fill(ranked.softmax(-1).cumsum(-1) <= 1 - top_p, -math.inf)[..., :-1]
+    return (scores.scatter(-1, order, ranked) + gumbel(seed, scores.shape)).argmax(-1)
+
+
 def two_layers(activation):
     return lambda x, w1, b1, w2, b2, _: F.linear(activation(F.linear(x, w1, b1)), w2, b2)
 
@@ -238,6 +265,23 @@ TOPICS = {
         case("dropout", X(2, 3, 8), 7, p=0.25, expected=dropout),
         case("dropout", X(9), 7, p=1.0, expected=lambda x, _, p: F.dropout(x, p)),
         case("dropout", X(9), 7, training=0, expected=lambda x, _, training: F.dropout(x, training=False)),
+    ],
+    "sorting": [
+        case("descending_keys", X(3, 20), expected=torch.neg),
+        case("argsort", X(3, 20), expected=lambda x: x.argsort(stable=True), extreme=True),
+        case("sort", X(2, 3, 40), descending=1, expected=stable_sort, extreme=True),
+        case("sort", X(3, 20), expected=stable_sort, extreme=True),
+        case("topk", X(40), 5, largest=0, expected=topk, extreme=True),
+        case("topk", X(3, 50), 4, expected=topk, extreme=True),
+        case("bucketize", X(3, 20), W(9, prepare=ascending), expected=torch.bucketize, extreme=True),
+        case("searchsorted", W(3, 8, prepare=ascending), X(3, 20, prepare=torch.round), right=1, extreme=True,
+             expected=lambda *a, right: torch.searchsorted(*a, right=True)),
+    ],
+    "sampling": [
+        case("categorical", X(20, 9), 7, 0.5, expected=sample_logits),
+        case("sample_logits", X(20, 9), 7, 2.0, 5, 0.75, expected=sample_logits),
+        case("multinomial", X(20, 9, prepare=positive), 3, 7,
+             expected=lambda w, n, seed: (w.log() + gumbel(seed, w.shape)).topk(n).indices),
     ],
     "losses": [
         case("mse_loss", X(3, 4, 5), X(3, 4, 5)),

@@ -9,6 +9,7 @@ from tests.stdlib import kit
 from tests.stdlib.cases import CASES
 
 WITHOUT = {"sgd_step", "adam_step", "one_hot", "argmax", "numel"}  # they update in place, or give only integers
+WITHOUT |= {"descending_keys", "argsort", "bucketize", "searchsorted", "categorical", "sample_logits", "multinomial"}
 LAST = {case.name: case for case in CASES if case.name not in WITHOUT}
 TWICE = ("gelu", "softmax", "layer_norm", "cross_entropy", "conv2d", "max_pool2d", "embedding_bag", "linear_scan")
 DETACHED = {"batch_norm_training"}  # their later results have no derivative, by design

@@ -18,7 +18,7 @@ import numpy as np
 
 from tc.api import Executable, Function, Program, backends, doctor, literals, load
 from tc.diagnostics import ArgumentError, Error, TCWarning
-from tc.ir.dtypes import BF16
+from tc.ir.dtypes import DType
 
 _VIEWS: dict[str, Callable[[Executable], str]] = {
     "schedule": lambda executable: executable.schedule,
@@ -141,7 +141,7 @@ def _run(request: argparse.Namespace) -> int:
     returned = function(*values, backend=request.backend, options=literals.options(request.option))
     arrays = dict(zip(function.results, [returned] if len(function.results) == 1 else returned or ()))
     arrays |= {p.name: value for p, value in zip(function.unit.parameters, values) if p.inout}
-    readable = {name: a.astype(np.float32) if a.dtype.name == BF16.value else a for name, a in arrays.items()}
+    readable = {name: a if DType(a.dtype.name).in_numpy else a.astype(np.float32) for name, a in arrays.items()}
     if request.output:
         _save(Path(request.output), readable)
     for name, array in arrays.items():

@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 
 from tc.analysis import bounds, costs
 from tc.ir import build, walk
+from tc.ir.dtypes import F16, DType
 from tc.ir.expr import Cast, Check, Const, Expr, Load, Op, Select, Var, extent, extents
 from tc.ir.factors import Factor, accumulate, factors_of, is_positive, multiply_add, product_of, scaled
 from tc.ir.kernel import Kernel
@@ -298,11 +299,16 @@ class _Sides:
         return walk.substitute(value, operands)
 
 
-def unwidened(operand: Expr) -> Expr:
-    """The operand in the 16-bit float type that holds it exactly, if there is one; otherwise as it is."""
+def unwidened(operand: Expr, either: DType = F16) -> Expr:
+    """The operand in the 16-bit float type that holds it exactly, if there is one; otherwise as it is.
+
+    Both hold an 8-bit float, which gets the type `either`.
+    """
     match operand:
         case Cast(value) if value.dtype.is_float and value.dtype.bits == 16:
             return value
+        case Cast(value) if value.dtype.is_float8:
+            return build.cast(value, either)
         case Select(condition, then, otherwise) if _is_zero(otherwise) and unwidened(then) is not then:
-            return build.select(condition, unwidened(then), 0)
+            return build.select(condition, unwidened(then, either), 0)
     return operand

@@ -13,12 +13,13 @@ from tc import sema
 from tc.diagnostics import Error, Origin
 from tc.ir import build, walk
 from tc.ir.arguments import ArrayArgument
-from tc.ir.dtypes import F32, F64, DType
+from tc.ir.dtypes import BF16, F16, F32, F64, DType
 from tc.ir.expr import Tensor, Var, axes_for
 from tc.ir.factors import factors_of
 from tc.ir.program import Map, Program, Reduce, Statement, statements
-from tc.ir.words import ELEMENTS
 from tc.pipeline import front
+
+_CONVERTED = (F16, BF16, F32, F64)  # an 8-bit float means little without its scale
 
 
 def autocast(unit: Any, dtype: DType) -> front.Unit:
@@ -38,7 +39,7 @@ class Autocast(front.Def):
         return f"{super().key}.autocast({self.dtype})"
 
     def check(self, arguments: Mapping[str, front.Argument]) -> sema.Checked:
-        given = {name: a for name, a in arguments.items() if isinstance(a, ArrayArgument) and a.dtype.is_float}
+        given = {name: a for name, a in arguments.items() if isinstance(a, ArrayArgument) and a.dtype in _CONVERTED}
 
         def checked_as(types: Mapping[str, DType]) -> sema.Checked:
             converted = {name: replace(given[name], dtype=dtype) for name, dtype in types.items()}
@@ -61,19 +62,20 @@ class Autocast(front.Def):
 
     def _types(self, given: Mapping[str, ArrayArgument], narrow: DType | None) -> dict[str, DType]:
         """What each tensor converts to. A type variable is `narrow`, or with none the widest that it is given."""
-        groups: dict[str, list[sema.Parameter]] = defaultdict(list)
+        groups: dict[DType | str, list[sema.Parameter]] = defaultdict(list)
         for parameter in self.parameters:
             if parameter.type is not None and parameter.name in given:
-                groups[parameter.type.element.id].append(parameter)
+                groups[parameter.type.dtype or parameter.type.element.id].append(parameter)
         types = {}
         for element, members in groups.items():
             # A scalar with a default is a setting, such as an epsilon, which is not held to 16 bits.
-            settings = [p for p in members if p.is_scalar and p.has_default and element not in ELEMENTS]
+            settings = [p for p in members if p.is_scalar and p.has_default and isinstance(element, str)]
             widest = _widest([given[p.name].dtype for p in [p for p in members if p not in settings] or members])
             written = next((given[p.name].dtype for p in members if p.inout), None)
-            dtype = ELEMENTS.get(element) or written or (narrow if narrow and widest is not F64 else widest)
+            declared = element if isinstance(element, DType) else None
+            dtype = declared or written or (narrow if narrow and widest is not F64 else widest)
             for p in members:
-                if dtype.is_float and not p.inout and given[p.name].dtype is not F64:
+                if dtype in _CONVERTED and not p.inout and given[p.name].dtype is not F64:
                     types[p.name] = dtype.wide if p in settings and len(settings) < len(members) else dtype
         return types
 

@@ -13,14 +13,11 @@ from tc.diagnostics import ArgumentError, CompileError
 from tc.ir.arguments import ArrayArgument, NumberArgument
 from tc.ir.expr import Tensor, Var
 from tc.ir.program import Program
-from tc.ir.words import ELEMENTS
 from tc.pipeline import front
 from tc.pipeline.guards import disabled, running, verify
 from tc.syntax import tree
 
 Arguments = Mapping[str, front.Argument]
-
-_NOT_FLOAT = frozenset(name for name, dtype in ELEMENTS.items() if not dtype.is_float)
 
 
 @dataclass(frozen=True)
@@ -199,10 +196,14 @@ def _derived(names: Iterable[str], taken: Sequence[str]) -> tuple[str, ...]:
     return tuple(made)
 
 
+def _is_integral(type_: tree.Type) -> bool:
+    return type_.dtype is not None and not type_.dtype.is_float
+
+
 def _may_be_float(parameter: front.Parameter) -> bool:
     if not isinstance(parameter, tree.Parameter):
         return True
-    return parameter.type is not None and parameter.type.element.id not in _NOT_FLOAT
+    return parameter.type is not None and not _is_integral(parameter.type)
 
 
 def _integer_results(unit: front.Unit) -> set[str]:
@@ -212,4 +213,4 @@ def _integer_results(unit: front.Unit) -> set[str]:
     syntax = unit.definition.syntax
     writes = [(t.name.id, s.op) for s in tree.walk(*syntax.body) if isinstance(s, tree.Assignment) for t in s.targets]
     searched = {name for name, _ in writes} - {name for name, op in writes if not op.startswith("arg")}
-    return {r.name for r in syntax.results if (r.type.element.id in _NOT_FLOAT if r.type else r.name in searched)}
+    return {r.name for r in syntax.results if (_is_integral(r.type) if r.type else r.name in searched)}

@@ -18,7 +18,6 @@ from tc.api.program import Program, standard_library
 from tc.api.values import OMITTED, Spec
 from tc.diagnostics import ArgumentError
 from tc.ir.dtypes import BF16, F32, DType
-from tc.ir.words import ELEMENTS
 from tc.options import Options
 from tc.runtime.launch import converter
 from tc.runtime.places import HOST
@@ -40,9 +39,9 @@ def arguments(function: Function, words: Sequence[str], scope: Sequence[Program]
 def _argument(parameter: Parameter, text: str, scope: Sequence[Program]) -> Any:
     if parameter.type is None:
         return next((program[text] for program in (*scope, standard_library()) if text in program), text)
-    declared = _declared_type(parameter.type.element.id)
+    declared = (parameter.type.dtype or F32).numpy  # a type variable is float
     if text.lower().endswith(".npy"):
-        return _load(text)
+        return _load(text, declared)
     shape = _SHAPE.fullmatch(text.lower())
     if shape and not parameter.is_scalar:
         return Spec([int(length) for length in re.split("[x,]", shape[1])], shape[2] or declared)
@@ -77,11 +76,7 @@ def number(text: str) -> bool | int | float | None:
     return None
 
 
-def _declared_type(element: str) -> np.dtype[Any]:
-    return ELEMENTS.get(element, F32).numpy  # a type variable is float
-
-
-def _load(path: str) -> np.ndarray[Any, Any]:
+def _load(path: str, declared: np.dtype[Any]) -> np.ndarray[Any, Any]:
     with open(path, "rb") as stream:
         try:
             array: np.ndarray[Any, Any] = np.lib.format.read_array(stream, allow_pickle=False)
@@ -92,6 +87,8 @@ def _load(path: str) -> np.ndarray[Any, Any]:
         if stream.read(1):
             notices.warn(f"{path} holds more than the array of shape {array.shape} that its header describes")
     # numpy.save records only the size of a type that is not NumPy's own.
+    if array.dtype == np.dtype("V1") and DType(declared.name).is_float8:
+        return array.view(declared)
     return array.view(BF16.numpy) if array.dtype == np.dtype("V2") else array
 
 

@@ -10,6 +10,7 @@ from tc.api import backends, interpreter, writes
 from tc.api.backends import Backend
 from tc.api.binding import Binding, is_written
 from tc.api.values import READERS, number
+from tc.diagnostics import ArgumentError
 from tc.ir.arguments import ArrayArgument
 from tc.ir.dtypes import DType
 from tc.pipeline.plans import Checked, Planned
@@ -35,7 +36,11 @@ def unusable(binding: Binding, backend: Backend) -> list[int]:
 
 
 def build(found: Checked | Planned, binding: Binding, backend: Backend) -> Runner:
-    writes.require_outputs(binding, result_types(found))
+    writes.require_outputs(binding, results := result_types(found))
+    for name, dtype in zip(binding.unit.results, (result.dtype for result in results)):
+        if binding.home.stored_as(dtype) is not dtype:
+            remedy = "Cast it in the def, or pass NumPy or PyTorch arrays"
+            raise ArgumentError(f"{binding.unit.name}: the result {name} is {dtype}, which CuPy cannot hold. {remedy}")
     read = [binding.positions[name] for name in found.read]
     binding = replace(binding, arrays={n: array for n, array in binding.arrays.items() if n not in read})
     count, stage = len(binding.unit.parameters), _stage(binding.home, backend)
@@ -48,7 +53,7 @@ def build(found: Checked | Planned, binding: Binding, backend: Backend) -> Runne
         run = launcher(found.plan, execute, stage, binding.positions)
     in_place = not moved and stage == binding.home
     if not in_place:
-        run = _staged(run, binding, stage, moved)
+        run = _staged(run, binding, stage, moved, [result.dtype for result in results])
     if any(n >= count for n in binding.arrays):
         run = writes.copied_out(run, binding)
         if in_place and isinstance(found, Planned):
@@ -75,7 +80,7 @@ def _stage(home: Place, backend: Backend) -> Place:
     return home if home.device is None and backend.name != "reference" else HOST
 
 
-def _staged(inner: Runner, binding: Binding, stage: Place, moved: Sequence[int]) -> Runner:
+def _staged(inner: Runner, binding: Binding, stage: Place, moved: Sequence[int], types: Sequence[DType]) -> Runner:
     """Runs on dense copies of some arguments, and brings the results home."""
     unit, arrays, home = binding.unit, binding.arrays, binding.home
 
@@ -89,7 +94,7 @@ def _staged(inner: Runner, binding: Binding, stage: Place, moved: Sequence[int])
         results = inner(copies, addresses, unchecked)
         for n in moved:
             if is_written(unit, n):
-                arrays[n].place.assign(values[n], arrays[n].place.fetch(copies[n], stage))
-        return [home.fetch(result, stage) for result in results]
+                arrays[n].place.assign(values[n], arrays[n].place.fetch(copies[n], stage, arrays[n].dtype))
+        return [home.fetch(result, stage, dtype) for result, dtype in zip(results, types)]
 
     return run

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from tc.diagnostics import MAX_RANK, ArgumentError
-from tc.ir.dtypes import BF16, DType
+from tc.ir.dtypes import DType
 from tc.ir.words import ELEMENTS
 from tc.pipeline.front import Unit
 from tc.pipeline.plans import Number, number_class
@@ -75,8 +75,8 @@ def number_type(kind: type) -> type[Number] | None:
         return bool
     if issubclass(kind, int | np.integer) and not issubclass(kind, np.timedelta64):
         return int
-    is_bfloat16 = issubclass(kind, np.generic) and kind.__name__ == BF16.value
-    return float if is_bfloat16 or issubclass(kind, float | np.floating) else None
+    is_narrow = issubclass(kind, np.generic) and kind.__name__ in (t.value for t in DType if not t.in_numpy)
+    return float if is_narrow or issubclass(kind, float | np.floating) else None
 
 
 def number(value: Any) -> Number:

@@ -13,9 +13,9 @@ from dataclasses import dataclass
 
 from tc.codegen.c_lanes import Lanes, lane_stride, varies
 from tc.codegen.c_scalars import OWN_MATH, ScalarPrinter, as_product
-from tc.codegen.expressions import ATOM, BITWISE, INFIX, TERNARY, UNARY, Code, infix, machine_type
+from tc.codegen.expressions import AS_BITS, ATOM, BITWISE, INFIX, TERNARY, UNARY, Code, infix, machine_type
 from tc.ir import build, draws, walk
-from tc.ir.dtypes import BF16, BOOL, F16, F32, I32, I64, U8, U16, U32, U64, DType
+from tc.ir.dtypes import BOOL, F32, I32, I64, U8, U16, U32, U64, DType
 from tc.ir.expr import COMPARISONS, Cast, Check, Const, Expr, Op, Select, Var
 from tc.loops import EXCHANGE, IN_REGISTER, Array, Element, Intrinsic
 
@@ -121,7 +121,7 @@ class VectorPrinter:
 
     def in_memory(self, array: Array, offset: Expr) -> Code:
         """Neighbouring elements as one vector, in the width that they are stored in."""
-        stored = {BOOL: U8, F16: U16, BF16: U16}.get(array.dtype, array.dtype)
+        stored = {BOOL: U8, **AS_BITS}.get(array.dtype, array.dtype)
         return Code(f"*({self.type_name(stored)}_at*){self.first_address(array, offset)}", UNARY, stored)
 
     def _bits(self, value: Code, dtype: DType) -> Code:
@@ -254,9 +254,10 @@ class VectorPrinter:
 
     def _cast(self, value: Expr, dtype: DType) -> Code | None:
         source = value.dtype
-        if source in (F16, BF16) or dtype in (F16, BF16):
+        if source in AS_BITS or dtype in AS_BITS:
             if F32 not in (source, dtype) or not self.fills_register(F32):
                 return None
+            self.scalars.need_vectors(*["cpu/float8.h"] * (source.is_float8 or dtype.is_float8))
             return _call(f"tc_v{source}_to_{dtype}", self.held(dtype), self.code(value).text)
         if dtype is BOOL:
             code = self.code(value)

@@ -10,7 +10,7 @@ import numpy as np
 
 from tc.codegen.names import Names
 from tc.ir import build, draws
-from tc.ir.dtypes import BF16, BOOL, F16, F32, F64, I8, I16, I32, I64, U8, U16, U32, U64, DType
+from tc.ir.dtypes import BF16, BOOL, E4M3, E5M2, F16, F32, F64, I8, I16, I32, I64, U8, U16, U32, U64, DType
 from tc.ir.expr import COMPARISONS, Cast, Check, Const, Expr, Op, Select, Var
 from tc.loops import Address, Array, Descriptor, Element, Intrinsic
 
@@ -28,7 +28,10 @@ C_TYPES = {
     BF16: "tc_bfloat16",
     F32: "float",
     F64: "double",
+    E4M3: "unsigned char",
+    E5M2: "unsigned char",
 }
+AS_BITS = {F16: U16, BF16: U16, E4M3: U8, E5M2: U8}  # the floats that are only ever stored
 STATUS_NAME = "tc_status"
 
 # C's precedences, tightest last. The bitwise operators share one level, and always bracket each other.
@@ -95,8 +98,9 @@ def infix(name: str, a: Code, b: Code) -> Code:
 def constant(value: int | float, dtype: DType) -> Code:
     if dtype is BOOL:
         return Code(str(bool(value)).lower(), ATOM, dtype)
-    if dtype in (F16, BF16):
-        return Code(f"({C_TYPES[dtype]}){int(np.asarray(value, dtype.numpy).view(np.uint16)):#06x}", UNARY, dtype)
+    if dtype in AS_BITS:
+        bits = int(np.asarray(value, dtype.numpy).view(AS_BITS[dtype].numpy))
+        return Code(f"({C_TYPES[dtype]}){bits:#06x}", UNARY, dtype)
     if dtype.is_float and not math.isfinite(value):
         return Code("TC_NAN" if math.isnan(value) else "-TC_INFINITY"[value > 0 :], UNARY, F32).to(dtype)
     if dtype.is_float:
@@ -187,9 +191,11 @@ class ExpressionPrinter:
     def _cast(self, value: Code, dtype: DType) -> Code:
         if value.dtype is dtype:
             return value
-        if value.dtype in (F16, BF16):
+        if value.dtype.is_float8 or dtype.is_float8:
+            self.headers["float8.h"] = None
+        if value.dtype in AS_BITS:
             return self._cast(_call(f"tc_{value.dtype}_to_float", F32, value), dtype)
-        if dtype in (F16, BF16):
+        if dtype in AS_BITS:
             single = _call("tc_double_to_odd_float", F32, value) if value.dtype is F64 else value.to(F32)
             return _call(f"tc_float_to_{dtype}", dtype, single)
         if dtype is BOOL:

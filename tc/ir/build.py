@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from tc.ir.dtypes import BOOL, I64, DType
+from tc.ir.dtypes import BOOL, E5M2, I64, DType
 from tc.ir.expr import COMPARISONS, Cast, Check, Const, Expr, Load, Op, Select, Site, Tensor, Var
 
 Operand = Expr | int | float
@@ -32,7 +32,7 @@ def _converted(value: int | float, dtype: DType) -> Const:
         return Const(bool(value), dtype)
     if dtype.is_float:
         with np.errstate(all="ignore"):
-            return Const(float(np.asarray(float(value)).astype(dtype.numpy)), dtype)
+            return Const(float(dtype.rounded(np.asarray(float(value)))), dtype)
     least, most = dtype.limits
     if isinstance(value, float):
         return Const(0 if math.isnan(value) else int(min(max(value, least), most)), dtype)
@@ -316,7 +316,7 @@ def cast(value: Expr, dtype: DType) -> Expr:
         return value
     if isinstance(value, Const) and (value.dtype.is_float or abs(value.value) < 1 << 53 or not dtype.is_float):
         return const(value.value, dtype)
-    if isinstance(value, Cast) and _keeps(value):
+    if isinstance(value, Cast) and _keeps(value) and not (dtype is value.value.dtype is E5M2):  # infinity saturates
         return cast(value.value, dtype)
     return _widened(value, 8) if dtype is I64 and value.dtype.is_integer else Cast(value, dtype)
 

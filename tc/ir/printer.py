@@ -29,7 +29,7 @@ from tc.ir.program import (
     writes,
 )
 from tc.ir.spelling import Speller, is_function
-from tc.ir.words import BUILT_INS, CONSTANTS, DISCARD, ELEMENTS, KEYWORDS
+from tc.ir.words import BUILT_INS, CONSTANTS, DISCARD, ELEMENTS, KEYWORDS, RESERVED_ELEMENTS
 
 _ASSIGN = {"add": "+=", "mul": "*=", **{op: f"{op}=" for op in ("min", "max", "argmin", "argmax", "argsort")}}
 _WIDTH = 120
@@ -45,11 +45,12 @@ def to_source(program: Program) -> str:
     body = legalize(program.body, own)
     roots = expressions(statements(body))
     needed = {node.name for node in walk.nodes(*roots) if isinstance(node, Op) and is_function(node)}
-    printer = _Printer(hidden=own - needed, taken={*KEYWORDS, *ELEMENTS, DISCARD, *needed})
+    needed |= {str(node.dtype) for node in walk.nodes(*roots)}  # any of them may be written as a cast
+    printer = _Printer(hidden=own - needed, taken={*KEYWORDS, *RESERVED_ELEMENTS, DISCARD, *needed})
     parameters = [printer.parameter(p, inout=p in dict(program.updates)) for p in program.parameters]
     printer.taken.update(CONSTANTS)
     results = [(printer.claim(name), tensor) for name, tensor in program.results]
-    printer.taken.update(BUILT_INS)
+    printer.taken.update(BUILT_INS, ELEMENTS)
     outputs = [*results, *((printer.names[parameter], final) for parameter, final in program.updates)]
     printer.block(body, outputs, {printer.names[parameter]: parameter for parameter, _ in program.updates}, 1)
     name = program.name + "_" * (program.name in needed)

@@ -8,6 +8,7 @@ from tc.ir.dtypes import I32, U8, DType
 
 KEYWORDS = frozenset({"def", "where", "in", "exists", "for", "require", "inout"})
 ELEMENTS: dict[str, DType] = {spelling: t for t in DType for spelling in (str(t), t.value)} | {"int": I32, "byte": U8}
+RESERVED_ELEMENTS = frozenset(name for name, t in ELEMENTS.items() if not t.is_float8)  # the others can be hidden
 CONSTANTS = {"true": True, "false": False, "inf": math.inf, "nan": math.nan}
 PI = "pi"  # a constant too, except in a statement that uses it as an index
 DISCARD = "_"

@@ -99,4 +99,6 @@ def _saturated(value: Array, dtype: DType) -> Array:
 def convert(value: Array, source: DType, dtype: DType) -> Array:
     if source.is_float and dtype.is_integer:
         return _saturated(value, dtype)
+    if dtype.is_float:
+        return dtype.rounded(value)
     return np.asarray(value != 0) if dtype is BOOL else value.astype(dtype.numpy)

@@ -108,6 +108,8 @@ class _Masks:
                     return _either(a, b)
                 guards = bounds.conjuncts(condition if b is None else bounds.negation(condition))
                 return (*filter(bounds.is_positional, guards), *(a or b or ()))
+            case Cast() if neutral and node.dtype.is_float8:
+                return ()  # infinity saturates
             case Cast(value) if value.dtype is not BOOL and (neutral == 0 or value.dtype.is_float):
                 return found[value, neutral]
             case Op("add" | "sub", (a, b)) if neutral == 0:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from tc import forks
-from tc.ir.dtypes import BF16, DType
+from tc.ir.dtypes import U8, DType
 from tc.ir.program import dense_strides
 from tc.runtime import driver, graph_pools
 
@@ -73,12 +73,17 @@ class Place:
     def plain_copy(self, array: Any) -> Any:
         return np.array(array, dtype=array.dtype.newbyteorder("="), order="C")
 
-    def fetch(self, array: Any, source: Place) -> Any:
-        """`array`, which lives in `source`, as one that lives here."""
+    def stored_as(self, dtype: DType) -> DType:
+        """The type of the library's arrays that hold such elements."""
+        return dtype
+
+    def fetch(self, array: Any, source: Place, dtype: DType | None = None) -> Any:
+        """`array`, which lives in `source`, as one that lives here. `dtype` is what its elements stand for."""
         if source == self:
             return array
         if source.device is None or source.device != self.device:
-            return self.from_numpy(source.to_numpy(array))
+            on_host = source.to_numpy(array)
+            return self.from_numpy(on_host.view(dtype.numpy) if dtype and dtype.is_float8 else on_host)
         # A view would go back to the other library's pool while this one's stream was still using it.
         with self.current(_COPY), source.current(_COPY):
             copy = self.plain_copy(self.from_dlpack(array))
@@ -135,14 +140,14 @@ class TorchPlace(Place):
     def to_numpy(self, array: Any) -> np.ndarray[Any, Any]:
         with self.current(_COPY):
             tensor = array.detach().resolve_neg().cpu()
-        if tensor.dtype is self._torch.bfloat16:
-            return np.asarray(tensor.view(self._torch.int16).numpy()).view(BF16.numpy)
+        if not (dtype := DType(str(tensor.dtype).removeprefix("torch."))).in_numpy:
+            return np.asarray(tensor.view(getattr(self._torch, f"int{dtype.bits}")).numpy()).view(dtype.numpy)
         return np.asarray(tensor.numpy())
 
     def from_numpy(self, array: np.ndarray[Any, Any]) -> Any:
         array = np.require(array, array.dtype.newbyteorder("="), ["C", "W", "A"])
-        if array.dtype.name == BF16.value:
-            tensor = self._torch.from_numpy(array.view(np.int16)).view(self._torch.bfloat16)
+        if not (dtype := DType(array.dtype.name)).in_numpy:
+            tensor = self._torch.from_numpy(array.view(f"int{dtype.bits}")).view(getattr(self._torch, dtype.value))
         else:
             tensor = self._torch.from_numpy(array)
         with self.current(_COPY):
@@ -192,13 +197,16 @@ class CupyPlace(Place):
         return bool(self._cupy.cuda.runtime.getDevice() == self.device)
 
     def allocator(self, shape: tuple[int, ...], dtype: DType, zeroed: bool) -> Allocator:
-        make, kind = self._cupy.zeros if zeroed else self._cupy.ndarray, dtype.numpy
+        make, kind = self._cupy.zeros if zeroed else self._cupy.ndarray, self.stored_as(dtype).numpy
 
         def allocate() -> tuple[Any, int]:
             array = self._new(make, shape, kind)
             return array, array.data.ptr
 
         return allocate
+
+    def stored_as(self, dtype: DType) -> DType:
+        return U8 if dtype.is_float8 else dtype
 
     def _new(self, make: Callable[..., Any], shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
         stream = self.stream()
@@ -213,6 +221,7 @@ class CupyPlace(Place):
 
     def from_numpy(self, array: np.ndarray[Any, Any]) -> Any:
         dense = np.require(array, array.dtype.newbyteorder("="), ["C", "A"])
+        dense = dense.view(self.stored_as(DType(dense.dtype.name)).numpy)
         with self.current(_COPY):  # at rank 0, CuPy would fill instead of copying, and lose the sign of -0.0
             return self._cupy.asarray(dense.reshape(-1), blocking=True).reshape(array.shape)
 

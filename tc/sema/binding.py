@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from tc.ir import build
-from tc.ir.dtypes import BOOL, F16, F32, DType
-from tc.ir.words import ELEMENTS
+from tc.ir.dtypes import BF16, BOOL, F16, F32, DType
 from tc.sema import types
 from tc.sema.context import Mismatch, ScalarType, Signature, TensorType
 from tc.sema.graph import Use
@@ -54,7 +53,7 @@ def _widest(parameter: tree.Parameter, dtype: DType) -> DType:
     can be `double`, and not so that it can be 16 bits.
     """
     assert parameter.type is not None
-    is_setting = parameter.is_scalar and parameter.has_default and parameter.type.element.id not in ELEMENTS
+    is_setting = parameter.is_scalar and parameter.has_default and parameter.type.is_variable
     return dtype.wide if is_setting and dtype.is_float else dtype
 
 
@@ -70,7 +69,7 @@ def scalar_type(value: Scalar, dtype: DType, definition_name: str, parameter: tr
         problem = f"{described} is {widest}, so its argument, a {value.dtype}, would lose precision"
         remedy = f"cast it with `{widest}(...)` if that is meant"
         if widest.bits < 32:
-            kept = "3 digits, and is infinite past 65504" if widest is F16 else "2 digits"
+            kept = {F16: "3 digits, and is infinite past 65504", BF16: "2 digits"}.get(widest, "1 digit")
             remedy = f"declare the parameter `{value.dtype}`, or {remedy}: {widest} keeps about {kept}"
         raise Mismatch(parameter.name, f"{problem}; {remedy}")
     if not dtype.is_float:
@@ -106,10 +105,9 @@ class _Binder:
                     problem = f"`{size}` is {a} in `{source}`, but {b} in {described}, whose argument has shape"
                     raise Mismatch(parameter.name, f"{problem} ({listed(shape)}); nothing broadcasts", of_lengths=True)
 
-    def element(self, parameter: tree.Parameter, element: str, dtype: DType) -> None:
-        wanted, source = (
-            (ELEMENTS[element], "") if element in ELEMENTS else self.types.setdefault(element, (dtype, parameter.name))
-        )
+    def element(self, parameter: tree.Parameter, type_: tree.Type, dtype: DType) -> None:
+        element = type_.element.id
+        wanted, source = (type_.dtype, "") if type_.dtype else self.types.setdefault(element, (dtype, parameter.name))
         if dtype not in (wanted, _widest(parameter, wanted)):
             because = f", as `{element}` is in `{source}`," if source else ""
             problem = f"{declaration(self.name, parameter)} must be {wanted}{because} but its argument is {dtype}"
@@ -127,10 +125,10 @@ def bind(use: Use, arguments: Mapping[str, TensorType | Scalar], loose: DType, p
         if isinstance(argument, TensorType):
             shown = "" if probing else f", {typed(argument.dtype, argument.shape)},"
             binder.shape(parameter, type_, argument.shape, shown)
-            binder.element(parameter, type_.element.id, argument.dtype)
+            binder.element(parameter, type_, argument.dtype)
         else:
             binder.shape(parameter, type_, (), "")
-            if argument and type_.element.id not in ELEMENTS:
+            if argument and type_.is_variable:
                 scalars.setdefault(type_.element.id, []).append(argument)
     variables = {name: common_type(values) or loose for name, values in scalars.items()}
     variables |= {name: dtype for name, (dtype, _) in binder.types.items()}
@@ -138,7 +136,7 @@ def bind(use: Use, arguments: Mapping[str, TensorType | Scalar], loose: DType, p
     for parameter, type_ in typed_parameters:
         name, argument = parameter.name, arguments.get(parameter.name)
         if isinstance(argument, Scalar):
-            dtype = ELEMENTS.get(type_.element.id) or variables[type_.element.id]
+            dtype = type_.dtype or variables[type_.element.id]
             bound.append((name, scalar_type(argument, dtype, binder.name, parameter)))
         elif argument:
             bound.append((name, argument))

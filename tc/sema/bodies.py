@@ -11,7 +11,7 @@ from tc.ir import build, trips
 from tc.ir.dtypes import F32, F64, DType
 from tc.ir.expr import Expr, Tensor, Var
 from tc.ir.program import Carry, Loop, Map, Program, reads
-from tc.ir.words import DISCARD, ELEMENTS
+from tc.ir.words import DISCARD
 from tc.sema import binding, calls, loops, operators
 from tc.sema.accesses import ALWAYS
 from tc.sema.context import Frame, Inconclusive, Instance, Mismatch, ScalarType, TensorType
@@ -27,8 +27,8 @@ from tc.syntax import tree
 
 def check_body(frame: Frame) -> Instance:
     definition, body = frame.definition, frame.definition.body
-    elements = [p.type.element.id for p in body.parameters if p.type]
-    frame.loose = F64 if any((ELEMENTS.get(name) or frame.types.get(name)) is F64 for name in elements) else F32
+    elements = [p.type.dtype or frame.types.get(p.type.element.id) for p in body.parameters if p.type]
+    frame.loose = F64 if F64 in elements else F32
     frame.scalars.update({name: Scalar.integer(length) for name, length in frame.signature.sizes})
     parameters = _bind_parameters(frame)
     initial = dict(frame.tensors)
@@ -91,7 +91,7 @@ def _bind_parameters(frame: Frame) -> tuple[Tensor | Var, ...]:
 
 def _default(frame: Frame, parameter: tree.Parameter, type_: tree.Type, default: tree.Node) -> Scalar:
     value = _evaluator(frame).scalar(default, ALWAYS, "a default")
-    dtype = ELEMENTS.get(type_.element.id) or frame.types.setdefault(type_.element.id, value.dtype)
+    dtype = type_.dtype or frame.types.setdefault(type_.element.id, value.dtype)
     try:
         passed = binding.scalar_type(value, dtype, frame.definition.name, parameter)
     except Mismatch as mismatch:

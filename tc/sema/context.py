@@ -143,7 +143,7 @@ class Frame:
     def element_type(self, name: str) -> DType:
         if name not in ELEMENTS and name not in self.types:
             raise self.error(self.definition.syntax.name.span, f"no argument decides the type `{name}`")
-        return ELEMENTS.get(name) or self.types[name]
+        return self.types.get(name) or ELEMENTS[name]
 
     def constant(self, value: Scalar, span: Span, purpose: str) -> int:
         """The value of a size expression that `purpose` depends on."""

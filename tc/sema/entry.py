@@ -11,7 +11,7 @@ from tc.ir import build
 from tc.ir.arguments import ArrayArgument, NumberArgument
 from tc.ir.dtypes import F32, F64
 from tc.ir.program import Program
-from tc.ir.words import BUILT_INS, ELEMENTS
+from tc.ir.words import BUILT_INS
 from tc.sema import binding
 from tc.sema.bodies import check_body
 from tc.sema.context import Instance, Mismatch, NeedsConstant, ScalarType, Session, Signature, TensorType
@@ -78,7 +78,7 @@ def _function(definition: Definition, parameter: tree.Parameter, argument: Argum
 def _signature(use: Use, arguments: Mapping[str, Argument]) -> Signature:
     """The signature of the call, with every integer as a constant."""
     parameters = {p.name: p for p in use.definition.parameters if p.type and p.name in arguments}
-    declared = [ELEMENTS.get(p.type.element.id) for p in use.definition.parameters if p.type]
+    declared = [p.type.dtype for p in use.definition.parameters if p.type]
     arrays = [argument.dtype for argument in arguments.values() if isinstance(argument, ArrayArgument)]
     loose = F64 if F64 in (*declared, *arrays) else F32
     given: dict[str, TensorType | Scalar] = {}

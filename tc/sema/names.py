@@ -89,7 +89,7 @@ class Names:
         integers = {
             p.name
             for p in self.definition.parameters
-            if p.type and p.is_scalar and not (p.type.element.id in ELEMENTS and ELEMENTS[p.type.element.id].is_float)
+            if p.type and p.is_scalar and not (p.type.dtype and p.type.dtype.is_float)
         }
         for dimension in dimensions:
             while isinstance(dimension, tree.Parenthesised):

@@ -12,7 +12,6 @@ from dataclasses import replace
 
 from tc.diagnostics import CompileError
 from tc.ir.dtypes import BOOL, F16, F32, F64, I32, I64, U8, U32, DType
-from tc.ir.words import ELEMENTS
 from tc.sema.bodies import check_body
 from tc.sema.context import Inconclusive, Mismatch, NeedsConstant, ScalarType, Session, Signature, TensorType
 from tc.sema.definitions import Definition
@@ -31,7 +30,7 @@ def _signature(definition: Definition, types: Mapping[str, DType], rank: int, le
     parameters: list[tuple[str, TensorType | ScalarType]] = []
     for parameter in (p for p in body.parameters if p.type):
         assert parameter.type is not None
-        dtype = ELEMENTS.get(parameter.type.element.id) or types[parameter.type.element.id]
+        dtype = parameter.type.dtype or types[parameter.type.element.id]
         shape: list[int] = []
         for dimension in parameter.type.dimensions:
             match dimension:

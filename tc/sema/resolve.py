@@ -318,7 +318,9 @@ class _Resolver:
             if isinstance(named, tree.Name) and named.id not in self.lets:
                 return self.apply(replace(node, name=named), depth)
             return tree.Subscripted(span, self.let(name, span), self.subscripts(node.items, depth))
-        if name in ELEMENTS or self.kinds.get(name) is Kind.TYPE:
+        if (name in ELEMENTS and name not in self.kinds and name not in self.scope) or self.kinds.get(
+            name
+        ) is Kind.TYPE:
             if len(node.items) != 1:
                 raise _error(span, f"the cast `{name}(x)` takes one value, not {len(node.items)}")
             return Conversion(span, name, (self.expression(node.items[0], depth + 1),))

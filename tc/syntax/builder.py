@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from tc.diagnostics import CompileError, Span
@@ -53,6 +54,12 @@ def _number(word: Word) -> int | float:
     return float(text)
 
 
+def _marked(declaration: Any, variables: Container[str]) -> Any:
+    """A parameter or a result, whose type knows if it is one of these type variables."""
+    is_variable = declaration.type and declaration.type.element.id in variables
+    return replace(declaration, type=replace(declaration.type, is_variable=True)) if is_variable else declaration
+
+
 def _grouped(operands: Sequence[tree.Node], ops: Sequence[Word]) -> tree.Node:
     """Splits at the loosest operators, so it recurses once for each level of precedence at most."""
     if not ops:
@@ -79,7 +86,9 @@ class Builder:
     def definition(self, parts: Parts) -> tree.Def:
         _, name, variables, *parameters, results, block = parts
         span = _span([parts[0], block[-1]])
-        return tree.Def(span, _name(name), variables, _nodes(parameters), results, _nodes(block))
+        names = {variable.id for variable in variables}
+        parameters_, results = (tuple(_marked(x, names) for x in part) for part in (_nodes(parameters), results))
+        return tree.Def(span, _name(name), variables, parameters_, results, _nodes(block))
 
     def type_variables(self, parts: Parts) -> tuple[tree.Name, ...]:
         return tuple(_name(word) for word in parts if word.type == "NAME")

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import NamedTuple, NoReturn
 
 from tc.diagnostics import MAX_NESTING, MAX_STATEMENTS, CompileError, Source, Span
-from tc.ir.words import ELEMENTS, KEYWORDS
+from tc.ir.words import KEYWORDS, RESERVED_ELEMENTS
 
 TOO_DEEP = f"this is nested more than {MAX_NESTING} levels deep; name some of its parts in statements of their own"
 
@@ -29,7 +29,7 @@ _TOKEN = re.compile(
 _STATEMENT = re.compile(  # the second choice passes over `where t =` and named arguments
     r"\#[^\n]*|(?:\bwhere\b|[(,])\s*+\w++\s*+=|(?P<head>\bdef\b)|(?<![=<>!])(?P<assign>=)(?!=)"
 )
-_KINDS = dict.fromkeys(ELEMENTS, "ELEMENT") | {word: word for word in KEYWORDS}
+_KINDS = dict.fromkeys(RESERVED_ELEMENTS, "ELEMENT") | {word: word for word in KEYWORDS}
 _UNARY = frozenset("-+!~")
 _ADVICE = {
     "//": "integer `/` already rounds down, so write `a / b`; a comment starts with `#`",

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tc.diagnostics import Span
+from tc.ir.dtypes import DType
+from tc.ir.words import ELEMENTS
 
 
 @dataclass(frozen=True, eq=False)
@@ -216,6 +218,12 @@ Statement = Assignment | For | Require
 class Type(Node):
     element: Name  # an element type or a type variable
     dimensions: tuple[Node, ...]
+    is_variable: bool = False  # the def declares `element` as a type variable
+
+    @property
+    def dtype(self) -> DType | None:
+        """The element type that it names, if any."""
+        return None if self.is_variable else ELEMENTS.get(self.element.id)
 
 
 @dataclass(frozen=True, eq=False)

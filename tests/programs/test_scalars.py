@@ -5,6 +5,7 @@ import math
 import operator
 from fractions import Fraction
 
+import ml_dtypes
 import numpy as np
 import pytest
 from scipy import special
@@ -25,11 +26,16 @@ def wrapped(value, dtype):
     return (value - least) % (most - least + 1) + least
 
 
+def stored(values, dtype):
+    top = float(ml_dtypes.finfo(dtype.numpy).max) if dtype.is_float8 else np.inf
+    return np.clip(values, -top, top).astype(dtype.numpy)
+
+
 def edges(dtype):
     if dtype.is_float:
         with np.errstate(over="ignore"):
             values = [0, -0.0, 1, -2.5, 0.3, 7, -200.7, 6e4, 2.0**31, -3e19, 2e19, np.inf, -np.inf, np.nan]
-            return np.array(values).astype(dtype.numpy)
+            return stored(np.array(values), dtype)
     values = [0, 1, -1, 2, 7, -7, 31, 32, 64, 100, -100, 1 << 20, *dtype.limits]
     return np.array([wrapped(value, dtype) for value in values], dtype.numpy)
 
@@ -93,7 +99,7 @@ def test_float_arithmetic_is_done_wide_and_rounded_once(backend):
         values = edges(dtype).astype(dtype.wide.numpy)
         for got, (text, rule) in zip(table, FLOAT_RULES.items()):
             with np.errstate(all="ignore"):
-                wanted = rule(values[:, None], values).astype(dtype.numpy)
+                wanted = stored(rule(values[:, None], values), dtype)
             assert_agree(got, wanted, 0, f"{text} on {dtype}")
 
 
@@ -102,7 +108,7 @@ def converted(value, dtype):
         return float(value != 0)
     if dtype.is_float:
         with np.errstate(over="ignore"):
-            return float(np.array(float(value)).astype(dtype.numpy))
+            return float(stored(np.array(float(value)), dtype))
     if isinstance(value, float):
         return 0.0 if math.isnan(value) else float(int(min(max(value, dtype.limits[0]), dtype.limits[1])))
     return float(wrapped(value, dtype))

@@ -39,6 +39,7 @@ class Case:
     extreme: bool = False  # it also takes infinities, NaN and the ends of the type's range
     rounds_inside: bool = False  # a 16-bit intermediate is rounded, so the result is not rounded just once
     slack: float = 1  # by how much the problem itself magnifies a rounding error
+    gives: str | None = None  # the float type of a result that does not have the input's, and is exact
 
 
 def X(*shape, **how):
@@ -49,9 +50,9 @@ def W(*shape, **how):
     return Floats(shape, data=False, **how)
 
 
-def case(name, *arguments, expected=None, extreme=False, rounds_inside=False, slack=1, **named):
+def case(name, *arguments, expected=None, extreme=False, rounds_inside=False, slack=1, gives=None, **named):
     """By default it expects what `torch.nn.functional` gives for the same name and arguments."""
-    return Case(name, arguments, expected or getattr(F, name), named, extreme, rounds_inside, slack)
+    return Case(name, arguments, expected or getattr(F, name), named, extreme, rounds_inside, slack, gives)
 
 
 def positive(x):
@@ -88,6 +89,21 @@ def sample_logits(logits, seed, temperature, top_k=0, top_p=1.0):
     ranked[..., :-top_k] = -math.inf
     ranked[..., :-1] = ranked.masked_fill(ranked.softmax(-1).cumsum(-1) <= 1 - top_p, -math.inf)[..., :-1]
     return (scores.scatter(-1, order, ranked) + gumbel(seed, scores.shape)).argmax(-1)
+
+
+def quantized(dtype):
+    """By way of the fake quantiser, since PyTorch's quantised tensors are deprecated."""
+
+    def levels(x, scale, zero_point):
+        ends = torch.iinfo(dtype).min, torch.iinfo(dtype).max
+        snapped = torch.fake_quantize_per_tensor_affine(x.float(), float(scale), int(zero_point), *ends)
+        return ((snapped / scale).round() + zero_point).to(dtype)
+
+    return levels
+
+
+def to_float8(dtype):
+    return lambda x, scale=1: (x / scale).clamp(torch.finfo(dtype).min, torch.finfo(dtype).max).to(dtype).float()
 
 
 def two_layers(activation):
@@ -253,12 +269,33 @@ TOPICS = {
         case("causal_attention", X(2, 7, 8), W(2, 7, 8), X(2, 7, 8), expected=lambda *a: SDPA(*a, is_causal=True),
              rounds_inside=True, slack=10),
         case("causal_attention", X(2, 8), W(9, 8), X(9, 8), 4, expected=attention_from, rounds_inside=True, slack=10),
+        case("grouped_query_attention", X(2, 6, 5, 8), W(2, 2, 7, 8), X(2, 2, 7, 4), rounds_inside=True, slack=10,
+             expected=lambda *a: SDPA(*a, enable_gqa=True)),
+        case("causal_grouped_query_attention", X(4, 7, 8), W(2, 7, 8), X(2, 7, 8), rounds_inside=True, slack=10,
+             expected=lambda *a: SDPA(*a, is_causal=True, enable_gqa=True)),
+        case("repeat_heads", X(2, 3, 4), 6, expected=lambda x, _: x.repeat_interleave(3, -3), extreme=True),
         case("rope", X(2, 5, 8), expected=rope),
         case("rope", X(5, 6), position=7, base=123.0, expected=rope),
         case("split_heads", X(2, 5, 12), 3, expected=lambda x, n: x.unflatten(-1, (n, -1)).transpose(-2, -3)),
         case("merge_heads", X(2, 3, 5, 4), expected=lambda x: x.transpose(-2, -3).flatten(-2)),
         case("linear_scan", W(2, 9, 5, prepare=torch.sigmoid), X(2, 9, 5), expected=linear_scan),
         case("lstm", X(4, 3, 6), W(3, 5), W(3, 5), W(20, 6), W(20, 5), W(20), W(20), expected=lstm, slack=30),
+    ],
+    "quantisation": [
+        case("quantization_levels", X(40), 0.25, 3, expected=lambda x, *_: (x.float() * 4).round() + 3, gives="float32"),
+        case("quantize_per_tensor", X(3, 50), 0.0625, -3, expected=quantized(torch.int8)),
+        case("quantize_per_tensor_uint8", X(3, 50), 0.3, 128, expected=quantized(torch.uint8)),
+        case("quantize_per_channel", X(4, 3, 9), W(4, prepare=positive), Integers((4,), 9),
+             expected=lambda *a: torch.stack(list(map(quantized(torch.int8), *a)))),
+        case("quantize_float8_e4m3fn", X(3, 50), 0.25, expected=to_float8(torch.float8_e4m3fn), gives="float8_e4m3fn",
+             extreme=True),
+        case("quantize_float8_e5m2", X(3, 50), expected=to_float8(torch.float8_e5m2), gives="float8_e5m2", extreme=True),
+        case("dequantize", Integers((3, 9), 128, -128), 0.3, 5, gives="float32",
+             expected=lambda q, scale, zero: (q - zero).float() * scale),
+        case("dequantize_per_channel", Integers((4, 9), 128, -128), W(4, prepare=positive), Integers((4,), 9),
+             expected=lambda q, scales, zeros: (q - zeros[:, None]) * scales[:, None].float(), gives="float32"),
+        case("fake_quantize_per_tensor_affine", X(3, 50), 0.125, 2, -8, 7,
+             expected=lambda x, *rest: torch.fake_quantize_per_tensor_affine(x.float(), *rest).double()),
     ],
     "random": [
         case("dropout", X(3, 50), 7, expected=dropout, extreme=True),

@@ -61,7 +61,10 @@ def judge(case, values, results, expected, dtype, trial):
     where = f"{case.name} on {trial} inputs"
     for got, want in zip([*results, *updated], expected, strict=True):
         assert got.shape == want.shape, where
-        if want.dtype.kind == "i":
+        if case.gives:
+            assert got.dtype.name == case.gives, where
+            got = got.astype(want.dtype)
+        if want.dtype.kind in "iu" or case.gives:
             np.testing.assert_array_equal(got, want, where, strict=True)
             continue
         assert got.dtype == (wide if case.name == "widen" else dtype), where

@@ -25,6 +25,7 @@ from tc.runtime import cache
 
 # Candidates add in different orders, and an error in a narrow operand shows in a wide result.
 _TOLERANCES = {"float64": 1e-10, "float32": 2e-4, "float16": 4e-3, "bfloat16": 3e-2}
+_TOLERANCES |= {"float8_e4m3fn": 0.125, "float8_e5m2": 0.25}
 _BATCH_SECONDS = 1e-3
 _FEWEST_ROUNDS = 3
 _HOPELESS = 1.5  # times slower than its rival, at which a race ends early

@@ -13,7 +13,7 @@ from typing import TypeVar
 from tc.analysis.contraction import Contraction, unwidened
 from tc.diagnostics import ArgumentError
 from tc.ir import walk
-from tc.ir.dtypes import BF16, F16, F32, DType
+from tc.ir.dtypes import BF16, E4M3, E5M2, F16, F32, DType
 from tc.ir.expr import Expr, extent
 from tc.ir.kernel import Kernel
 from tc.options import Gpu, Options
@@ -45,8 +45,8 @@ def matrix_type(contraction: Contraction, kernel: Kernel, target: Gpu, options: 
     if not all(a.products and a.statement.target.dtype is F32 for a in contraction.accumulations):
         return None
     operands = [*contraction.left, *contraction.right]
-    exact = {unwidened(operand).dtype for operand in operands}
     for dtype in (F16, BF16) if target.capability >= 80 else (F16,):
+        exact = {unwidened(operand, dtype).dtype for operand in operands}
         is_allowed = all(a.statement.operands is dtype for a in contraction.accumulations)
         may_round = is_allowed or keeps_only(dtype, kernel, operands)
         if exact == {dtype} or (dtype in exact and may_round):
@@ -60,8 +60,8 @@ def may_overflow(contraction: Contraction, matrix: DType | None) -> bool:
 
 
 def keeps_only(dtype: DType, kernel: Kernel, operands: Sequence[Expr]) -> bool:
-    """Whether every float that they read or the kernel stores has this type, so that they may be rounded to it."""
-    return {t.dtype for t in (*walk.tensors(*operands), *kernel.stored) if t.dtype.is_float} == {dtype}
+    """Whether every float that they read or the kernel stores has this type or 8 bits, so that they may be rounded to it."""
+    return {t.dtype for t in (*walk.tensors(*operands), *kernel.stored) if t.dtype.is_float} - {E4M3, E5M2} == {dtype}
 
 
 def has_reuse(contraction: Contraction, matrix: DType | None) -> bool:

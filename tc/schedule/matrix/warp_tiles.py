@@ -62,7 +62,7 @@ class WarpTiles:
         return max(arithmetic, shared) + min(arithmetic, shared) / 4
 
     def stored(self, operand: Expr) -> Expr:
-        return operand if self.dtype is F32 else build.cast(unwidened(operand), self.dtype)
+        return operand if self.dtype is F32 else build.cast(unwidened(operand, self.dtype), self.dtype)
 
     def lay_out(self, length: int, depth: int, dtype: DType, along_depth: bool) -> TileLayout:
         if dtype is F32 and not along_depth:  # read by single words: 8 neighbours from each of 4 lines

@@ -178,7 +178,7 @@ def _roles(axes: Sequence[Var], accesses: Sequence[set[Var]]) -> tuple[tuple[Var
     return rows, columns
 
 
-def _without_nan_tests(value: Expr) -> Expr:
+def without_nan_tests(value: Expr) -> Expr:
     """A gradient's terms are 0 where they would be a false NaN. Without that test, only a total that is NaN differs."""
 
     def rule(node: Expr) -> Expr | None:
@@ -206,7 +206,7 @@ class _Sides:
 
     def accumulation(self, statement: Reduce, value: Expr) -> Accumulation | None:
         if statement.op == "add":
-            plain = _without_nan_tests(value)
+            plain = without_nan_tests(value)
             guards, term = bounds.guarded(plain, build.const(0, value.dtype))
             # A factor that leaves the sum is applied even where there is no term, and so might turn 0 into NaN.
             is_plain = plain is value and not guards

@@ -1,29 +1,31 @@
 """FlashAttention-style fusion: finds a contraction whose result is only reduced along its columns, and not stored.
 
-The result, the *scores*, feeds reductions for each row, and perhaps a second product. Nearest neighbours, a loss over
-logits, two small layers and attention all have this form. A sum that is marked `Rescaled` does not wait for its
-maximum: this is the online softmax.
+The result, the *scores*, feeds reductions for each row, and perhaps second products. Nearest neighbours, a loss over
+logits, two small layers, attention and each part of its gradient all have this form. A sum that is marked `Rescaled`
+does not wait for its maximum: this is the online softmax.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, replace
 
 from tc.analysis import bounds
-from tc.analysis.contraction import Accumulation, Contraction, contraction_of, unwidened
+from tc.analysis.contraction import Accumulation, Contraction, contraction_of, unwidened, without_nan_tests
 from tc.analysis.monoids import Monoid, monoid_of
 from tc.ir import build, walk
 from tc.ir.dtypes import BF16, F16
-from tc.ir.expr import Cast, Check, Expr, Load, Op, Tensor, Var, extent, extents
+from tc.ir.expr import COMPARISONS, Cast, Check, Expr, Load, Op, Select, Tensor, Var, extent, extents
 from tc.ir.factors import Factor, factors_of, is_positive, product_of, scaled, unrounded
 from tc.ir.kernel import Kernel, Output
 from tc.ir.program import Range, Reduce, Rescaled, Update, bounds_of, volume
 
 _MOST_REDUCTIONS = 8
 _WIDEST_SECOND = 256  # results of the second product for each row, which stay in registers
+_WIDEST_RECOMPUTED = 512  # where the scores would otherwise be stored, a mapping may take the results in parts
 _MOST_NODES = 400
+_MOST_MASKS = 8
 
 
 @dataclass(frozen=True)
@@ -60,8 +62,8 @@ class Flash:
     scores: tuple[Var, ...]  # the total of each of its accumulations
     softmax: Softmax | None
     reductions: tuple[RowReduction, ...]
-    second: SecondProduct | None
-    outputs: tuple[Output, ...]  # one for each row, or over the second product's axes
+    seconds: tuple[SecondProduct, ...]
+    outputs: tuple[Output, ...]  # one for each row, or over the axes of one second product
     live: tuple[Expr, ...]  # where one is false, a score is in no range
     is_exact: bool  # otherwise a row with a result that is not finite must be evaluated again, term by term
 
@@ -70,10 +72,64 @@ class Flash:
         """All that is evaluated for each tile of scores."""
         found = [*self.first.left, *self.first.right, *(e for r in self.reductions for e in r.monoid.terms)]
         found += [self.softmax.argument] if self.softmax else []
-        return found + ([self.second.left, self.second.right] if self.second else [])
+        return found + [operand for second in self.seconds for operand in (second.left, second.right)]
+
+    @property
+    def is_recomputed(self) -> bool:
+        """Whether other kernels have the same scores, which must then agree to the bit."""
+        return self.first.accumulations[0].statement.recomputed
+
+    @property
+    def terms(self) -> list[Expr]:
+        """What is evaluated for each score, after the softmax."""
+        return [*(e for r in self.reductions for e in (r.guard, *r.monoid.terms)), *(s.left for s in self.seconds)]
+
+    def __str__(self) -> str:
+        if not self.seconds:
+            return "reduced contraction"
+        count = len(self.scores) + len(self.seconds)
+        return "attention" if self.softmax else f"{'two' if count == 2 else count} products"
+
+    def unmasked(self, tile: bounds.Tile) -> tuple[list[Expr], dict[Expr, Expr]]:
+        """Conditions for the masks to leave all of a tile of scores, and the values that their own then have."""
+        found = _masks(self.softmax.argument) if self.softmax else {}
+        if self.is_recomputed:
+            found |= {c: build.TRUE for r in self.reductions for c in build.conjuncts(r.guard)}
+            found |= {
+                c: build.TRUE for s in self.seconds for c in bounds.guarded(s.left, build.const(0, s.left.dtype))[0]
+            }
+            found |= _masks(*self.terms)
+        tested = [(c, value) for c, value in found.items() if bounds.is_positional(c)][:_MOST_MASKS]
+        assumed = {c: value for c, value in tested if tile.points([c]).is_exact}
+        return [tile.nowhere([build.op("not", c) if v is build.TRUE else c]) for c, v in assumed.items()], assumed
+
+    def outputs_of(self, second: SecondProduct) -> list[Output]:
+        return [output for output in self.outputs if second.result in walk.variables(*output.expressions)]
 
     def is_weighted(self, *terms: Expr) -> bool:
         return self.softmax is not None and self.softmax.weight in walk.variables(*terms)
+
+
+def _masks(*terms: Expr) -> dict[Expr, Expr]:
+    """The conditions that choose -inf, each with the value that does not."""
+    found: dict[Expr, Expr] = {}
+    for node in (node for node in walk.nodes(*terms) if isinstance(node, Select) and node.dtype.is_float):
+        masked = build.const(-math.inf, node.dtype)
+        if node.otherwise is masked:
+            found.update(dict.fromkeys(build.conjuncts(node.condition), build.TRUE))
+        elif node.then is masked:
+            found[node.condition] = build.FALSE
+    return found
+
+
+def comparisons(e: Expr, scores: Container[Tensor | Var]) -> list[Expr]:
+    """Those that may look for a tie between something that comes of the scores and something that is stored."""
+
+    def is_scored(side: Expr) -> bool:
+        return any(source in scores for source in (*walk.tensors(side), *walk.variables(side)))
+
+    tests = (node for node in walk.nodes(e) if isinstance(node, Op) and node.name in COMPARISONS)
+    return [test for test in tests if is_scored(test) and all(is_scored(x) or walk.loads(x) for x in test.args)]
 
 
 def flash_of(kernel: Kernel) -> Flash | None:
@@ -100,7 +156,8 @@ def _has_the_shapes(kernel: Kernel) -> bool:
     if not 1 <= len(rest) < _MOST_REDUCTIONS or columns == 1:
         return False
     shapes = [(extent(kernel.inner(r)), volume(r.ranges)) for r in rest]
-    along = [width for width, length in shapes if length <= columns and width <= _WIDEST_SECOND]
+    widest = _WIDEST_RECOMPUTED if first.recomputed else _WIDEST_SECOND
+    along = [width for width, length in shapes if length <= columns and width <= widest]
     return bool(along) and len(along) + shapes.count((columns, volume(first.ranges))) >= len(rest)
 
 
@@ -119,7 +176,8 @@ class _Matcher:
         self.top: Tensor | None = None
         self.masks: tuple[Expr, ...] = ()  # where one is false, the softmax's weight is 0
         self.reductions: list[RowReduction] = []
-        self.second: SecondProduct | None = None
+        self.seconds: list[SecondProduct] = []
+        self.is_recomputed = first.accumulations[0].statement.recomputed
         self.is_exact = True
 
     def flash(self, later: Sequence[Reduce], outputs: Sequence[Output]) -> Flash | None:
@@ -147,7 +205,7 @@ class _Matcher:
             or any(isinstance(e, Check) and walk.mentions(e, self.scores) for e in terms)
         ):
             return None
-        parts = self.softmax, tuple(self.reductions), self.second, tuple(stores)
+        parts = self.softmax, tuple(self.reductions), tuple(self.seconds), tuple(stores)
         is_checked = walk.has_checks(*self.first.left, *self.first.right)  # a tile that is skipped would check nothing
         return Flash(self.first, self.scores, *parts, () if is_checked else live, self.is_exact)
 
@@ -180,7 +238,7 @@ class _Matcher:
     def _unrounded(self, node: Expr) -> Expr | None:
         """Keeps what comes of the scores in full precision, where the program stores it in its operands' 16 bits."""
         narrow = {unwidened(operand).dtype for operand in (*self.first.left, *self.first.right)} & {F16, BF16}
-        match node:
+        match None if self.is_recomputed else node:  # kernels that share statistics must round alike
             case Op("div", (a, b)) if narrow and a.dtype.is_float and is_positive(b) and walk.mentions(a, self.scores):
                 return build.mul(a, build.div(1, b))
             case Cast(inner) if inner.dtype in narrow and (
@@ -207,7 +265,7 @@ class _Matcher:
 
     def _take(self, statement: Reduce, live: tuple[Expr, ...], is_narrower: bool) -> bool:
         result, online = Var(statement.target.name, statement.target.dtype), statement.online
-        if self.second and self.second.accumulation.statement.target in walk.tensors(statement.value):
+        if any(second.accumulation.statement.target in walk.tensors(statement.value) for second in self.seconds):
             return False
         guards, inside, outside = list(live), [("mul", statement.value)], list[Factor]()
         if self.softmax and isinstance(online, Rescaled) and (online.top, online.rate) == (self.top, self.softmax.rate):
@@ -216,10 +274,14 @@ class _Matcher:
             outside = [("mul", online.scale), ("mul", _one_if_finite(self.softmax.top))]
             self.is_exact &= not guards
         elif statement.op == "add":
-            own, term = bounds.guarded(statement.value, build.const(0, result.dtype))
+            is_product = self.is_recomputed and self.kernel.inner(statement)
+            plain = without_nan_tests(statement.value) if is_product else statement.value
+            self.is_exact &= plain is statement.value
+            own, term = bounds.guarded(plain, build.const(0, result.dtype))
             guards += own
             varying = (*self.first.columns, *self.scores)
-            outside = [] if guards else [f for f in factors_of(term) if not walk.mentions(f[1], varying)]
+            is_plain = plain is statement.value and not guards
+            outside = [f for f in factors_of(term) if is_plain and not walk.mentions(f[1], varying)]
             inside = [f for f in factors_of(term) if f not in outside]
         if not self._is_closed(*guards, *(e for _, e in inside)):
             return False
@@ -242,7 +304,7 @@ class _Matcher:
     ) -> bool:
         axes, per_score = self.kernel.inner(statement), (*self.first.rows, *self.scores)
         if (
-            self.second
+            (self.seconds and not self.is_recomputed)
             or statement.op != "add"
             or any(walk.mentions(g, axes) for g in guards if walk.mentions(g, per_score))
         ):
@@ -258,19 +320,20 @@ class _Matcher:
             right = bounds.in_bounds_only(build.select(build.both(*own), right, 0))
             self.is_exact = False
         if right is not None:
-            self.second = SecondProduct(Accumulation(statement, ((left, right),)), axes, left, right, result)
+            self.seconds.append(SecondProduct(Accumulation(statement, ((left, right),)), axes, left, right, result))
         return right is not None
 
     def _store(self, output: Output) -> Output | None:
         loads = walk.loads(*output.expressions)
         if any(load.tensor in self.leading for load in loads) or not all(r.constant for r in output.ranges):
             return None
-        product = self.second.accumulation.statement if self.second else None
-        reads = [load for load in loads if product and load.tensor is product.target]
+        products = {second.accumulation.statement.target: second.accumulation.statement for second in self.seconds}
+        reads = [load for load in loads if load.tensor in products]
         if not output.ranges and not reads:
             return output.reading(self.results)
-        if product is None or len(reads) != 1 or (isinstance(output.statement, Update) and output.statement.op):
+        if len(reads) != 1 or (isinstance(output.statement, Update) and output.statement.op):
             return None
+        product = products[reads[0].tensor]
         axes = self.kernel.inner(product)
         place = [reads[0].subscripts[product.axes.index(a)] for a in axes]
         lengths: dict[Expr, int] = {r.index: r.index.extent for r in output.ranges}

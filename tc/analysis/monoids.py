@@ -93,6 +93,27 @@ class Plain(Monoid):
 
 
 @dataclass(frozen=True)
+class Sums(Monoid):
+    """Independent sums over the same ranges."""
+
+    reductions: tuple[Reduce, ...]
+
+    @property
+    def terms(self) -> tuple[Expr, ...]:
+        return tuple(r.value for r in self.reductions)
+
+    @property
+    def identity(self) -> State:
+        return tuple(identity("add", target.dtype) for target in self.targets)
+
+    def absorb(self, state: State, batch: Sequence[tuple[Expr, ...]]) -> State:
+        return functools.reduce(self.merge, batch, state)
+
+    def merge(self, a: State, b: State) -> State:
+        return tuple(map(functools.partial(accumulate, "add"), a, b))
+
+
+@dataclass(frozen=True)
 class Position(Monoid):
     """`argmin` or `argmax`: the extreme so far and its first index, which is the greatest one before any term."""
 

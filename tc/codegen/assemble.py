@@ -152,9 +152,8 @@ class _Assembly:
             name += "'"
         self.scalar_names[loop.range.index] = name
         start, stop = self._bound(loop.range.lo), self._bound(loop.range.hi)
-        repeat = Repeat(
-            name, start, stop, self._entries(loop.body), loop.period, loop.flag and self._pointer(loop.flag)
-        )
+        flag = self._pointer(loop.flag) if loop.flag else None
+        repeat = Repeat(name, start, stop, self._entries(loop.body), loop.period, flag)
         del self.scalar_names[loop.range.index]
         return repeat
 

@@ -7,20 +7,36 @@ sweep offers runs of those kernels to the device as one.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Container, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Container, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from tc.analysis import stencils
 from tc.analysis.structure import Structures
-from tc.fuse import graph, in_place, rules
+from tc.fuse import graph, in_place, recompute, rules
 from tc.fuse.axes import kernel_of
 from tc.ir import walk
 from tc.ir.expr import Tensor
 from tc.ir.kernel import Fused, Kernel, Repeated, Ruling
-from tc.ir.program import Loop, Map, Node, Program, Statement, Step, Update, any_of, is_sort, reads, statements, steps, writes
+from tc.ir.program import (
+    Loop,
+    Map,
+    Node,
+    Program,
+    Reduce,
+    Statement,
+    Step,
+    Update,
+    any_of,
+    is_sort,
+    reads,
+    statements,
+    steps,
+    writes,
+)
 
 Accepts = Callable[[Kernel], bool]
 Rules = Callable[[Kernel], Ruling]  # on a kernel that is one loop
+_Readers = dict[Tensor, set[Step | None]]  # `None` for what is outside the region
 
 _RECENT = 8  # kernels searched for a sibling
 _LONGEST_RUN = 6
@@ -34,6 +50,7 @@ class _Group:
     boundary: str = ""
     repeated: bool = False  # a loop that repeats its launches
     order: tuple[str, ...] = ()
+    is_chain: bool = False  # recomputed products and their readers, which only the device can add to
 
     @property
     def is_open(self) -> bool:
@@ -87,12 +104,12 @@ class _Grouping:
     def region(
         self, body: Sequence[Node], needed: Collection[Tensor], order: tuple[str, ...] = ()
     ) -> Iterator[Kernel | Repeated]:
-        groups = self._groups(_with_work(body, needed))
-        readers: dict[Tensor, set[Step | None]] = defaultdict(set, {tensor: {None} for tensor in needed})
-        for step in (step for g in groups for step in g.steps):
+        working = list(_with_work(body, needed))
+        readers: _Readers = defaultdict(set, {tensor: {None} for tensor in needed})
+        for step in working:
             for tensor in reads(step):
                 readers[tensor].add(step)
-        position = 0
+        groups, position = self._groups(working, readers), 0
         while position < len(groups):
             first = groups[position]
             if first.repeated:
@@ -106,22 +123,27 @@ class _Grouping:
             yield replace(kernel, order=order + first.order)
             position += count
 
-    def _groups(self, body: Iterable[Step]) -> list[_Group]:
+    def _groups(self, body: Sequence[Step], readers: _Readers) -> list[_Group]:
         groups: list[_Group] = []
         made: dict[Tensor, int] = {}
         last_read: dict[Tensor, int] = {}
-        for step in body:
+        taken = 0  # steps, by the chains so far
+        for n, step in enumerate(body):
+            if n < taken:
+                continue
             inputs = reads(step)
             after = [made.get(t, -1) for t in inputs] + [last_read.get(t, -1) for t in graph.consumed(step)]
             earliest = max(after, default=-1)
-            if isinstance(step, Loop):
-                groups.append(self._loop_group(groups, step))
+            if whole := self._loop_group(groups, step) if isinstance(step, Loop) else self._chain(body, n, readers):
+                groups.append(whole)
+                taken = n + len(whole.steps) * (not isinstance(step, Loop))
                 # The groups that the loop took in are gone, and what they made and read is now at its position.
                 for member in groups[-1].steps:
                     made.update(dict.fromkeys(writes(member), len(groups) - 1))
                     last_read.update(dict.fromkeys(reads(member), len(groups) - 1))
                 continue
-            position = self._join(groups, earliest, step)
+            assert not isinstance(step, Loop)
+            position = self._join(groups, earliest, step, readers)
             if position is None:
                 position = len(groups)
                 groups.append(_Group([step]))
@@ -129,7 +151,15 @@ class _Grouping:
             last_read.update({t: max(position, last_read.get(t, -1)) for t in inputs})
         return groups
 
-    def _join(self, groups: list[_Group], earliest: int, statement: Statement) -> int | None:
+    def _chain(self, body: Sequence[Step], first: int, readers: _Readers) -> _Group | None:
+        members = list(body[first : first + recompute.chain_length(body, first)])
+        if not members or any(isinstance(step, Loop) for step in members):
+            return None
+        if recompute.is_pointwise(kernel_of(members)):
+            return _Group(members)
+        return _Group(members, is_chain=True) if self._is_accepted([_Group(members)], readers) else None
+
+    def _join(self, groups: list[_Group], earliest: int, statement: Statement, readers: _Readers) -> int | None:
         """Adds the statement to a group no earlier than `earliest`, and returns that group's position."""
         inputs = set(reads(statement))
         for position in sorted({earliest, *range(max(earliest, len(groups) - _RECENT), len(groups))} - {-1}):
@@ -140,7 +170,11 @@ class _Grouping:
                 reason: str | None = "fusion is switched off"
             elif not candidate.is_open:
                 reason = "it comes after a loop"
-            elif siblings or any(s.target in inputs for s in members):
+            elif candidate.is_chain and any(s.target in inputs for s in members):
+                siblings, joined = [], _Group([*candidate.steps, statement])
+                fits = not isinstance(statement, Reduce) and self._is_accepted([joined], readers)
+                reason = None if fits else "it does not just finish a result of the streamed products"
+            elif not candidate.is_chain and (siblings or any(s.target in inputs for s in members)):
                 siblings = [] if any(s.target in inputs for s in members) else siblings
                 reason = self._refusal(_Group([*candidate.steps, statement], candidate.siblings + siblings))
             else:
@@ -177,18 +211,21 @@ class _Grouping:
             members = [*groups.pop().steps, *members]
         return _Group(members, order=ruling.order)
 
-    def _longest_run(self, groups: Sequence[_Group], readers: dict[Tensor, set[Step | None]]) -> tuple[Kernel, int]:
+    def _longest_run(self, groups: Sequence[_Group], readers: _Readers) -> tuple[Kernel, int]:
         count = 1
         while self.enabled and count < min(len(groups), _LONGEST_RUN) and _feeds(groups[:count], groups[count]):
             count += 1
         for length in sorted({*range(2, count + 1), *(_pipelines(groups) if self.enabled else ())}, reverse=True):
-            key = self._key(groups[:length], _stored(groups[:length], readers))
-            if key not in self.accepted:
-                kernel = _finished(groups[:length], readers)
-                self.accepted[key] = not rules.in_place_refusal(kernel) and self.accepts(kernel)
-            if self.accepted[key]:
+            if self._is_accepted(groups[:length], readers):
                 return _finished(groups[:length], readers), length
         return _finished(groups[:1], readers), 1
+
+    def _is_accepted(self, run: Sequence[_Group], readers: _Readers) -> bool:
+        key = self._key(run, _stored(run, readers))
+        if key not in self.accepted:
+            kernel = _finished(run, readers)
+            self.accepted[key] = not rules.in_place_refusal(kernel) and self.accepts(kernel)
+        return self.accepted[key]
 
 
 def _test(loop: Loop) -> Kernel | None:
@@ -199,7 +236,7 @@ def _test(loop: Loop) -> Kernel | None:
 
 
 def _feeds(run: Sequence[_Group], following: _Group) -> bool:
-    if not (run[-1].is_open and following.is_open) or any(map(is_sort, (*run[-1].steps, *following.steps))):
+    if not all(g.is_open and not g.is_chain and not any(map(is_sort, g.steps)) for g in (run[-1], following)):
         return False
     made = {tensor for g in run for step in g.steps for tensor in writes(step)}
     return any(tensor in made for step in following.steps for tensor in reads(step))
@@ -220,19 +257,19 @@ def _pipelines(groups: Sequence[_Group]) -> list[int]:
     return lengths[:-4:4] + lengths[-4:]
 
 
-def _finished(run: Sequence[_Group], readers: dict[Tensor, set[Step | None]]) -> Kernel:
+def _finished(run: Sequence[_Group], readers: _Readers) -> Kernel:
     kernel = kernel_of([step for g in run for step in g.steps], [pair for g in run for pair in g.siblings])
     return replace(kernel, stored=_stored(run, readers), boundary=run[-1].boundary)
 
 
-def _stored(run: Sequence[_Group], readers: dict[Tensor, set[Step | None]]) -> frozenset[Tensor]:
+def _stored(run: Sequence[_Group], readers: _Readers) -> frozenset[Tensor]:
     members = {step for g in run for step in g.steps}
     stored = {t for step in members for t in writes(step) if not readers[t] <= members}
     stored.update(t for s in members if isinstance(s, Update) or _checks_unread(s, readers) for t in writes(s))
     return frozenset(stored)
 
 
-def _checks_unread(step: Step, readers: dict[Tensor, set[Step | None]]) -> bool:
+def _checks_unread(step: Step, readers: _Readers) -> bool:
     """Whether only storing the value makes sure that each of its elements is checked."""
     if isinstance(step, Loop) or not graph.is_checked(step):
         return False

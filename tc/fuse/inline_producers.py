@@ -11,7 +11,20 @@ from tc.fuse import graph
 from tc.ir import walk
 from tc.ir.expr import Load, Tensor
 from tc.ir.kernel import written_out
-from tc.ir.program import Loop, Map, Node, Program, Reduce, Statement, Step, evaluated_over, is_sort, origins, steps, volume
+from tc.ir.program import (
+    Loop,
+    Map,
+    Node,
+    Program,
+    Reduce,
+    Statement,
+    Step,
+    evaluated_over,
+    is_sort,
+    origins,
+    steps,
+    volume,
+)
 
 _LARGEST = 300  # nodes; a larger value is left a statement, which bounds this pass's work and the nesting of guards
 

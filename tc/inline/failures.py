@@ -20,7 +20,7 @@ def survives(scope: Scope, step: Var, carried: Sequence[Tensor], mapped: Sequenc
     `scope.body` is the loop's. Each test goes before its statement, which may overwrite what the test reads.
     """
     body: list[Node] = [*scope.body]
-    changing = {step, *carried, *(tensor for node in body for tensor in writes(node))}
+    changing: set[Tensor | Var] = {step, *carried, *(tensor for node in body for tensor in writes(node))}
     scope.body.clear()
     tests = []
     for node in body:

@@ -165,6 +165,7 @@ class Reduce:
     needed: Expr = build.TRUE
     online: Rescaled | Centred | None = None  # how to find it in the same pass as the reduction that it reads
     block: int | None = None  # the most terms that one running total may take, if more would make it drift
+    recomputed: bool = False  # it is a copy of a large product, for the readers just after it, whose kernel it shares
 
     @property
     def expressions(self) -> list[Expr]:

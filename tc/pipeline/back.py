@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -15,7 +16,7 @@ from tc.ir.kernel import Fused, Kernel
 from tc.ir.program import Layout, Program
 from tc.options import Cpu, Gpu, Options
 from tc.pipeline import lowering, passes, scratch
-from tc.pipeline.guards import verify
+from tc.pipeline.guards import disabled, verify
 from tc.plan import Plan
 from tc.rewrite.device import Device
 from tc.rewrite.pieces import in_pieces
@@ -24,18 +25,27 @@ from tc.schedule.outline import outline
 from tc.schedule.ragged import Ragged, strided
 from tc.sizes.call import Call, General
 from tc.sizes.trim import trim
-from tc.sizes.widen import widen
+from tc.sizes.widen import Widened, widen
 
 _MOST_ROUNDS = 3  # of cutting into pieces, each along one more axis
 
 
+def _accepts(device: Device, kernel: Kernel) -> bool:
+    return device.accepts(passes.rewrite_kernel(kernel, device)[0])  # any other only merges parts
+
+
 def _grouped(program: Program, device: Device) -> Fused:
-    target, options = device.target, device.options
+    accepts = functools.partial(_accepts, device)
+    return fuse.group(program, accepts, lambda loop: polyhedral.rule(loop, device.target), device.options.fuse)
 
-    def accepts(kernel: Kernel) -> bool:
-        return device.accepts(passes.rewrite_kernel(kernel, device)[0])  # any other only merges parts
 
-    return fuse.group(program, accepts, lambda loop: polyhedral.rule(loop, target), options.fuse)
+def _recomputed(program: Program, fused: Fused, device: Device) -> Program:
+    """With copies of the large products that `fused` stores, if their readers can then stream."""
+    if not device.options.fuse or passes.RECOMPUTE in disabled():
+        return program
+    program = fuse.recompute_products(program, set(scratch.stored(fused)), functools.partial(_accepts, device))
+    verify(program)
+    return program
 
 
 def _within_limit(flat: Program, device: Device) -> Fused:
@@ -47,6 +57,8 @@ def _within_limit(flat: Program, device: Device) -> Fused:
     program, limit = passes.rewrite_program(flat, device), scratch.limit(flat, device.options)
     program = passes.rewrite_program(program, device, passes.EXACT_PASSES)
     best = fused = grouped(program)
+    if (streamed := _recomputed(program, fused, device)) is not program:
+        best = fused = grouped(program := streamed)
     for _ in range(_MOST_ROUNDS):
         cut = in_pieces(program, set(scratch.stored(fused)), limit) if scratch.peak(fused) > limit else program
         if cut is program:
@@ -77,14 +89,22 @@ def compile_class(call: Call, target: Gpu | Cpu, options: Options) -> General:
     """For all the calls that have this one's key."""
     device, widened = lowering.device_of(target, options), widen(call.template, call.pattern, call.sizes)
     verify(widened.program)
-    program = passes.rewrite_program(passes.rewrite_program(widened.program, device), device, passes.STORAGE_PASSES)
+    program = passes.rewrite_program(widened.program, device)
+    fused, ragged = _trimmed(program, widened, call, device)
+    if (streamed := _recomputed(program, fused, device)) is not program:
+        fused, ragged = _trimmed(streamed, widened, call, device)
+    return General(_plan(fused, call.fixed_layouts, ragged, device), widened.checks)
+
+
+def _trimmed(program: Program, widened: Widened, call: Call, device: Device) -> tuple[Fused, dict[Tensor, Ragged]]:
+    program = passes.rewrite_program(program, device, passes.STORAGE_PASSES)
     program, lengths = trim(program, widened, in_place.storage(program))
     ragged = {tensor: Ragged(own) for tensor, own in lengths.items()}
     for p in program.parameters:
         if isinstance(p, Tensor) and p.name in call.arrangements:
             ragged[p] = strided(p.name, lengths[p], call.arrangements[p.name].order, call.arrangements[p.name].limits)
             program = replace(program, parameters=(*program.parameters, *ragged[p].scalars))
-    return General(_plan(_grouped(program, device), call.fixed_layouts, ragged, device), widened.checks)
+    return _grouped(program, device), ragged
 
 
 def describe_schedule(flat: Program, layouts: Mapping[str, Layout], target: Gpu | Cpu, options: Options) -> str:

@@ -81,11 +81,15 @@ KERNEL_PASSES: dict[str, KernelPass] = {
 }
 # While kernels are mapped, since it depends on layouts: one sweep serves a kernel of rows and the sums of its columns.
 COLUMN_SUMS = "column_sums"
+# After a first grouping, since it depends on what that stores: readers of a large product compute it again.
+RECOMPUTE = "recompute_products"
 
 _REQUIRED = ("simplify", "alias_outputs", "make_in_place")  # later stages rely on what these promise
 _FUSING = ("inline_producers", "stream_pairs")  # which `Options(fuse=False)` switches off
 OPTIONAL = tuple(
-    name for name in (*PROGRAM_PASSES, *EXACT_PASSES, *STORAGE_PASSES, *KERNEL_PASSES, COLUMN_SUMS) if name not in _REQUIRED
+    name
+    for name in (*PROGRAM_PASSES, *EXACT_PASSES, *STORAGE_PASSES, *KERNEL_PASSES, COLUMN_SUMS, RECOMPUTE)
+    if name not in _REQUIRED
 )
 
 

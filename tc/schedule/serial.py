@@ -6,8 +6,9 @@ import functools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 
-from tc.analysis.monoids import Monoid, monoid_of
+from tc.analysis.monoids import Monoid, Sums, monoid_of
 from tc.ir import build, walk
 from tc.ir.expr import Expr, Select, Tensor, Var
 from tc.ir.kernel import Kernel, Output
@@ -32,11 +33,13 @@ from tc.poly.model import follows
 from tc.schedule.builder import element
 from tc.schedule.emitter import Emitter, Point
 from tc.schedule.memory import Placement
-from tc.schedule.spans import Span, each_point, span_of
+from tc.schedule.spans import Span, each_block, each_point, span_of
 from tc.schedule.totals import Accumulator, in_blocks
 
 Nested = Mapping[Tensor, Reduce]  # reductions that are computed where they are read
+Share = Callable[[Output], Expr]  # the condition for an element to be stored
 
+_RUN = 16  # results that a repair finds together
 _MOST_REGISTERS = 64  # elements of a value that one point keeps to itself
 
 
@@ -48,24 +51,48 @@ def emit_point(emitter: Emitter, kernel: Kernel, point: Mapping[Var, Expr]) -> N
         _substituted(emitter, kernel, dict(point.items()), None)
 
 
-def repair_point(emitter: Emitter, kernel: Kernel, point: Point) -> None:
+def repair_point(emitter: Emitter, kernel: Kernel, point: Point, only: Share | None = None) -> None:
     """Evaluates a point term by term, with no memory of its own, after a faster way has given NaN or infinity.
 
     A reduction with inner axes is read only within them, and is computed again wherever it is.
     """
-    _substituted(emitter, kernel, dict(point), {r.target: r for r in kernel.substituted()[0] if kernel.inner(r)})
+    _substituted(emitter, kernel, dict(point), {r.target: r for r in kernel.substituted()[0] if kernel.inner(r)}, only)
 
 
-def _substituted(emitter: Emitter, kernel: Kernel, at: Point, nested: Nested | None) -> None:
+def _substituted(emitter: Emitter, kernel: Kernel, at: Point, nested: Nested | None, only: Share | None = None) -> None:
     reductions, outputs = kernel.substituted()
+    outputs = [replace(o, predicate=build.both(only(o), o.predicate)) if only else o for o in outputs]
     for reduction in (r for r in reductions if not kernel.inner(r)):
         emitter.comment([reduction.origin])
         at[reduction.element] = reduce(emitter, reduction, at, nested)
     emitter.comment(s.origin for s in kernel.maps_and_updates)
     emitter.store([output.at(at) for output in outputs if not output.ranges])
     for output in outputs:
-        if output.ranges:
+        if output.ranges and not (nested and _store_in_runs(emitter, output, at, nested)):
             store_all(emitter, output, at, nested)
+
+
+def _store_in_runs(emitter: Emitter, output: Output, point: Point, nested: Nested) -> bool:
+    """Neighbours in a row of a second product share its left operand, which is what costs most. False if it is none."""
+    reads = [load for load in walk.loads(*output.expressions) if load.tensor in nested]
+    *slow, fast = output.ranges
+    if len(reads) != 1 or not fast.constant:
+        return False
+    maker, length = nested[reads[0].tensor], fast.index.extent
+    whole = maker.rewritten(given=dict(zip(maker.axes, reads[0].subscripts)))
+    if maker.op != "add" or any(walk.mentions(end, [fast.index]) for end in bounds_of(whole.ranges)):
+        return False
+
+    def store(at: Point) -> None:
+        with emitter.loop(fast.index.name, 0, length, _RUN, unroll=1) as first:
+            run = (emitter.let(build.op("min", build.add(first, n), length - 1)) for n in range(min(_RUN, length)))
+            places: list[Point] = [{fast.index: position} for position in run]
+            totals = _reduced(emitter, Sums(tuple(whole.rewritten(given=place) for place in places)), at, nested)
+            for place, total in zip(places, totals):
+                emitter.store([output.at({**at, **place, reads[0]: total})])
+
+    for_each(emitter, slow, point, store)
+    return True
 
 
 def store_all(emitter: Emitter, output: Output, point: Point, nested: Nested | None = None) -> None:
@@ -119,12 +146,19 @@ def _is_affine(expressions: Sequence[Expr], indices: Sequence[Var]) -> bool:
 
 def reduce(emitter: Emitter, reduction: Reduce, point: Point, nested: Nested | None = None) -> Expr:
     """Emits the reduction at one point of its axes, and returns its value."""
-    monoid = monoid_of(reduction)
+    return emitter.let(_reduced(emitter, monoid_of(reduction), point, nested)[0], reduction.target.name)
+
+
+def _reduced(emitter: Emitter, monoid: Monoid, point: Point, nested: Nested | None) -> Sequence[Expr]:
+    reduction = monoid.reductions[0]
+
+    def is_open(total: Accumulator) -> Expr:
+        """Only a repair has `nested`. It may meet nothing but NaN, and no later term can change that."""
+        settles = nested is not None and not reduction.gives_position and reduction.target.dtype.is_float
+        return build.either(*(build.eq(cell, cell) for cell in total.cells)) if settles else build.TRUE
 
     def take(total: Accumulator, at: Point) -> None:
-        # Only a repair has `nested`. It may meet nothing but NaN, and no later term can change that.
-        settled = nested is not None and not reduction.gives_position and reduction.target.dtype.is_float
-        with emitter.when(build.eq(total.cells[0], total.cells[0]) if settled else build.TRUE):
+        with emitter.when(is_open(total)):
             terms = walk.rewrite_all(monoid.terms, given=_with_nested(emitter, monoid.terms, at, nested))
             total.set(monoid.absorb(total.cells, [tuple(terms)]))
 
@@ -139,12 +173,18 @@ def reduce(emitter: Emitter, reduction: Reduce, point: Point, nested: Nested | N
         start = functools.partial(Accumulator, emitter, monoid)
         if monoid.block and volume(ranges) > monoid.block:
             spans = [span_of(emitter, ranges[0], at)]
+            if isinstance(monoid, Sums):
+                total = start()
+                with each_block(emitter, spans, monoid.block) as part, emitter.when(is_open(total)):
+                    take_block(partial := start(), part)
+                    total.merge(partial)
+                return total
             return in_blocks(emitter, spans, monoid.block, start, take_block, Accumulator.merge)
         total = start()
         for_each(emitter, ranges, at, functools.partial(take, total), _guard(monoid))
         return total
 
-    return emitter.let(monoid.finish(over(reduction.ranges, point).cells)[0], reduction.target.name)
+    return monoid.finish(over(reduction.ranges, point).cells)
 
 
 def _with_nested(emitter: Emitter, roots: Sequence[Expr], point: Point, nested: Nested | None) -> Point:

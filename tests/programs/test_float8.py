@@ -8,7 +8,8 @@ import tc
 from tests.programs.running import BACKENDS, run
 
 NAMES = ["float8_e4m3fn", "float8_e5m2"]
-BOTH_WAYS = """def f(float8_e4m3fn(N) A, float8_e5m2(N) B, float(M) X, double(M) D) -> (a, b, c, d, e, g, across, back) {
+BOTH_WAYS = """def f(float8_e4m3fn(N) A, float8_e5m2(N) B, float(M) X, double(M) D)
+    -> (a, b, c, d, e, g, across, back) {
     a(n) = float(A(n))  b(n) = float(B(n))
     c(m) = float8_e4m3fn(X(m))  d(m) = float8_e5m2(X(m))
     e(m) = float8_e4m3fn(D(m))  g(m) = float8_e5m2(D(m))

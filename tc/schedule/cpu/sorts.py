@@ -76,7 +76,9 @@ class Sorting:
     def _select(self, emitter: VectorEmitter, runs: Runs, run: Expr, point: Point, rows: Span, most: int) -> None:
         sort, words = self.sort, self.sort.words
         pitch = (most + 2 * _VECTOR) * words
-        states, entries = (emitter.shared(n, I64, rows.most * size) for n, size in (("states", _STATE), ("entries", pitch)))
+        states, entries = (
+            emitter.shared(n, I64, rows.most * size) for n, size in (("states", _STATE), ("entries", pitch))
+        )
         spare = emitter.shared("spare", I64, pitch)
         row = sort.row(emitter, {**point, rows.index: rows.start})
         first = build.mul(run, runs.span)

@@ -176,7 +176,9 @@ class Sorting:
                 with emitter.loop("step", 0, steps, unroll=1) as step:
                     first = build.add(build.mul(step, threads * _IN_FLIGHT), thread)
                     offsets = [build.add(first, n * threads) for n in range(_IN_FLIGHT)]
-                    launch.keys(run, offsets, lambda key, at: _call(f"{selection}::offer", *state, turn, key, at, thread))
+                    launch.keys(
+                        run, offsets, lambda key, at: _call(f"{selection}::offer", *state, turn, key, at, thread)
+                    )
                     ends = build.eq(build.add(step, 1), steps)
                     emitter.emit(_call(f"{selection}::settle", *state, _IN_FLIGHT, ends, thread))
             with launch.strided(keep if rounds > 1 else made.places) as slot:

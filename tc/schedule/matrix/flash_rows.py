@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
-from tc.analysis.flash import Flash, RowReduction, Softmax
+from tc.analysis import bounds
+from tc.analysis.flash import Flash, RowReduction, Softmax, comparisons
 from tc.ir import build, walk
 from tc.ir.dtypes import F32
 from tc.ir.expr import Expr, Op, Select
-from tc.ir.factors import is_positive
+from tc.ir.factors import is_positive, unrounded
 from tc.loops import Array, If, Intrinsic, Primitive
 from tc.schedule.builder import element
 from tc.schedule.emitter import Emitter, Point
@@ -28,15 +29,16 @@ class Rows:
     """Lanes that share a row agree on its maximum after each tile. Their other states are merged only at the end."""
 
     def __init__(
-        self, emitter: Emitter, flash: Flash, layout: Fragment, second: Fragment | None, batch: Point, rough: bool
+        self, emitter: Emitter, flash: Flash, layout: Fragment, seconds: Sequence[Fragment], batch: Point, rough: bool
     ) -> None:
         """`rough` is for weights that will be rounded to 16 bits, far more coarsely than the hardware's `exp` errs."""
-        self.emitter, self.flash, self.layout, self.second = emitter, flash, layout, second
+        self.emitter, self.flash, self.layout, self.seconds = emitter, flash, layout, seconds
+        self.lefts = [_roughly(flash, s.left) if rough and flash.is_recomputed else s.left for s in flash.seconds]
         count = layout.rows.count
         self.rough = rough and flash.softmax is not None and flash.softmax.top.dtype is F32
         if flash.softmax:  # a rough softmax's scale joins the constant that `exp2` needs anyway
             whole = flash.softmax.argument, build.const(1, flash.softmax.top.dtype)
-            self.argument, self.scale = _without_scale(whole[0]) if self.rough else whole
+            self.argument, self.scale = _without_scale(whole[0], once=flash.is_recomputed) if self.rough else whole
             self.rate = emitter.let(emitter.value(walk.substitute(flash.softmax.rate, batch)), "rate")
             if self.rough:
                 self.rate = emitter.let(build.mul(build.mul(self.scale, self.rate), math.log2(math.e)), "rate")
@@ -44,26 +46,40 @@ class Rows:
         top = flash.softmax.top if flash.softmax else None
         self.tops = filled(emitter, top.name, count, build.const(-math.inf, top.dtype)) if top else None
 
-    def take(self, scores: Fragment, window: Window, is_plain: Expr, assumed: Point) -> Array | None:
-        """Takes in one tile, and returns the second product's left operand."""
+    def take(self, scores: Fragment, window: Window, is_plain: Expr, assumed: Point) -> list[Array]:
+        """Takes in one tile, and returns the left operand of each second product."""
         emitter, flash = self.emitter, self.flash
         tile = _Tile(emitter, flash, scores, window)
         if flash.softmax:
             self._weigh(tile, flash.softmax, is_plain, assumed)
-        for reduction, state in zip(flash.reductions, self.states):
-            monoid = reduction.monoid
-            with tile.each_score() as (i, j), emitter.when(tile.takes(i, j, reduction)):
-                cells = tuple(element(array, i) for array in state)
-                terms = tuple(walk.rewrite_all(monoid.terms, given=tile.point(i, j)))
-                assign_all(emitter, cells, monoid.absorb(cells, [terms]))
-        if flash.second is None:
-            return None
-        left = flash.second.left
-        if flash.softmax and left is flash.softmax.weight:
-            return tile.weights
-        values = emitter.registers("left", left.dtype, scores.size)
-        tile.fill(values, left, 0)
-        return values
+        arrays: dict[Expr, Array] = {flash.softmax.weight: tile.weights} if flash.softmax and tile.weights else {}
+        computed = {e: emitter.registers("left", e.dtype, scores.size) for e in self.lefts if e not in arrays}
+
+        def absorb(assumed: Point | None) -> None:
+            for reduction, state in zip(flash.reductions, self.states):
+                monoid = reduction.monoid
+                with tile.each_score() as (i, j), emitter.when(tile.takes(i, j, reduction, assumed)):
+                    cells = tuple(element(array, i) for array in state)
+                    terms = walk.rewrite_all(walk.rewrite_all(monoid.terms, given=assumed), given=tile.point(i, j))
+                    assign_all(emitter, cells, monoid.absorb(cells, [tuple(terms)]))
+            if computed:
+                tile.fill(computed, assumed, 0)
+
+        if (computed and flash.is_recomputed) or not assumed.keys().isdisjoint(walk.nodes(*flash.terms)):
+            self._plain_or_edge(is_plain, assumed, absorb)
+        else:
+            absorb(None)
+        return [(arrays | computed)[left] for left in self.lefts]
+
+    def _plain_or_edge(self, is_plain: Expr, assumed: Point, emit: Callable[[Point | None], None]) -> None:
+        emitter = self.emitter
+        is_plain = emitter.value(is_plain)
+        with emitter.block() as plain:
+            emit(assumed)
+        with emitter.block() as edge:
+            emit(None)
+        decided = {build.TRUE: plain, build.FALSE: edge}
+        emitter.emit(*decided.get(is_plain, [If(is_plain, tuple(plain), tuple(edge))]))
 
     def _exp(self, x: Expr) -> Expr:
         exponent = build.mul(x, self.rate)
@@ -72,13 +88,7 @@ class Rows:
     def _weigh(self, tile: _Tile, softmax: Softmax, is_plain: Expr, assumed: Point) -> None:
         emitter, layout = self.emitter, self.layout
         weights = emitter.registers("weights", softmax.weight.dtype, layout.size)
-        is_plain = emitter.value(is_plain)
-        with emitter.block() as plain:
-            tile.fill(weights, walk.substitute(self.argument, assumed), None)
-        with emitter.block() as edge:
-            tile.fill(weights, self.argument, -math.inf)
-        decided = {build.TRUE: plain, build.FALSE: edge}
-        emitter.emit(*decided.get(is_plain, [If(is_plain, tuple(plain), tuple(edge))]))
+        self._plain_or_edge(is_plain, assumed, lambda known: tile.fill({self.argument: weights}, known, -math.inf))
         tile.weights = weights
         shifts = self._raise_tops(weights)
         if self.rough:
@@ -126,9 +136,9 @@ class Rows:
         for reduction, state in zip(flash.reductions, self.states):
             if flash.is_weighted(*reduction.monoid.terms):
                 emitter.assign(element(state[0], i), build.mul(element(state[0], i), factor))
-        if self.second and flash.second and flash.is_weighted(flash.second.left):
-            with emitter.loop("j", 0, self.second.columns.count, unroll=0) as j:
-                total = self.second.cell(self.second.arrays[0], i, j)
+        for totals in (own for own, second in zip(self.seconds, flash.seconds) if flash.is_weighted(second.left)):
+            with emitter.loop("j", 0, totals.columns.count, unroll=0) as j:
+                total = totals.cell(totals.arrays[0], i, j)
                 emitter.assign(total, build.mul(total, factor))
 
     def finish(self) -> None:
@@ -143,7 +153,7 @@ class Rows:
         weighted = [
             state[0] for r, state in zip(self.flash.reductions, self.states) if self.flash.is_weighted(*r.monoid.terms)
         ]
-        return [*weighted, *filter(None, [self.tops]), *(self.second.arrays if self.second else ())]
+        return [*weighted, *filter(None, [self.tops]), *(totals.arrays[0] for totals in self.seconds)]
 
     def results(self, i: Expr) -> Point:
         """What stands for each reduction's variable, after `finish`."""
@@ -156,16 +166,32 @@ class Rows:
         return found
 
 
-def _without_scale(x: Expr) -> tuple[Expr, Expr]:
-    """`x` as a value times a positive constant."""
+def _roughly(flash: Flash, left: Expr) -> Expr:
+    """For an operand that will be rounded to 16 bits. A reciprocal that overflows leaves its row to the repair."""
+
+    def rule(node: Expr) -> Expr | None:
+        match node:
+            case Op("exp", (x,)) if x.dtype is F32:
+                return Intrinsic(_FAST_EXP2, (build.mul(x, math.log2(math.e)),), F32)
+            case Op("div", (a, b)) if a.dtype is F32 and not walk.mentions(b, flash.scores):
+                return build.mul(a, build.div(1, b))
+        return None
+
+    guards, term = bounds.guarded(left, build.const(0, left.dtype))
+    exact: Point = {test: test for test in comparisons(term, flash.scores)}
+    return build.select(build.both(*guards), walk.rewrite_all([unrounded(term)], rule, exact)[0], 0)
+
+
+def _without_scale(x: Expr, once: bool) -> tuple[Expr, Expr]:
+    """`x` as a value times a positive constant. Taking out only one factor leaves the product's bits as they are."""
     masked = build.const(-math.inf, x.dtype)
     match x:
         case Op("mul", (a, b)) if is_positive(a) or is_positive(b):
             constant, rest = (a, b) if is_positive(a) else (b, a)
-            value, scale = _without_scale(rest)
+            value, scale = (rest, build.const(1, x.dtype)) if once else _without_scale(rest, once)
             return value, build.mul(scale, constant)
         case Select(condition, then, otherwise) if masked in (then, otherwise):
-            value, scale = _without_scale(otherwise if then is masked else then)
+            value, scale = _without_scale(otherwise if then is masked else then, once)
             return build.select(condition, *((masked, value) if then is masked else (value, masked))), scale
     return x, build.const(1, x.dtype)
 
@@ -191,8 +217,10 @@ class _Tile:
         is_weight = self.flash.softmax and term is self.flash.softmax.weight
         return build.TRUE if is_weight else build.lt(self._column(j), self.window.columns.extent)
 
-    def takes(self, i: Expr, j: Expr, reduction: RowReduction) -> Expr:
-        guard = walk.substitute(reduction.guard, self.point(i, j))
+    def takes(self, i: Expr, j: Expr, reduction: RowReduction, assumed: Point | None) -> Expr:
+        guard = walk.substitute(walk.substitute(reduction.guard, assumed or {}), self.point(i, j))
+        if assumed is not None:
+            return guard
         return build.both(self.counts(j, reduction.monoid.terms[0] if guard is build.TRUE else guard), guard)
 
     def point(self, i: Expr, j: Expr) -> Point:
@@ -204,10 +232,11 @@ class _Tile:
             point[self.flash.softmax.weight] = scores.cell(self.weights, i, j)
         return point
 
-    def fill(self, array: Array, term: Expr, padding: float | None) -> None:
-        """`padding` is `None` in a tile that has none."""
+    def fill(self, arrays: dict[Expr, Array], assumed: Point | None, padding: float) -> None:
+        """With the terms that are their keys. A tile in which anything is `assumed` has no padding."""
         with self.each_score() as (i, j):
-            value = walk.substitute(term, self.point(i, j))
-            if padding is not None:
-                value = build.select(self.counts(j, term), value, padding)
-            self.emitter.assign(self.scores.cell(array, i, j), self.emitter.value(value))
+            values = walk.rewrite_all(walk.rewrite_all(arrays, given=assumed), given=self.point(i, j))
+            if assumed is None:
+                values = [build.select(self.counts(j, term), value, padding) for term, value in zip(arrays, values)]
+            for array, value in zip(arrays.values(), self.emitter.values(values)):
+                self.emitter.assign(self.scores.cell(array, i, j), value)

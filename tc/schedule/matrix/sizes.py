@@ -60,7 +60,7 @@ def may_overflow(contraction: Contraction, matrix: DType | None) -> bool:
 
 
 def keeps_only(dtype: DType, kernel: Kernel, operands: Sequence[Expr]) -> bool:
-    """Whether every float that they read or the kernel stores has this type or 8 bits, so that they may be rounded to it."""
+    """Whether every float that they read or the kernel stores has this type or 8 bits, so they may round to it."""
     return {t.dtype for t in (*walk.tensors(*operands), *kernel.stored) if t.dtype.is_float} - {E4M3, E5M2} == {dtype}
 
 

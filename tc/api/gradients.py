@@ -10,8 +10,10 @@ from typing import ClassVar, Self
 
 from tc import forks, sema
 from tc.diagnostics import ArgumentError, CompileError
+from tc.ir import pairing
 from tc.ir.arguments import ArrayArgument, NumberArgument
 from tc.ir.expr import Tensor, Var
+from tc.ir.pairing import Parameter
 from tc.ir.program import Program
 from tc.pipeline import front
 from tc.pipeline.guards import disabled, running, verify
@@ -124,7 +126,8 @@ class Derivative(abc.ABC):
         seeds: list[Tensor | Var] = []
         for (name, owner), (slot, argument) in zip(owners.items(), given.items()):
             shape = owner.shape if isinstance(owner, Tensor) else ()
-            if isinstance(argument, NumberArgument) and not shape:
+            is_number = isinstance(argument, NumberArgument) and not shape
+            if is_number and (owner.dtype.is_complex or not isinstance(getattr(argument, "value", 0), complex)):
                 seeds.append(Var(slot, owner.dtype.wide))
             elif argument == ArrayArgument(owner.dtype, shape):
                 seeds.append(Tensor(slot, owner.dtype, shape))
@@ -152,8 +155,11 @@ class Gradient(Derivative):
         names, floats = dict(zip(self.variables, self.results)), _float_results(flat)
         wrt = {names[name]: parameter for name, parameter in self._wrt(flat).items()}
         seeds = self._seeds(dict(flat.results[n] for n in floats.values()), given)
-        flat, used = autodiff.with_short_tapes(flat, list(wrt.values()), partial(_count, arguments), disabled())
-        return autodiff.gradient(flat, wrt, dict(zip(floats.values(), seeds)), disabled()), used
+        real, pairs = _lowered(flat, seeds)
+        by = {name: pairs[parameter] for name, parameter in wrt.items()}
+        real, used = autodiff.with_short_tapes(real, list(by.values()), partial(_count, arguments), disabled())
+        made = autodiff.gradient(real, by, {n: pairs[seed] for n, seed in zip(floats.values(), seeds)}, disabled())
+        return pairing.raised(made, list(pairs), [parameter.dtype.is_complex for parameter in wrt.values()]), used
 
 
 class Tangent(Derivative):
@@ -171,15 +177,24 @@ class Tangent(Derivative):
         from tc import autodiff  # not needed by a warm start
 
         names, wrt = dict(zip(self.outcomes, self.results)), self._wrt(flat)
-        tangents = dict(zip(wrt.values(), self._seeds(wrt, given)))
+        seeds = self._seeds(wrt, given)
+        real, pairs = _lowered(flat, seeds)
         results = {names[name]: n for name, n in _float_results(flat).items()}
-        return autodiff.tangent(flat, tangents, results), frozenset()
+        made = autodiff.tangent(real, {pairs[p]: pairs[seed] for p, seed in zip(wrt.values(), seeds)}, results)
+        kinds = [flat.results[n][1].dtype.is_complex for n in results.values()]
+        return pairing.raised(made, list(pairs), kinds), frozenset()
+
+
+def _lowered(flat: Program, seeds: Sequence[Parameter]) -> tuple[Program, dict[Parameter, Parameter]]:
+    """With what stands for each parameter and seed. The gradient of a pair of reals is PyTorch's complex one."""
+    real = pairing.lowered(flat)
+    return real, dict(zip((*flat.parameters, *seeds), (*real.parameters, *map(pairing.pair_like, seeds))))
 
 
 def _count(arguments: Arguments, name: str) -> int:
     if not isinstance(argument := arguments[name], NumberArgument):
         raise sema.NeedsValue(name)
-    return int(argument.value)
+    return int(argument.value.real)
 
 
 def _float_results(program: Program) -> dict[str, int]:

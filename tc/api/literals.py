@@ -19,6 +19,7 @@ from tc.api.values import OMITTED, Spec
 from tc.diagnostics import ArgumentError
 from tc.ir.dtypes import BF16, F32, DType
 from tc.options import Options
+from tc.pipeline.plans import Number
 from tc.runtime.launch import converter
 from tc.runtime.places import HOST
 from tc.runtime.sizes import require_room
@@ -53,22 +54,24 @@ def _argument(parameter: Parameter, text: str, scope: Sequence[Program]) -> Any:
     raise ArgumentError(f"{parameter.name} is given as {text!r}, but needs {wanted}, or a .npy file")
 
 
-def _cell(name: str, value: bool | int | float, declared: np.dtype[Any]) -> np.ndarray[Any, Any]:
+def _cell(name: str, value: Number, declared: np.dtype[Any]) -> np.ndarray[Any, Any]:
     """An array of rank 0, refused wherever a scalar of its type would be."""
     dtype = DType(declared.name)
+    if isinstance(value, complex) and not dtype.is_complex:
+        raise ArgumentError(f"{name} is {value}, but its type, {dtype}, is not complex")
     if isinstance(value, float) and not dtype.is_float:
         raise ArgumentError(f"{name} is {value}, but its type, {dtype}, holds only whole numbers; write an integer")
     with np.errstate(over="ignore"):
         cell = np.array(converter(name, dtype)(value), declared)
-    if np.isinf(cell) and not math.isinf(value):
+    if np.isinf(cell) and not np.isinf(complex(value)):
         raise ArgumentError(f"{name} is too large for its type, {dtype}; pass inf if that is meant")
     return cell
 
 
-def number(text: str) -> bool | int | float | None:
+def number(text: str) -> Number | None:
     if text.lower() in ("true", "false"):
         return text.lower() == "true"
-    for parse in (int, lambda digits: int(digits, 0), float):
+    for parse in (int, lambda digits: int(digits, 0), float, complex):
         try:
             return parse(text)
         except ValueError:
@@ -100,6 +103,8 @@ def drawn(values: Sequence[Any], seed: int) -> list[Any]:
     def draw(spec: Spec) -> np.ndarray[Any, Any]:
         dtype = DType(spec.dtype.name)
         require_room(f"random data of shape {spec.shape}", 8 * math.prod(spec.shape), HOST)
+        if dtype.is_complex:
+            return np.asarray(random.standard_normal((*spec.shape, 2)) @ [1, 1j]).astype(spec.dtype)
         if dtype.is_float:
             return np.asarray(random.standard_normal(spec.shape)).astype(spec.dtype)
         most = min(dtype.limits[1], max(min(lengths, default=1) - 1, 0))

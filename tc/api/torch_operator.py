@@ -24,7 +24,7 @@ from tc.options import Options
 from tc.pipeline import front, plans
 from tc.runtime import cache
 
-_NUMBERS = (bool, int, float, torch.SymBool, torch.SymInt)
+_NUMBERS = (bool, int, float, complex, torch.SymBool, torch.SymInt)
 _TENSOR, _NUMBER, _FLOAT, _WRITTEN = object(), object(), object(), object()
 
 

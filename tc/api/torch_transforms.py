@@ -56,7 +56,7 @@ class TcTransform(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def setup_context(ctx: Any, inputs: Sequence[Any], results: Sequence[Any]) -> None:
         ctx.call, *tensors = inputs
-        ctx.floats = [result.is_floating_point() for result in results]
+        ctx.floats = [result.is_floating_point() or result.is_complex() for result in results]
         ctx.save_for_backward(*tensors)
         ctx.save_for_forward(*tensors)
         ctx.set_materialize_grads(False)

@@ -75,6 +75,8 @@ def number_type(kind: type) -> type[Number] | None:
         return bool
     if issubclass(kind, int | np.integer) and not issubclass(kind, np.timedelta64):
         return int
+    if issubclass(kind, complex | np.complexfloating):
+        return complex
     is_narrow = issubclass(kind, np.generic) and kind.__name__ in (t.value for t in DType if not t.in_numpy)
     return float if is_narrow or issubclass(kind, float | np.floating) else None
 

@@ -50,17 +50,18 @@ def _aligned(statement: Map, reduced: set[Tensor]) -> Update | None:
 
 
 def _split(update: Update, reduced: set[Tensor]) -> Update | None:
-    """Cuts in two an index that a subscript of a reduction divides evenly."""
+    """Cuts in two an index that a subscript of a reduction divides."""
     for node in walk.nodes(*(load for load in walk.loads(update.value) if load.tensor in reduced)):
         match node:
             case Op("div" | "mod", (Var() as index, Const(int(size)))) if index in update.axes:
-                if 1 < size < index.extent and index.extent % size == 0:
+                if 1 < size < index.extent and (index.extent % size == 0 or index.extent > 2 * size):
                     return _cut(update, index, size)
     return None
 
 
 def _cut(update: Update, index: Var, size: int) -> Update:
-    parts = axis(index.name, index.extent // size), axis(index.name, size)
+    parts = axis(index.name, -(-index.extent // size)), axis(index.name, size)
     ranges = tuple(part for r in update.ranges for part in (map(Range.of, parts) if r.index is index else (r,)))
     joined = build.add(build.mul(parts[0], size), parts[1])
-    return replace(update, ranges=ranges).rewritten(given={index: joined})
+    cut = replace(update, ranges=ranges).rewritten(given={index: joined})
+    return replace(cut, predicate=build.both(build.lt(joined, index.extent), cut.predicate))

@@ -17,4 +17,4 @@ class ArrayArgument:
 class NumberArgument:
     """A Python or NumPy number. It becomes a `Var` parameter, unless the program needs it as a constant."""
 
-    value: bool | int | float
+    value: bool | int | float | complex

@@ -32,7 +32,7 @@ def _converted(value: int | float, dtype: DType) -> Const:
         return Const(bool(value), dtype)
     if dtype.is_float:
         with np.errstate(all="ignore"):
-            return Const(float(dtype.rounded(np.asarray(float(value)))), dtype)
+            return Const(float(dtype.real.rounded(np.asarray(float(value)))), dtype)
     least, most = dtype.limits
     if isinstance(value, float):
         return Const(0 if math.isnan(value) else int(min(max(value, least), most)), dtype)
@@ -314,11 +314,45 @@ def _keeps(e: Cast) -> bool:
 def cast(value: Expr, dtype: DType) -> Expr:
     if value.dtype is dtype:
         return value
+    if dtype.is_complex:
+        halves = [part(name, value) for name in ("real", "imag")] if value.dtype.is_complex else [value, const(0)]
+        return paired(*(cast(half, dtype.real) for half in halves))
     if isinstance(value, Const) and (value.dtype.is_float or abs(value.value) < 1 << 53 or not dtype.is_float):
         return const(value.value, dtype)
     if isinstance(value, Cast) and _keeps(value) and not (dtype is value.value.dtype is E5M2):  # infinity saturates
         return cast(value.value, dtype)
     return _widened(value, 8) if dtype is I64 and value.dtype.is_integer else Cast(value, dtype)
+
+
+def part(name: str, z: Expr) -> Expr:
+    """The `real` or the `imag` one. A complex `Const` is real."""
+    found: dict[Expr, Expr] = {}
+    pending = [z]
+    while pending:
+        match node := pending.pop():
+            case Select(_, then, otherwise) if then not in found or otherwise not in found:
+                pending += (node, then, otherwise)
+            case Select(condition, then, otherwise):
+                found[node] = select(condition, found[then], found[otherwise])
+            case Op(_, halves):
+                own, other = halves if name == "real" else halves[::-1]
+                # The checks of the part that is dropped must still be made.
+                found[node] = select(op("isnan", other), own, own) if other.checked and not own.checked else own
+            case Const(value):
+                found[node] = const(value if name == "real" else 0, z.dtype.real)
+            case _:
+                found[node] = Op(name, (node,))
+    return found[z]
+
+
+def paired(re: Expr, im: Expr) -> Expr:
+    if isinstance(re, Op) and re.name == "real" and im is Op("imag", re.args):
+        return re.args[0]
+    return (
+        Const(re.value, re.dtype.complex)
+        if isinstance(re, Const) and im is const(0, im.dtype)
+        else Op("complex", (re, im))
+    )
 
 
 def _widened(e: Expr, depth: int) -> Expr:
@@ -389,6 +423,10 @@ def check(value: Expr, extent: int, site: Site) -> Expr:
 def remake(node: Expr, children: Sequence[Expr]) -> Expr:
     """`node` over other children, folded."""
     match node:
+        case Op("real" | "imag" as name):
+            return part(name, children[0])
+        case Op("complex"):
+            return paired(*children)
         case Op(name):
             return op(name, *children)
         case Cast(_, dtype):

@@ -29,11 +29,14 @@ class DType(enum.Enum):
     F64 = "float64"
     E4M3 = "float8_e4m3fn"
     E5M2 = "float8_e5m2"
+    C64 = "complex64"
+    C128 = "complex128"
 
     def __init__(self, name: str) -> None:
-        self.bits = 8 if name == "bool" else int(name.lstrip("bfloatuin").partition("_")[0])
+        self.bits = 8 if name == "bool" else int(name.lstrip("bfloatuincmpex").partition("_")[0])
         self.bytes = self.bits // 8
-        self.is_float = "float" in name
+        self.is_complex = name.startswith("complex")  # `pairing` removes these before any pass runs
+        self.is_float = "float" in name or self.is_complex
         self.is_integer = "int" in name
         self.is_signed = name.startswith("int")
         self.is_float8 = name.startswith("float8")
@@ -66,6 +69,15 @@ class DType(enum.Enum):
         """As `wide`, but a `bool` counts as a number."""
         return DType.I32 if self is DType.BOOL else self.wide
 
+    @property
+    def real(self) -> DType:
+        """That of a complex type's parts, and otherwise itself."""
+        return DType(f"float{self.bits // 2}") if self.is_complex else self
+
+    @property
+    def complex(self) -> DType:
+        return DType.C128 if self.real is DType.F64 else DType.C64
+
     def rounded(self, values: NDArray[Any]) -> NDArray[Any]:
         """Numbers as a cast to this float type leaves them. Call it with NumPy's warnings off."""
         if self.is_float8:  # ml_dtypes neither saturates, nor rounds a double just once
@@ -80,4 +92,4 @@ class DType(enum.Enum):
         return self.limits[0] <= least and most <= self.limits[1]
 
 
-BOOL, I8, I16, I32, I64, U8, U16, U32, U64, F16, BF16, F32, F64, E4M3, E5M2 = DType
+BOOL, I8, I16, I32, I64, U8, U16, U32, U64, F16, BF16, F32, F64, E4M3, E5M2, C64, C128 = DType

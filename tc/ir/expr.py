@@ -152,7 +152,8 @@ class Op(Expr):
     `name` is one of `words.MATH`, or: add sub mul div mod neg min max abs (any number; integer `div` rounds down);
     and or xor (integers or bools, both sides evaluated); invert shl shr popcount (integers; a shift's count has
     its own type, and `popcount` gives the operand's type); lt le eq ne not isnan isinf (give `bool`); detach;
-    uniform (a seed and any number of coordinates, all `int64`; gives `float`).
+    uniform (a seed and any number of coordinates, all `int64`; gives `float`); real imag (of a
+    complex load or scalar); complex (of two parts).
     """
 
     name: str
@@ -160,6 +161,7 @@ class Op(Expr):
 
     def __post_init__(self) -> None:
         dtype = BOOL if self.name in PREDICATES else F32 if self.name == "uniform" else self.args[0].dtype
+        dtype = dtype.complex if self.name == "complex" else dtype.real
         floating = self.args[0].dtype.is_float
         self._settle(dtype, None if floating else intervals.of(self.name, [a.bounds for a in self.args]))
 

@@ -1,7 +1,7 @@
 """Legalization for the printer: rewrites a flat program into the part of the IR that TC can express.
 
-TC has no checks to write down, no predicate on a write, no bounds on a written index that depend on other indices or
-on data, and wants to see for itself that `=` writes no element twice.
+TC has no checks to write down and no predicate on a write, and wants to see for itself that `=` writes no element
+twice.
 """
 
 from __future__ import annotations
@@ -9,14 +9,11 @@ from __future__ import annotations
 from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from tc.diagnostics import CompileError
 from tc.ir import build, trips, walk
 from tc.ir.continuing import rejoined
 from tc.ir.dtypes import BOOL, I32, I64
-from tc.ir.expr import Cast, Check, Const, Expr, Load, Op, Select, Site, Tensor, Var, axis, extents, numbered_axes
-from tc.ir.program import Carry, Flag, Loop, Map, Node, Range, Reduce, Statement, Update, any_of, bounds_of, identity
-
-_ARITHMETIC = frozenset({"add", "sub", "mul", "div", "mod", "neg", "min", "max"})
+from tc.ir.expr import Cast, Check, Const, Expr, Op, Select, Site, Tensor, Var, numbered_axes
+from tc.ir.program import Carry, Flag, Loop, Map, Node, Statement, Update, any_of, identity
 
 
 def legalize(body: Sequence[Node], hidden: Container[str]) -> list[Node]:
@@ -27,13 +24,10 @@ def legalize(body: Sequence[Node], hidden: Container[str]) -> list[Node]:
             legal += _with_one_flag(replace(node, body=tuple(legalize(node.body, hidden))))
             continue
         assert isinstance(node, Statement), "only an inlined program can be printed"
-        statement = _rectangular(node) if isinstance(node, Update) else node
-        tables = {
-            (check.site, check.extent): Tensor("inside", BOOL, (check.extent,)) for check in _unrepeated(statement)
-        }
+        tables = {(check.site, check.extent): Tensor("inside", BOOL, (check.extent,)) for check in _unrepeated(node)}
         legal += [Map(table, numbered_axes(table.shape), build.TRUE, node.origin) for table in tables.values()]
-        plain = _unchecked(statement, hidden, tables)
-        legal += _update(plain) if isinstance(plain, Update) else _bounded(plain)
+        plain = _unchecked(node, hidden, tables)
+        legal += _update(plain) if isinstance(plain, Update) else [plain]
     return rejoined(legal)
 
 
@@ -82,76 +76,8 @@ def _unchecked(statement: Statement, hidden: Container[str], tables: Mapping[tup
     return statement.rewritten(unfoldable).rewritten(rule)
 
 
-def _arithmetic(node: Expr) -> bool:
-    if node.dtype.is_float or node.dtype is BOOL:
-        return False
-    return isinstance(node, Var | Const | Cast) or (isinstance(node, Op) and node.name in _ARITHMETIC)
-
-
-def _bounded(statement: Map | Reduce) -> list[Statement]:
-    """A bound that is more than arithmetic on integers, read or not, is worked out by a statement of its own."""
-    if isinstance(statement, Map):
-        return [statement]
-    bounding = set(walk.variables(*bounds_of(statement.ranges)))
-    if outer := tuple(r for r in statement.ranges if r.constant and r.index in bounding):
-        # A bound may use only left-hand indices, so these are reduced afterwards.
-        axes = (*statement.axes, *(r.index for r in outer))
-        part = replace(statement.target, shape=extents(axes))
-        first = replace(statement, target=part, axes=axes, ranges=tuple(r for r in statement.ranges if r not in outer))
-        return [*_bounded(first), replace(statement, ranges=outer, value=build.load(part, axes))]
-    before: list[Statement] = []
-
-    def simple(end: Expr) -> Expr:
-        if all(_arithmetic(n) or isinstance(n, Load) for n in walk.nodes(end, children=walk.outside_subscripts)):
-            return end
-        used = walk.variables(end)
-        if any(r.index in used for r in statement.ranges):
-            return end
-        axes = tuple(a for a in statement.axes if a in used) or (axis("i", 1),)
-        before.append(Map(Tensor("bound", end.dtype, extents(axes)), axes, end, statement.origin))
-        return build.load(before[-1].target, axes)
-
-    ranges = tuple(Range(r.index, simple(r.lo), simple(r.hi)) for r in statement.ranges)
-    return [*before, replace(statement, ranges=ranges)]
-
-
 def _substituted(update: Update, index: Var, value: Expr) -> Update:
     return update.rewritten(given={index: value})
-
-
-def _rectangular(update: Update) -> Update:
-    """Runs a range whose bounds are not size expressions as a longer one, under a predicate."""
-    conditions = []
-    for n in range(len(update.ranges)):
-        old, indices = update.ranges[n], {r.index for r in update.ranges}
-        if all(_arithmetic(node) and node not in indices for node in walk.nodes(old.lo, old.hi)):
-            continue
-        name, (least, most) = old.index.name, old.index.bounds
-        if walk.has_checks(old.hi) and most - least < I32.limits[1]:  # its ends were clamped to an axis
-            new = Range.of(axis(name, most - least + 1))
-            value = build.add(new.index, least)
-            conditions += build.within(value, old.lo, old.hi)[::-1]
-        else:
-            length = build.sub(old.hi, old.lo)
-            limit = _limit(update, old.index, length)
-            fixed = build.known(limit)
-            new = Range.between(name, build.const(0), limit) if fixed is None else Range.of(axis(name, max(fixed, 0)))
-            value = build.add(old.lo, new.index)
-            conditions.append(build.lt(new.index, length))
-        update = _substituted(update, old.index, value)
-        update = replace(update, ranges=(*update.ranges[:n], new, *update.ranges[n + 1 :]))
-    return replace(update, predicate=build.both(*conditions, update.predicate))
-
-
-def _limit(update: Update, index: Var, length: Expr) -> Expr:
-    indices = {r.index for r in update.ranges}
-    if limit := trips.linear_limit(length, lambda scalar: scalar not in indices):
-        return limit
-    assumed = set(build.conjuncts(update.predicate))
-    checked = trips.checked_limit(index, update.expressions, assumed, lambda term: index not in walk.variables(term))
-    if checked is None:
-        raise CompileError.at(update.origin, f"this cannot be printed without calls: {index.name} has no known limit")
-    return build.const(checked)
 
 
 def _update(update: Update) -> Iterator[Statement]:

@@ -82,7 +82,7 @@ def _literal(node: Const, hidden: Container[str]) -> Text:
         name = str(bool(value)).lower()
         return Text(f"bool({int(value)})" if name in hidden else name, BOOL)
     if node.dtype.is_float:
-        text = _float(value, node.dtype, hidden)
+        text = _float(value, node.dtype.real, hidden)
     elif value > I64.limits[1]:
         return Text(f"uint64({value - (1 << 64)})", node.dtype)
     elif value == I64.limits[0]:
@@ -200,6 +200,8 @@ class Speller:
             symbol, level = _BINARY[name]
             return _infix(self.exact(node.args[0]), symbol, self.texts[node.args[1]], level, node.dtype)
         texts, dtype = self._operands(node.args, narrow=name != "popcount" and _fits(node, I32))
+        if name in ("real", "imag", "complex"):
+            return _applied(name, texts, node.dtype)
         dtype = BOOL if node.dtype is BOOL else I32 if name == "popcount" else dtype
         if name in _PREFIX:
             return Text(_PREFIX[name] + texts[0].at(_ATOM), dtype, _UNARY, texts[0].depth + 1)

@@ -24,6 +24,8 @@ _SIGNATURES: dict[str, tuple[int, str]] = {
     **dict.fromkeys(("shl", "shr"), (2, "i")),
     **dict.fromkeys(("invert", "popcount"), (1, "i")),
     **dict.fromkeys(("isnan", "isinf"), (1, "f")),
+    **dict.fromkeys(("real", "imag"), (1, "c")),
+    "complex": (2, "f"),
     "not": (1, "b"),
     "detach": (1, "fib"),
 }
@@ -49,7 +51,7 @@ def verify_kernels(kernels: Sequence[Kernel], original: Kernel) -> None:
 
 
 def _kind(dtype: DType) -> str:
-    return "f" if dtype.is_float else "b" if dtype is BOOL else "i"
+    return "c" if dtype.is_complex else "f" if dtype.is_float else "b" if dtype is BOOL else "i"
 
 
 def _type(tensor: Tensor) -> tuple[DType, tuple[int, ...]]:

@@ -8,7 +8,8 @@ from tc.ir.dtypes import I32, U8, DType
 
 KEYWORDS = frozenset({"def", "where", "in", "exists", "for", "require", "inout"})
 ELEMENTS: dict[str, DType] = {spelling: t for t in DType for spelling in (str(t), t.value)} | {"int": I32, "byte": U8}
-RESERVED_ELEMENTS = frozenset(name for name, t in ELEMENTS.items() if not t.is_float8)  # the others can be hidden
+# The later ones can be hidden.
+RESERVED_ELEMENTS = frozenset(name for name, t in ELEMENTS.items() if not (t.is_float8 or t.is_complex))
 CONSTANTS = {"true": True, "false": False, "inf": math.inf, "nan": math.nan}
 PI = "pi"  # a constant too, except in a statement that uses it as an index
 DISCARD = "_"
@@ -30,3 +31,5 @@ DRAWS = frozenset({"uniform", "normal"})  # these take a seed, and then any numb
 # Every built-in, with the same.
 BUILT_INS = MATH | {"min": 2, "max": 2} | dict.fromkeys(("abs", "popcount", "isnan", "isinf", "wide", "detach"), 1)
 BUILT_INS |= dict.fromkeys(("sign", *sorted(DRAWS)), 1)
+OF_COMPLEX = {"real": 1, "imag": 1, "conj": 1, "arg": 1, "complex": 2}
+BUILT_INS |= OF_COMPLEX

@@ -11,11 +11,13 @@ from tc.codegen import Dialect, assemble, c, cuda
 from tc.codegen.expressions import ExpressionPrinter
 from tc.codegen.names import Names
 from tc.fuse import in_place
+from tc.ir import pairing
 from tc.ir.expr import Tensor
 from tc.ir.kernel import Fused, Kernel
 from tc.ir.program import Layout, Program
 from tc.options import Cpu, Gpu, Options
 from tc.pipeline import lowering, passes, scratch
+from tc.pipeline.complex_plans import layouts_of_pairs, with_complex_buffers
 from tc.pipeline.guards import disabled, verify
 from tc.plan import Plan
 from tc.rewrite.device import Device
@@ -80,8 +82,8 @@ def _plan(fused: Fused, layouts: Mapping[str, Layout], ragged: Mapping[Tensor, R
 def compile_plan(flat: Program, layouts: Mapping[str, Layout], target: Gpu | Cpu, options: Options) -> Plan:
     """`layouts` has the arguments that are not dense, row-major and aligned to 16 bytes."""
     device = lowering.device_of(target, options)
-    fused = _within_limit(flat, device)
-    plan = _plan(fused, layouts, {}, device)
+    fused = _within_limit(pairing.for_kernels(flat), device)
+    plan = with_complex_buffers(_plan(fused, layouts_of_pairs(flat, layouts), {}, device), flat)
     return replace(plan, warnings=(*plan.warnings, *scratch.warnings(fused, plan, options)))
 
 
@@ -110,4 +112,5 @@ def _trimmed(program: Program, widened: Widened, call: Call, device: Device) -> 
 def describe_schedule(flat: Program, layouts: Mapping[str, Layout], target: Gpu | Cpu, options: Options) -> str:
     printer = ExpressionPrinter(Names(), lambda check: 0)
     device = lowering.device_of(target, options)
-    return outline(lowering.schedule(_within_limit(flat, device), layouts, {}, target, options), printer.text)
+    fused = _within_limit(pairing.for_kernels(flat), device)
+    return outline(lowering.schedule(fused, layouts_of_pairs(flat, layouts), {}, target, options), printer.text)

@@ -12,9 +12,11 @@ import pickle
 from collections.abc import Iterator, Sequence
 
 from tc.diagnostics import ArgumentError, InternalError, NeedsExactSizes
+from tc.ir import pairing
 from tc.ir.program import Program
 from tc.options import Cpu, Gpu, Options
 from tc.pipeline import front, plans, scratch
+from tc.pipeline.complex_plans import layouts_of_pairs, with_complex_buffers
 from tc.pipeline.guards import disabled, running
 from tc.pipeline.plans import Checked, Planned, Signature
 from tc.runtime import cache
@@ -65,7 +67,7 @@ class Family:
     def observe(self, flat: Program) -> tuple[Template, Sequence[Sequence[Number]]]:
         """Its template, and the other numbers that this process has seen in that."""
         with running("comparing sizes", self.unit.name):
-            template = Template(flat)
+            template = Template(pairing.for_kernels(flat))
             samples = self.unit.script.samples.setdefault(template.digest, {})
             own = repr(template.numbers)
             samples[own] = template.numbers
@@ -83,12 +85,13 @@ class Family:
             self.observe(front.flatten(plans.check(unit, earlier).program))
         template, others = self.observe(flat)
         known = [pattern for digest, pattern in stored if digest == template.digest]
-        calls = (Call.of(template, pattern, signature.layouts) for pattern in known)
+        layouts = layouts_of_pairs(flat, signature.layouts)
+        calls = (Call.of(template, pattern, layouts) for pattern in known)
         found = next(((c, made) for c in calls if c and (made := cache.find(self._class_key(c), ".class"))), None)
         if found is None:
             others = others if self.declared else of_one_layer(template, others)
             pattern = (fit(template, others) or fit(template, others[-1:])) if others else None
-            call = pattern and Call.of(template, pattern, signature.layouts)
+            call = pattern and Call.of(template, pattern, layouts)
             if not call:
                 return None
             if pattern not in known:
@@ -98,7 +101,7 @@ class Family:
         bound = general and found[0].bound(general)
         if not bound or scratch.is_over(bound, self.options):  # only exact sizes are run in pieces
             return None
-        return Planned(checked.constants, checked.read, checked.warnings, bound)
+        return Planned(checked.constants, checked.read, checked.warnings, with_complex_buffers(bound, flat))
 
     def _class_key(self, call: Call) -> list[str]:
         return [*self._key, call.key]

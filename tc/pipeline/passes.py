@@ -13,6 +13,7 @@ from tc.rewrite.contraction_order import order_contractions
 from tc.rewrite.demand import demand
 from tc.rewrite.device import Device
 from tc.rewrite.fold_storage import fold_storage
+from tc.rewrite.groups import gather_groups
 from tc.rewrite.hoist_invariants import hoist_invariants
 from tc.rewrite.keys import stream_keys
 from tc.rewrite.lags import carry_lags
@@ -46,6 +47,7 @@ def _parallel_loops(program: Program, device: Device) -> Program:
 
 # Before statements are grouped into kernels.
 PROGRAM_PASSES: dict[str, ProgramPass] = {
+    "gather_groups": gather_groups,
     "spread_scatters": _anywhere(fuse.spread_scatters),
     "simplify": _anywhere(fuse.simplify),
     "alias_outputs": _anywhere(fuse.alias_outputs),

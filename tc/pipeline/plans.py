@@ -17,7 +17,7 @@ from tc.pipeline.guards import disabled, running
 from tc.plan import Plan
 from tc.runtime import cache
 
-Number = bool | int | float
+Number = bool | int | float | complex
 
 
 @dataclass(frozen=True)

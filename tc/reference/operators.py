@@ -24,6 +24,12 @@ def _popcount(value: Array) -> Array:
     return np.asarray(np.bitwise_count(value.astype(f"u{value.dtype.itemsize}")), value.dtype)
 
 
+def _paired(re: Array, im: Array) -> Array:
+    """`re + 1j * im` would turn an infinite part into NaN."""
+    pairs: Array = np.stack(np.broadcast_arrays(re, im), -1)
+    return pairs.view(np.result_type(re, np.complex64))[..., 0]
+
+
 def _norm(*sides: Array) -> Array:
     return reduce(np.hypot, sides)
 
@@ -55,6 +61,9 @@ _DIRECT: dict[str, Callable[..., Any]] = {
     "ne": np.not_equal,
     "not": np.logical_not,
     "detach": lambda a: a,
+    "real": np.real,
+    "imag": np.imag,
+    "complex": _paired,
     "fdim": lambda a, b: np.where(a <= b, 0, a - b),
     "fdivide": np.divide,
     "round": special.round_away,

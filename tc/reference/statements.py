@@ -44,8 +44,8 @@ def _place(axes: Sequence[Var], points: Points) -> tuple[Array, ...]:
 
 def _accumulator(op: str | None, dtype: DType) -> np.dtype[Any]:
     """Sums carry spare digits, so that the order of their terms hardly matters."""
-    if op == "add" and dtype in (F32, F64):
-        return np.dtype(np.float64 if dtype is F32 else np.longdouble)
+    if op == "add" and dtype.real in (F32, F64):
+        return np.result_type(dtype.numpy, np.float64 if dtype.real is F32 else np.longdouble)
     return dtype.numpy
 
 

@@ -165,7 +165,7 @@ def _reduction(statement: Reduce, masks: _Masks, checks: list[Map]) -> Iterator[
     if volume(statement.ranges) == 0:
         yield Map(statement.target, statement.axes, neutral, statement.origin)
         return
-    if not all(r.constant for r in statement.ranges) and not any(map(_pays, statement.ranges)):
+    if not all(r.constant for r in statement.ranges) and not _any_pays(statement.ranges):
         statement = bounds.as_box(statement)
     outside = [g for g in guards if g in live and not walk.mentions(g, indices)]
     if outside and is_contraction(statement) and walk.is_harmless(*statement.expressions):
@@ -199,6 +199,14 @@ def _pays(over: Range) -> bool:
         return False
     unknown = walk.loads(over.lo, over.hi) or not all(v.within for v in walk.variables(over.lo, over.hi))
     return bool(unknown) or costs.likely_length(over) <= _WORTHWHILE * box
+
+
+def _any_pays(ranges: Sequence[Range]) -> bool:
+    """However short, a range that is read from data does if each of its values is a long reduction."""
+    return any(
+        _pays(r) or (walk.loads(r.lo, r.hi) and volume(ranges[n + 1 :]) >= costs.SHORT_RANGE)
+        for n, r in enumerate(ranges)
+    )
 
 
 def _with_range(statement: Reduce, position: int, tighter: Range) -> Reduce:

@@ -43,6 +43,7 @@ def stream_pairs(program: Program, device: Device) -> Program:
     large = {s.target for s in statements(program.body) if s.target.nbytes > max(_SMALLEST, _TIMES_THE_DATA * data)}
     if not large:
         return program
+    large.difference_update(program.outputs)
     large.difference_update(t for loop in loops(program.body) for c in loop.carries for t in (c.initial, c.next))
     changing = {s.base for s in statements(program.body) if isinstance(s, Update)}
     changing.update(c.initial for loop in loops(program.body) for c in loop.carries)

@@ -24,7 +24,7 @@ class Array:
     strides: tuple[int, ...]  # in bytes
     misalignment: int
     place: Place
-    plain: bool = True  # its bytes are its values: not swapped, not lazily negated
+    plain: bool = True  # its bytes are its values: not swapped, not lazily negated or conjugated
     needs_gradient: bool = False
 
     @classmethod

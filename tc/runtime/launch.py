@@ -9,7 +9,7 @@ from typing import Any
 
 from tc.diagnostics import ArgumentError, BackendError, BoundsError
 from tc.ir.dtypes import F32, F64, I64, U8, DType
-from tc.plan import SCRATCH, STATUS, Buffer, Plan
+from tc.plan import SCRATCH, STATUS, Buffer, Plan, Scalar
 from tc.runtime import driver
 from tc.runtime.executor import Executor
 from tc.runtime.places import HOST, Allocator, Place
@@ -52,8 +52,11 @@ def _allocator(plan: Plan, buffer: Buffer, place: Place) -> Allocator:
     return guarded
 
 
-def converter(name: str, dtype: DType) -> Callable[[Any], int | float]:
+def converter(name: str, dtype: DType) -> Callable[[Any], Any]:
     """Makes a Python number fit to be passed as a scalar of this type."""
+    if dtype.is_complex:
+        part = converter(name, dtype.real)
+        return lambda value: complex(part(value.real), part(value.imag))
     least, most = dtype.limits
     overflow = _OVERFLOWS.get(dtype, math.inf)
 
@@ -70,6 +73,13 @@ def converter(name: str, dtype: DType) -> Callable[[Any], int | float]:
     return to_float if dtype.is_float else to_integer
 
 
+def _reader(scalar: Scalar, positions: Mapping[str, int]) -> tuple[int, Callable[[Any], Any]]:
+    """Where its number is among the values, and its converter. A complex `z` has `z.real` and `z.imag`."""
+    name, _, part = scalar.scalar.partition(".")
+    convert = converter(name, DType(scalar.dtype))
+    return positions[name], (lambda value: convert(getattr(value, part))) if part else convert
+
+
 def launcher(
     plan: Plan, execute: Executor, place: Place, positions: Mapping[str, int], first_output: int | None = None
 ) -> Runner:
@@ -80,9 +90,7 @@ def launcher(
         given += range(first_output, first_output + len(results))
     allocators = [_allocator(plan, buffer, place) for buffer in plan.buffers[len(given) :]]
     kept = len(results) if first_output is None else 0
-    scalars = [
-        (positions[s.scalar], converter(s.scalar, DType(s.dtype))) for s in plan.scalars if s.scalar not in plan.values
-    ]
+    scalars = [_reader(s, positions) for s in plan.scalars if s.scalar not in plan.values]
     sizes = list(plan.values.values())
     names = [buffer.name for buffer in plan.buffers[len(given) :]]
     status = names.index(STATUS) if STATUS in names else None

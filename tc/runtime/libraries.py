@@ -40,7 +40,9 @@ def _read_torch(tensor: Any) -> tuple[Hashable, int]:
         return None, 0
     tracked = tensor.requires_grad and modules["torch"].is_grad_enabled()
     device = tensor.is_cpu or tensor.device  # which is slow to make and to compare
-    return (tensor.dtype, tensor.shape, strides, address & 15, device, tracked, tensor.is_neg()), address
+    dtype = tensor.dtype
+    lazy = tensor.is_neg() or (dtype.is_complex and tensor.is_conj())
+    return (dtype, tensor.shape, strides, address & 15, device, tracked, lazy), address
 
 
 def _read_fake(tensor: Any) -> tuple[Hashable, int]:
@@ -91,7 +93,8 @@ def describe(array: Any, what: str) -> Array:
     dtype = element_type(str(array.dtype), what)
     strides = tuple(stride * dtype.bytes for stride in array.stride())
     tracked = array.requires_grad and modules["torch"].is_grad_enabled()
-    return Array(dtype, tuple(array.shape), strides, address & 15, place_of(array), not array.is_neg(), tracked)
+    plain = not (array.is_neg() or array.is_conj())
+    return Array(dtype, tuple(array.shape), strides, address & 15, place_of(array), plain, tracked)
 
 
 def place_of(array: Any) -> Place:

@@ -139,7 +139,7 @@ class TorchPlace(Place):
 
     def to_numpy(self, array: Any) -> np.ndarray[Any, Any]:
         with self.current(_COPY):
-            tensor = array.detach().resolve_neg().cpu()
+            tensor = array.detach().resolve_neg().resolve_conj().cpu()
         if not (dtype := DType(str(tensor.dtype).removeprefix("torch."))).in_numpy:
             return np.asarray(tensor.view(getattr(self._torch, f"int{dtype.bits}")).numpy()).view(dtype.numpy)
         return np.asarray(tensor.numpy())

@@ -23,6 +23,7 @@ class Mirror:
     def __init__(self, buffer: Buffer, address: int) -> None:
         self.buffer = buffer
         self._item = DType(buffer.dtype).bytes
+        self._word = np.dtype(f"u{self._item}" if self._item <= 8 else "u8,u8")
         self._strides = [stride * self._item for stride in buffer.strides or dense_strides(buffer.shape)]
         self._shape = [extent if step else min(extent, 1) for extent, step in zip(buffer.shape, self._strides)]
         reaches = [(extent - 1) * step for extent, step in zip(self._shape, self._strides)]
@@ -61,10 +62,10 @@ class Mirror:
         self._original[...] = self.values
 
     def _elements(self, memory: Any) -> NDArray[Any]:
-        """Laid out as the buffer is, as unsigned integers."""
+        """Laid out as the buffer is, as unsigned integers, or pairs of them."""
         if 0 in self._shape:
-            return np.empty(self._shape, f"u{self._item}")
-        return np.ndarray(self._shape, f"u{self._item}", memory, self._origin, self._strides)
+            return np.empty(self._shape, self._word)
+        return np.ndarray(self._shape, self._word, memory, self._origin, self._strides)
 
-    def _repeated(self, byte: int) -> int:
-        return int.from_bytes(bytes([byte]) * self._item)
+    def _repeated(self, byte: int) -> Any:
+        return np.frombuffer(bytes([byte]) * self._item, self._word)[0]

@@ -10,7 +10,7 @@ from tc.sema import types
 from tc.sema.context import Mismatch, ScalarType, Signature, TensorType
 from tc.sema.graph import Use
 from tc.sema.nodes import Read
-from tc.sema.operators import common_type
+from tc.sema.operators import common_type, loose_type
 from tc.sema.values import Scalar
 from tc.sema.wording import count, listed, typed
 from tc.syntax import tree
@@ -59,6 +59,8 @@ def _widest(parameter: tree.Parameter, dtype: DType) -> DType:
 
 def scalar_type(value: Scalar, dtype: DType, definition_name: str, parameter: tree.Parameter) -> ScalarType:
     described, widest = declaration(definition_name, parameter), _widest(parameter, dtype)
+    if value.dtype.is_complex and not dtype.is_complex:
+        raise Mismatch(parameter.name, f"{described} is {dtype}, and its argument is complex; {types.TO_REAL}")
     if value.dtype.is_float and not dtype.is_float:
         raise Mismatch(
             parameter.name, f"{described} takes an integer, and its argument is a float; cast it if that is meant"
@@ -130,7 +132,7 @@ def bind(use: Use, arguments: Mapping[str, TensorType | Scalar], loose: DType, p
             binder.shape(parameter, type_, (), "")
             if argument and type_.is_variable:
                 scalars.setdefault(type_.element.id, []).append(argument)
-    variables = {name: common_type(values) or loose for name, values in scalars.items()}
+    variables = {name: common_type(values) or loose_type(values, loose) for name, values in scalars.items()}
     variables |= {name: dtype for name, (dtype, _) in binder.types.items()}
     bound: list[tuple[str, TensorType | ScalarType]] = []
     for parameter, type_ in typed_parameters:

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from tc.diagnostics import Origin
 from tc.ir import build, trips
-from tc.ir.dtypes import F32, F64, DType
+from tc.ir.dtypes import C128, F32, F64, DType
 from tc.ir.expr import Expr, Tensor, Var
 from tc.ir.program import Carry, Loop, Map, Program, reads
 from tc.ir.words import DISCARD
@@ -28,7 +28,7 @@ from tc.syntax import tree
 def check_body(frame: Frame) -> Instance:
     definition, body = frame.definition, frame.definition.body
     elements = [p.type.dtype or frame.types.get(p.type.element.id) for p in body.parameters if p.type]
-    frame.loose = F64 if F64 in elements else F32
+    frame.loose = F64 if F64 in elements or C128 in elements else F32
     frame.scalars.update({name: Scalar.integer(length) for name, length in frame.signature.sizes})
     parameters = _bind_parameters(frame)
     initial = dict(frame.tensors)

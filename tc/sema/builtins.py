@@ -6,10 +6,10 @@ import functools
 from collections.abc import Sequence
 
 from tc.diagnostics import Span
-from tc.ir import build, draws
+from tc.ir import build, complexes, draws
 from tc.ir.dtypes import BOOL, F32, I32
 from tc.ir.expr import Expr
-from tc.ir.words import BUILT_INS, DRAWS, MATH
+from tc.ir.words import BUILT_INS, DRAWS, MATH, OF_COMPLEX
 from tc.sema import operators
 from tc.sema.context import Frame
 from tc.sema.matching import Complaint
@@ -56,14 +56,23 @@ def apply(frame: Frame, name: str, operands: Sequence[Scalar], span: Span) -> Sc
     value = operands[0]
     if name in DRAWS:
         return _draw(frame, name, operands, span)
+    if name == "complex":
+        operators.require_real(frame, operands, "`complex`", span)
+        return operators.floating(frame, operands, build.paired)
+    if name in ("real", "conj") and not value.dtype.is_complex:
+        return value
+    if name in OF_COMPLEX:
+        return operators.floating(frame, operands, lambda z: complexes.apply(name, build.cast(z, z.dtype.complex)))
+    if name not in (*complexes.OPERATIONS, "wide"):
+        operators.require_real(frame, operands, f"`{name}`", span, ordered=name in ("min", "max"))
     if name in MATH or (name == "detach" and value.dtype.is_float):
-        return operators.floating(frame, operands, functools.partial(build.op, name))
+        return operators.floating(frame, operands, functools.partial(complexes.apply, name))
     if name in ("min", "max", "abs"):
         return operators.arithmetic(frame, name, operands, span)
     if name == "sign":
         return _sign(frame, value, span)
     if name in ("isnan", "isinf"):
-        test = build.op(name, value.to(value.dtype.wide)) if value.dtype.is_float else build.FALSE
+        test = complexes.apply(name, value.to(value.dtype.wide)) if value.dtype.is_float else build.FALSE
         return operators.truth_value(test, value.uses)
     wide = value.dtype.numeric
     if name == "popcount":

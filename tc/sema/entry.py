@@ -80,7 +80,7 @@ def _signature(use: Use, arguments: Mapping[str, Argument]) -> Signature:
     parameters = {p.name: p for p in use.definition.parameters if p.type and p.name in arguments}
     declared = [p.type.dtype for p in use.definition.parameters if p.type]
     arrays = [argument.dtype for argument in arguments.values() if isinstance(argument, ArrayArgument)]
-    loose = F64 if F64 in (*declared, *arrays) else F32
+    loose = F64 if any(dtype and dtype.real is F64 for dtype in (*declared, *arrays)) else F32
     given: dict[str, TensorType | Scalar] = {}
     for name, parameter in parameters.items():
         argument, described = arguments[name], binding.declaration(use.definition.name, parameter)
@@ -103,10 +103,11 @@ def _signature(use: Use, arguments: Mapping[str, Argument]) -> Signature:
     return signature
 
 
-def _fits(value: int | float, type_: ScalarType) -> bool:
+def _fits(value: complex, type_: ScalarType) -> bool:
     if type_.dtype.is_float:
-        return not math.isfinite(value) or math.isfinite(build.const(value, type_.passed_as).value)
-    return type_.dtype.holds(int(value), int(value))
+        finite = filter(math.isfinite, (value.real, value.imag))
+        return all(math.isfinite(build.const(part, type_.passed_as).value) for part in finite)
+    return type_.dtype.holds(int(value.real), int(value.real))
 
 
 def _settle(session: Session, known: Signature, arguments: Mapping[str, Argument]) -> tuple[Instance, frozenset[str]]:

@@ -125,6 +125,8 @@ class Evaluator:
     def apply(self, node: Builtin | Conversion, operands: Sequence[Scalar]) -> Scalar:
         if isinstance(node, Conversion):
             dtype = self.frame.element_type(node.name)
+            if not dtype.is_complex:
+                operators.require_real(self.frame, operands, f"a cast to {dtype}", node.span)
             precision.warn_of_conversion(self.frame, operands[0], dtype)
             return operators.convert(operands[0], dtype)
         return builtins.apply(self.frame, node.name, operands, node.span)

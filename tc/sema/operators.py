@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from tc.diagnostics import Span
-from tc.ir import build
-from tc.ir.dtypes import BOOL, F32, F64, I32, I64, U32, U64, DType
+from tc.ir import build, complexes
+from tc.ir.dtypes import BOOL, C64, F32, F64, I32, I64, U32, U64, DType
 from tc.ir.expr import Expr
 from tc.sema import precision, types
 from tc.sema.context import Frame
@@ -37,10 +37,21 @@ def common_type(operands: Sequence[Scalar]) -> DType | None:
     firm = [x.dtype for x in operands if not x.is_loose]
     if len(firm) < len(operands) and not any(dtype.is_float for dtype in firm):
         return None
+    firm += [C64 for x in operands if x.dtype.is_complex]
     fixed = functools.reduce(types.mixed, [x.dtype for x in operands if not x.is_loose and not x.adapts], BOOL)
     if fixed in (U32, U64) and all(x.fits(fixed) for x in operands if x.adapts):
         return fixed
     return functools.reduce(types.mixed, firm)
+
+
+def loose_type(operands: Sequence[Scalar], width: DType) -> DType:
+    return width.complex if any(x.dtype.is_complex for x in operands) else width
+
+
+def require_real(frame: Frame, operands: Sequence[Scalar], user: str, span: Span, ordered: bool = False) -> None:
+    if any(x.dtype.is_complex for x in operands):
+        problem = f"complex numbers have no order, which {user} needs" if ordered else f"{user} takes no complex number"
+        raise frame.error(span, f"{problem}; {types.TO_REAL}")
 
 
 def as_float(frame: Frame, value: Scalar, dtype: DType) -> Expr:
@@ -60,9 +71,10 @@ def floating(frame: Frame, operands: Sequence[Scalar], make: Callable[..., Expr]
     uses = union(x.uses for x in operands) | uses | FLOAT
     if dtype is not None and dtype.is_float:
         expr = make(*[as_float(frame, x, dtype.wide) for x in operands])
+        dtype = expr.dtype if expr.dtype.is_complex else dtype.real
         return Scalar(expr, dtype, uses, rounded=precision.rounded_source(operands))
-    single, double = (make(*[as_float(frame, x, width) for x in operands]) for width in (F32, F64))
-    return Scalar(single, frame.loose, uses, double)
+    single, double = (make(*[as_float(frame, x, loose_type(operands, t)) for x in operands]) for t in (F32, F64))
+    return Scalar(single, frame.loose.complex if single.dtype.is_complex else frame.loose, uses, double)
 
 
 def _operand(value: Scalar, dtype: DType) -> Expr:
@@ -124,7 +136,9 @@ def _is_faithful(value: Scalar) -> bool:
 def arithmetic(frame: Frame, name: str, operands: Sequence[Scalar], span: Span) -> Scalar:
     dtype = common_type(operands)
     if dtype is None or dtype.is_float:
-        return floating(frame, operands, functools.partial(build.op, name))
+        if name not in complexes.OPERATIONS:
+            require_real(frame, operands, "`%`" if name == "mod" else f"`{name}`", span, ordered=name != "mod")
+        return floating(frame, operands, functools.partial(complexes.apply, name))
     if dtype is BOOL and name in ("min", "max"):
         return integer(frame, "and" if name == "min" else "or", operands, BOOL, span)
     return integer(frame, name, operands, I32 if dtype is BOOL else dtype, span)
@@ -132,9 +146,9 @@ def arithmetic(frame: Frame, name: str, operands: Sequence[Scalar], span: Span) 
 
 def _compare(frame: Frame, name: str, a: Scalar, b: Scalar) -> Scalar:
     uses = (a.uses | b.uses).bent()
-    dtype = common_type((a, b)) or frame.loose
+    dtype = common_type((a, b)) or loose_type((a, b), frame.loose)
     if dtype.is_float:
-        return Scalar(build.op(name, as_float(frame, a, dtype.wide), as_float(frame, b, dtype.wide)), BOOL, uses)
+        return Scalar(complexes.apply(name, *(as_float(frame, x, dtype.wide) for x in (a, b))), BOOL, uses)
     dtype = I32 if dtype is BOOL else dtype
 
     def side(x: Scalar) -> Expr:
@@ -157,6 +171,8 @@ def binary(frame: Frame, op: str, a: Scalar, b: Scalar, span: Span) -> Scalar:
     if op in _ARITHMETIC:
         return arithmetic(frame, _ARITHMETIC[op], (a, b), span)
     if op in _COMPARISONS:
+        if op not in ("==", "!="):
+            require_real(frame, (a, b), f"`{op}`", span, ordered=True)
         return _compare(frame, _COMPARISONS[op], a, b)
     dtype = common_type((a, b))
     if dtype is None or dtype.is_float:

@@ -15,7 +15,7 @@ from tc.sema.spaces import Domain
 from tc.sema.values import Scalar
 from tc.sema.wording import quoted
 
-_EXACT = frozenset({"add", "sub", "mul", "neg", "abs", "fabs", "min", "max", "fmin", "fmax"})
+_EXACT = frozenset({"add", "sub", "mul", "neg", "abs", "fabs", "min", "max", "fmin", "fmax", "complex"})
 _WHOLE = frozenset({"floor", "ceil", "round", "trunc"})
 
 
@@ -24,7 +24,7 @@ def warn_of_conversion(frame: Frame, value: Scalar, dtype: DType) -> None:
         problem = f"{quoted(value.wrapped)} wraps round in 32 bits before it is used as a float"
         remedy = "widen an operand, as in `int64(i) * i`, or keep the wrapping with a cast, as in `int(i * i)`"
         frame.warn(value.wrapped, "wrapped", f"{problem}; {remedy}")
-    if value.rounded and dtype is F64:
+    if value.rounded and dtype.real is F64:
         problem = f"{quoted(value.rounded)} is kept as float, so it has lost digits by the time that it meets a double"
         frame.warn(value.rounded, "rounded", f"{problem}; write its value as `double(...)`, or as `float(...)`")
 

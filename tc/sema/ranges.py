@@ -11,7 +11,7 @@ from tc.diagnostics import Origin, Span
 from tc.ir import build
 from tc.ir.expr import Const, Expr, Op, Var
 from tc.sema.context import Frame, NeedsConstant
-from tc.sema.values import Scalar, Uses
+from tc.sema.values import Scalar, Uses, union
 from tc.sema.wording import quoted
 
 _FAR = 1 << 61
@@ -98,11 +98,10 @@ class Inference:
         return [name for name in self.indices if name not in self.found and name not in self.clauses]
 
     def dependencies(self, subscript: Subscript) -> Uses:
-        uses = subscript.value.uses
-        for name in subscript.value.uses.indices & self.clauses.keys():
-            uses |= self.clauses[name].uses
-        for name in uses.indices & self.clauses.keys():
-            uses |= self.clauses[name].uses
+        uses, seen = subscript.value.uses, set[str]()
+        while names := uses.indices & self.clauses.keys() - seen:
+            uses |= union(self.clauses[name].uses for name in names)
+            seen |= names
         return uses
 
     def candidates(self) -> list[tuple[str, Subscript]]:
@@ -191,7 +190,9 @@ class Inference:
         shortest: dict[int, _Proposal] = {}
         for offer in sorted(bare, key=lambda p: p.hi):
             other = shortest.setdefault(offer.lo, offer)
-            if other.hi != offer.hi:
+            # Offsets are one longer than what they delimit, and `start(r + 1)` says so.
+            is_meant = any(p.source.tensor == offer.source.tensor and p.hi == other.hi for p in offers if p not in bare)
+            if other.hi != offer.hi and not is_meant:
                 lengths = [(p.source.tensor, p.hi - p.lo) for p in (other, offer)]
                 warn_of_lengths(self.frame, offer.source.span, name, lengths, lo, hi)
                 break

@@ -86,7 +86,8 @@ class Domain:
     def only(self, names: Iterable[str]) -> Domain:
         """The same, with just these indices and those that their bounds use."""
         kept = set(names)
-        kept.update(*[self.clauses[r.index].uses.indices for n, r in self.varying() if n in kept])
+        for name, r in reversed(self.varying()):
+            kept.update(self.clauses[r.index].uses.indices if name in kept else ())
         return replace(self, ranges={name: r for name, r in self.ranges.items() if name in kept})
 
     def varying(self) -> list[tuple[str, Range]]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from tc.ir.program import Range
 from tc.ir.words import DISCARD
-from tc.sema import calls, labels, lints, operators, places
+from tc.sema import calls, labels, lints, operators, places, range_order
 from tc.sema.accesses import ALWAYS
 from tc.sema.context import Frame
 from tc.sema.expressions import Evaluator, Memo, Selection
@@ -44,6 +44,7 @@ class _Assignment:
         self.survey = Survey()
         self.ranged = {clause.name.id: clause for clause in statement.clauses if isinstance(clause, tree.In)}
         self.places: dict[int, places.Place] = {}  # of a sort, for each result that it takes
+        self.scatters = False  # each term goes to the target by itself
 
     def run(self) -> None:
         frame, statement, survey = self.frame, self.statement, self.survey
@@ -58,7 +59,9 @@ class _Assignment:
         writes = [self.survey_target(ev, n, target, ev.settled(values[n], statement.value.span)) for n, target in kept]
         left = frozenset[str]().union(*[write.left for write in writes])
         clauses = {name: self.survey_clause(ev, clause, writes) for name, clause in self.ranged.items()}
+        bounding = range_order.bounding(frame, clauses)
         counting = self.counting(ev, left, clauses, mapped.union(*[write.right for write in writes]))
+        counting |= bounding - left
         for label, (remedy, span) in survey.consumed.items():
             if label in survey.indices:
                 problem = f"this call consumes the label `{shown(label)}`, which is also an index of the statement"
@@ -77,10 +80,11 @@ class _Assignment:
             values = self.values(ev)
             return ev, [self.prepare(ev, domain, w, values[w.number], names) for w, names in zip(writes, reductions)]
 
-        domain = self.domain(found, left, needed)
+        domain = self.domain(found, left, needed, clauses)
+        self.scatters = range_order.scatters(frame, statement, left, clauses)
         emitted, ordinals = len(frame.body), frame.ordinals.copy()
         ev, prepared = evaluate(domain)
-        if checked := with_checked_ends(domain, reductions[0] if len(writes) == 1 else ()):
+        if checked := with_checked_ends(domain, reductions[0] if len(writes) == 1 and not self.scatters else ()):
             del frame.body[emitted:]
             frame.ordinals, doubts = ordinals, frame.doubts.copy()
             ev, prepared = evaluate(checked)
@@ -142,20 +146,15 @@ class _Assignment:
         self.survey.index(name, node.name.span)
         clause = self.clause(ev, node)
         for end, span in zip((clause.lo, clause.hi), clause.spans):
-            for write in (write for write in writes if name in write.left):
+            for write in (write for write in writes if name in write.left and write.defines):
+                target = write.target.name.id
                 if not end.uses.is_size:
-                    problem = (
-                        f"`{name}` is on the left, so its bounds must be size expressions, and {quoted(span)} is not"
-                    )
+                    problem = f"`{name}` decides the shape of `{target}`, so its bounds must be size expressions"
+                    problem += f", and {quoted(span)} is not{self.frame.not_a_size(span.text)}"
                     unknown = [self.frame.suggest(index) for index in sorted(end.uses.indices)]
-                    remedy = max(unknown, default="") or "; use a guard instead"
-                    raise self.frame.error(span, problem + self.frame.not_a_size(span.text) + remedy)
-                if write.defines:
-                    self.frame.constant(end, span, f"the shape of `{write.target.name.id}`")
-            for index in sorted(end.uses.indices):
-                if not writes or any(index not in write.left for write in writes):
-                    problem = f"the bounds of `{name}` may use only left-hand indices, and `{index}` is not one"
-                    raise self.frame.error(span, problem + (self.frame.suggest(index) or "; use a guard instead"))
+                    remedy = max(unknown, default="") or f"; declare the shape of `{target}`, or write all of it first"
+                    raise self.frame.error(span, problem + remedy)
+                self.frame.constant(end, span, f"the shape of `{target}`")
         return clause
 
     def counting(
@@ -194,13 +193,24 @@ class _Assignment:
             )
         return names
 
-    def domain(self, found: dict[str, tuple[int, int]], left: frozenset[str], needed: frozenset[str]) -> Domain:
+    def domain(
+        self,
+        found: dict[str, tuple[int, int]],
+        left: frozenset[str],
+        needed: frozenset[str],
+        clauses: dict[str, Clause],
+    ) -> Domain:
         domain = Domain(self.frame)
-        for name in sorted((name for name in self.survey.indices if name in needed), key=lambda name: name not in left):
+        names = sorted((name for name in self.survey.indices if name in needed), key=lambda name: name not in left)
+        for name in range_order.in_order(names, lambda name: clauses[name].uses.indices if name in clauses else ()):
             if name in found:
                 domain.add_constant(name, *found[name], self.survey.indices[name][1])
             else:
-                ev = calls.evaluator(self.frame, domain.only(() if name in left else left), Memo())
+                ev = calls.evaluator(
+                    self.frame,
+                    domain.only(clauses[name].uses.indices | (frozenset() if name in left else left)),
+                    Memo(),
+                )
                 domain.add_clause(name, self.clause(ev, self.ranged[name]))
         return domain
 
@@ -235,10 +245,11 @@ class _Assignment:
         for place, star in zip(places, stars):
             place.tie.join(star.tie)
         counter = domain.values[reduced[0]] if self.statement.op.startswith("arg") else None
+        inner = [r for name, r in domain.ranges.items() if name in reduced]
         ranges = list((free | outer.ranges).values())
-        store = Store(
-            frame, outer, self.statement, target, element, ranges, [domain.ranges[n] for n in reduced], counter
-        )
+        if self.scatters:
+            outer, ranges, inner = domain.only([*write.left, *reduced]), list(dict.fromkeys(ranges + inner)), []
+        store = Store(frame, outer, self.statement, target, element, range_order.nested(ranges), inner, counter)
         sort = self.places.get(write.number)
         return replace(store, place=sort.name) if sort else store, selections, axes
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from tc.diagnostics import Origin, Span
-from tc.ir import build, walk
+from tc.ir import build, complexes, walk
 from tc.ir.dtypes import BOOL, F32, I32, I64, DType
 from tc.ir.expr import Expr, Tensor, Var, axis
 from tc.ir.program import Combiner, Map, Range, Reduce, Reducer, Update, identity, volume
@@ -54,7 +54,7 @@ def rebind(frame: Frame, array: Array, span: Span) -> None:
 
 
 def _combine(op: Combiner, a: Expr, b: Expr) -> Expr:
-    return build.op({"min": "and", "max": "or"}[op] if a.dtype is BOOL else op, a, b)
+    return complexes.apply({"min": "and", "max": "or"}[op] if a.dtype is BOOL else op, a, b)
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,13 @@ class Store:
 
     def element_type(self, old: DType | None, afresh: bool) -> DType:
         value = self.counter or self.value
+        span, op = self.statement.value.span, self.statement.op
+        if self.counter or self.combiner in ("min", "max"):
+            contents = [Scalar(build.const(0, old), old)] if old and not self.counter else []
+            operators.require_real(self.frame, [self.value, *contents], f"`{op}`", span, ordered=True)
         if old and self.name in self.frame.declared:
+            if not old.is_complex:
+                operators.require_real(self.frame, [value], f"`{self.name}`, which is declared {old},", span)
             if value.dtype.is_float and not old.is_float:
                 problem = f"`{self.name}` is declared {old}, and this value is a float"
                 raise self.frame.error(self.statement.value.span, f"{problem}; cast it with `{old}(...)`")
@@ -97,7 +103,8 @@ class Store:
         dtype = value.dtype
         if old:
             is_literal = value.adapts and value.constant is not None and (old.is_float or value.fits(old))
-            dtype = old if is_literal or (value.is_loose and old.is_float) else types.widened(old, dtype)
+            follows = is_literal or (value.is_loose and old.is_float)
+            dtype = (old.complex if dtype.is_complex else old) if follows else types.widened(old, dtype)
         counts = self.combiner in ("add", "mul") and not dtype.is_float and dtype.bits < 32
         return I32 if counts and (afresh or dtype is BOOL) else dtype
 
@@ -170,7 +177,7 @@ class Store:
         tensor = self.frame.tensor(self.name, dtype, tuple(a.extent for a in axes), self.target.span)
         self.complete(tensor, tuple(a.var for a in axes), self.contribution(dtype))
         array = Array.whole(self.name, tensor, axes)
-        if dtype is F32:
+        if dtype.real is F32:
             lost = not keeps and not self.frame.session.probing and precision.loses_digits(self.value)
             array = replace(array, rounded=self.target.name.span if lost else self.value.rounded)
         rebind(self.frame, array, self.target.span)
@@ -240,6 +247,8 @@ class Store:
         unknown = _undetermined(indices, subscripts)
         if not unknown or self.frame.session.probing or is_empty([*self.frame.loops, *self.free]):
             return True
+        for r in self.free:  # a range that moves with an unknown index is not the same for two of its values
+            unknown.update([r.index] if unknown.intersection(walk.variables(r.lo, r.hi)) else [])
         fixed = [*self.frame.loops, *(r for r in self.free if r.index not in unknown)]
         if proofs.injective(subscripts, [r for r in self.free if r.index in unknown], fixed):
             return True

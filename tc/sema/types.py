@@ -2,12 +2,16 @@
 
 from tc.ir.dtypes import BOOL, F32, I32, I64, U64, DType
 
+TO_REAL = "take its `real`, `imag` or `abs`"
+
 
 def mixed(a: DType, b: DType) -> DType:
     if a is b or b is BOOL:
         return a
     if a is BOOL:
         return b
+    if a.is_complex or b.is_complex:
+        return mixed(a.real, b.real).complex
     if a.is_float != b.is_float:
         return a if a.is_float else b
     if a.is_float and a.bits == b.bits:

@@ -89,7 +89,10 @@ class Scalar:
         return cls(build.const(value, given), given, uses, None, exact, value, dtype is None)
 
     @classmethod
-    def literal(cls, value: bool | int | float, loose: DType) -> Scalar:
+    def literal(cls, value: bool | int | float | complex, loose: DType) -> Scalar:
+        if isinstance(value, complex):
+            single, double = (build.paired(build.const(value.real, t), build.const(value.imag, t)) for t in (F32, F64))
+            return cls(single, loose.complex, FLOAT, double)
         if isinstance(value, float):
             return cls(build.const(value, F32), loose, FLOAT, build.const(value, F64))
         return cls.integer(int(value), BOOL if isinstance(value, bool) else None)
@@ -110,7 +113,7 @@ class Scalar:
     def to(self, dtype: DType) -> Expr:
         """The value, converted to `dtype`."""
         if self.double is not None:
-            precise = dtype is F64 or (not dtype.is_float and self.dtype is F64)
+            precise = dtype.real is F64 or (not dtype.is_float and self.dtype is F64)
             return build.cast(self.double if precise else self.expr, dtype)
         if self.uses.is_size and self.dtype.is_signed and (dtype.is_float or dtype.bits > self.dtype.wide.bits):
             # A size expression is not first wrapped to its own type.

@@ -43,15 +43,15 @@ def _integer(word: Word, digits: str, base: int) -> int:
     return int(digits, base)
 
 
-def _number(word: Word) -> int | float:
+def _number(word: Word) -> int | float | complex:
     if word.text[:2].lower() == "0x":
         return _integer(word, word.text[2:], 16)
-    text = word.text.rstrip("fF")
-    if text.isdigit():
+    text, is_imaginary = word.text.rstrip("fFjJ"), word.text[-1] in "jJ"
+    if text.isdigit() and not is_imaginary:
         return _integer(word, text, 10)
     if math.isinf(float(text)):
         raise CompileError.at(word.span, "this number is too large for a double; write `inf`")
-    return float(text)
+    return complex(0, float(text)) if is_imaginary else float(text)
 
 
 def _marked(declaration: Any, variables: Container[str]) -> Any:

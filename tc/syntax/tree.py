@@ -22,7 +22,7 @@ class Node:
 
 @dataclass(frozen=True, eq=False)
 class Literal(Node):
-    value: bool | int | float
+    value: bool | int | float | complex
 
 
 @dataclass(frozen=True, eq=False)

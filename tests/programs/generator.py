@@ -13,6 +13,8 @@ from tc.ir.dtypes import DType
 from tests.programs.terms import FLOATS, INTEGERS, UNSIGNED, Index, Tensor, Term, Terms, access, points
 
 LIBRARY = """
+SEED = 1 << 40
+QUARTER = pi / 2
 def product<T>(T(M, K) A, T(K, N) B) -> (C) { C(m, n) +=! A(m, k) * B(k, n) }
 def ramp<T>(T(...) X) -> (Y) { Y(...) = T(max(X(...), 0)) }
 def twice<T>(T x, def g) -> (y) { y = T(g(g(x) - T(1))) }
@@ -183,7 +185,7 @@ class Body:
 
     def statement(self):
         kinds = [self.map] * 3 + [self.reduce] * 3 + [self.update] * 2 + [self.call] * 2
-        kinds += [self.scatter, self.loop, self.library, self.inout_call]
+        kinds += [self.scatter, self.loop, self.library, self.inout_call, self.ragged, self.sort, self.stored_as]
         before = len(self.lines)
         while len(self.lines) == before:
             self.random.choice(kinds)()
@@ -220,13 +222,13 @@ class Body:
         self.say(f"{access(tensor.name, indices)} = {source.dtype}(-{access(source.name, indices)})")
         return tensor
 
-    def varying(self, index, outer):
+    def varying(self, index, outer, from_data=0.4):
         """Bounds within the index's range."""
         n = index.extent
         choices = [f"{self.random.randint(0, n)}:{n}", f"0:{self.counter(n + 1)}"]
         for i in names(outer):
             choices += [f"0:min({i} + 1, {n})", f"max(0, {i} - 1):min({n}, {i} + 2)"]
-        if outer and self.is_entry and self.chance(0.4):
+        if outer and self.is_entry and self.chance(from_data):
             lo, hi = (self.positions((outer[0].extent,), n + 1, ["int32"]) for _ in range(2))
             return f"{lo}({outer[0].name}):{hi}({outer[0].name})"
         return self.random.choice(choices)
@@ -308,6 +310,52 @@ class Body:
             self.say(f"{access(tensor.name, subscripts)} {op} {value.text}{self.where(terms, value.text)}")
             self.written(tensor, tensor.bound + value.bound * points(indices))
 
+    def ragged(self):
+        """An update whose range depends on another index: one on the left, or one that is summed."""
+        tensor = self.writable()
+        if not tensor or not tensor.shape:
+            return
+        indices = indices_for([*tensor.shape, *self.random.choices(self.unit.extents, k=self.random.randint(0, 2))])
+        left = indices[: len(tensor.shape)]
+        terms, own = Terms(self, indices, explicit=set(indices)), self.random.choice(left)
+        if points(indices) > min(self.budget, 30_000) or len(indices) < 2:
+            return
+        bounds = self.varying(own, [self.random.choice([index for index in indices if index is not own])], 0.7)
+        count = points(indices[len(left) :])
+        value = self.value(terms, tensor.dtype, LIMIT / count if self.unit.exact else 4)
+        op = self.random.choice(["+=", "+=", "max=", "+=!"] + ["="] * 3 * (indices == left))
+        self.say(f"{access(tensor.name, names(left))} {op} {value.text}{self.where(terms, '', (own.name, bounds))}")
+        self.written(tensor, tensor.bound + value.bound * count)
+
+    def sort(self):
+        indices = indices_for(self.random.choice(self.tensors).shape)
+        if not indices or not self.unit.exact or points(indices) > self.budget:
+            return
+        terms, inner = Terms(self, indices, explicit=set(indices)), self.random.choice(indices)
+        outer, places = [i for i in indices if i is not inner], self.random.choice([1, 3, inner.extent])
+        clauses = [("r", f"0:{places}"), *[(inner.name, self.varying(inner, outer))] * self.chance(0.3)]
+        keys = self.value(terms, self.arithmetic(), LIMIT).text
+        tensor = self.add("int32", [*(i.extent for i in outer), places], max(1, inner.extent))
+        self.say(f"{access(tensor.name, [*names(outer), 'r'])} argsort=! {keys}{self.where(terms, '', *clauses)}")
+
+    def stored_as(self):
+        """Values that pass through a complex or an 8-bit tensor."""
+        dtype, shape, name = self.arithmetic(), self.shape(), self.name("Z")
+        if dtype not in FLOATS or points(indices_for(shape)) * 3 > self.budget:
+            return
+        outer = indices_for(shape)
+        terms, element = Terms(self, outer, explicit=set(outer)), access(name, names(outer))
+        if self.unit.exact and self.chance(0.4):
+            kind = self.random.choice(["float8_e4m3fn", "float8_e5m2"])
+            self.say(f"{element} = {kind}({terms.term(dtype, 1, 100).text}){self.where(terms, '')}")
+        else:
+            inner = Terms(self, (indices := [*outer, Index("s", 3)]), explicit=set(indices))
+            self.say(f"{element} +=! {inner.complex(dtype, 0)} * {inner.complex(dtype, 0)}{self.where(inner, '')}")
+            reversed_ = [f"{i.extent - 1} - {i.name}" for i in outer]
+            self.say(f"{access(name, reversed_)} += 1j * {element}{self.where(terms, '')}")
+            element = f"real({element} * (1 + 1j))"
+        self.say(f"{access(self.add(dtype, shape, 220).name, names(outer))} = {dtype}({element})")
+
     def loop(self):
         if self.loops > 1 or not self.writable():
             return
@@ -329,7 +377,11 @@ class Body:
         for tensor in carried:
             tensor.cap = tensor.bound = tensor.cap or max(tensor.bound, 50 if self.unit.exact else 4)
         self.counters.append(Index(self.name("t"), max(steps, 1)))
-        self.say(f"for {self.counters[-1].name} in {self.random.choice('0001')}:{end} {{")
+        first = self.random.choice("0001")
+        head = self.random.choice([f"{first}:{end}"] * 4 + [f"{first}:{end}:2", f"{end} - 1:{first} - 1:-1"])
+        if self.chance(0.25):
+            head += f" while {self.counters[-1].name} < 2 || {Terms(self, []).condition(self.arithmetic(), 0)}"
+        self.say(f"for {self.counters[-1].name} in {head} {{")
         self.loops, self.budget = self.loops + 1, max(1, self.budget // max(1, steps))
         for _ in range(self.random.randint(0, 2)):
             self.statement()

@@ -31,7 +31,9 @@ def assert_agree(got, wanted, tolerance=0.0, what=""):
     """`tolerance` is relative to the largest finite element."""
     got, wanted = np.asarray(got), np.asarray(wanted)
     assert got.shape == wanted.shape, what
-    if is_float(got):
+    if got.dtype.kind == "c":
+        assert_agree(*(np.stack([x.real, x.imag]) for x in (got, wanted)), tolerance, what)
+    elif is_float(got):
         got, wanted = got.astype(np.float64), wanted.astype(np.float64)
         scale = np.abs(wanted[np.isfinite(wanted)]).max(initial=1)
         np.testing.assert_allclose(got, wanted, rtol=0, atol=tolerance * scale, err_msg=what)

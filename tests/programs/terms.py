@@ -172,7 +172,15 @@ class Terms:
         if not depth:
             return self.load(dtype)
         kinds = ["sum"] * 4 + ["product"] * 3 + ["extreme", "choice", "unary", "load", "call", "call"]
-        kind = self.random.choice(kinds + ["bits", "quotient"] * self.exact)
+        kind = self.random.choice(kinds + ["complex", "draw"] + ["bits", "quotient"] * self.exact)
+        if kind == "draw":
+            self.explicit.update(self.indices)
+            given = ", ".join(["SEED", *(index.name for index in (*self.indices, *self.body.counters))])
+            return Term(f"{dtype}(int(uniform({given}) * 4))", 3)
+        if kind == "complex" and dtype in FLOATS:
+            a, b = (self.complex(dtype, depth - 1) for _ in range(2))
+            forms = ["real({} * {})", "imag({} * conj({}))"] + ["abs(exp({}) / (9j + {}))"] * (not self.exact)
+            return Term(f"{dtype}({self.random.choice(forms).format(a, b)})", 20)
         if kind == "call" and (called := self.body.call_term(self, dtype)):
             return called
         if kind == "bits":
@@ -184,7 +192,7 @@ class Terms:
             self.guarded = before
             return Term(f"({condition} ? {a.text} : {b.text})", max(a.bound, b.bound))
         a = self.term(dtype, depth - 1, 100 if self.exact else 6)
-        if kind in ("load", "call"):
+        if kind in ("load", "call", "complex"):
             return a
         if kind == "unary":
             return self.unary(a, dtype)
@@ -200,9 +208,15 @@ class Terms:
         names = ["min", "max"] + ["fmin", "fmax"] * (dtype in FLOATS)
         return Term(f"{self.random.choice(names)}({a.text}, {b.text})", max(a.bound, b.bound))
 
+    def complex(self, dtype, depth):
+        """Its parts are at most 3."""
+        return f"complex({self.term(dtype, depth, 3).text}, {self.term(dtype, 0, 3).text})"
+
     def unary(self, a, dtype):
         if self.exact:
-            return Term(f"{self.random.choice(['-', 'abs', 'round' if dtype in FLOATS else '-'])}({a.text})", a.bound)
+            name = self.random.choice(["-", "abs", "sign", "round" if dtype in FLOATS else "-"])
+            return Term(f"{name}({a.text})", a.bound)
         forms = {"tanh({})": 1, "exp(sin({}))": 3, "erf({})": 1, "(1 / (2 + cos({})))": 1, "sqrt(2 + sin({}))": 2}
+        forms["cos({} * QUARTER)"] = 1
         form = self.random.choice(list(forms))
         return Term(form.format(a.text), forms[form])

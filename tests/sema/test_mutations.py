@@ -29,21 +29,42 @@ BODIES = [
     "O(r, j) = softmax(matmul(M(r, c), T(c, j))) where T = M(*, 0:R)",
     "O = X  for t in 0:n { O(n + i) = M(t, i) }",
     "O(i) = i + n < N ? X(i + n) : float(uint32(ids(i)) >> 1) where i in 0:N",
+    "O = X  for t in N - 1:0:-2 while O(t) > 0 && t != n { O(t - 1) += O(t) }",
+    "O = M  O(r, c) = X(c) where r in 0:R, c in 0:r + 1",
+    "O = X  O(p) += M(r, c) * X(p) where p in ids(r):ids(r + 1)",
+    "O +=! M(r, c) where r in 0:R, c in 0:r + 1",
+    "O(r, k) argsort=! M(r, c) * sign(X(c)) where k in 0:2",
+    "O(i) = X(i) * uniform(n, i) + normal(7, ids(i), i)",
+    "Z(k) +=! X(i) * exp(-2j * pi * k * i / N) where k in 0:N  O(k) = conj(Z(k)) / complex(X(k), 2)",
+    "Z(i) = complex64(X(i)) + 1j  O *=! sqrt(Z(i))",
+    "T(i) = float8_e4m3fn(X(i) * 100)  O(i) = float(T(i)) + float8_e5m2(X(i))",
 ]
 DEFS = dict(re.findall(r"(?m)^(?=def (\w+))(.*)", test_values.LIBRARY))
-TOKEN = re.compile(r"\s+|(?:arg)?m(?:in|ax)=!?|[+*]=!?|\w+(?:\.\d+)?|\.\.\.|->|[<>=!]=|&&|\|\||<<|>>|.")
+TOKEN = re.compile(r"\s+|(?:argsort|(?:arg)?m(?:in|ax))=!?|[+*]=!?|\w+(?:\.\d+)?|\.\.\.|->|[<>=!]=|&&|\|\||<<|>>|.")
 FAMILIES = [
     family.split()
     for family in (
-        "= += +=! *= *=! min= min=! max= max=! argmax=! argmin=!",
+        "= += +=! *= *=! min= min=! max= max=! argmax=! argmin=! argsort=!",
         "+ - * / % << >> & | ^ < <= > == != && ||",
         "i j k r c t n N R C 0 1 2 3 7 -1 (i+1) (n*i) X.0 ids(i)",
-        "0 1 2 3 n N 0.5 true inf * ... 0:2 X(i) 4294967295 9223372036854775807",
-        "X M S T ids relu softmax inner mv both twice on bump max sqrt popcount wide",
-        "float half double bfloat16 int int8 uint8 uint32 int64 uint64 bool",
+        "0 1 2 3 n N 0.5 2j pi true inf * ... 0:2 X(i) 4294967295 9223372036854775807",
+        "X M S T ids relu softmax inner mv both twice on bump max sqrt popcount wide sign real conj arg abs uniform",
+        "float half double bfloat16 int int8 uint8 uint32 int64 uint64 bool complex64 complex128 float8_e5m2",
     )
 ]
-NOISE = [*"(){},:;?!~#.[_\n\x00\u2212\u00e9", "where", "in", "for", "def", "inout", "exists", "require", "->", "<=>"]
+NOISE = [
+    *"(){},:;?!~#.[_\n\x00\u2212\u00e9",
+    "where",
+    "while",
+    "in",
+    "for",
+    "def",
+    "inout",
+    "exists",
+    "require",
+    "->",
+    "<=>",
+]
 MOST_POINTS = 100_000
 
 
@@ -111,7 +132,7 @@ def outcome(text, arguments):
         raise AssertionError(f"the inlined text is refused:\n{inlined}") from error
     for a, b in zip(*(x if isinstance(x, tuple) else () if x is None else (x,) for x in (got, again)), strict=True):
         assert (a.dtype, a.shape) == (b.dtype, b.shape), inlined
-        np.testing.assert_allclose(a.astype(float), b.astype(float), rtol=1e-5, err_msg=inlined)
+        np.testing.assert_allclose(a.astype(complex), b.astype(complex), rtol=1e-5, err_msg=inlined)
     return "ran"
 
 

@@ -1,5 +1,6 @@
 """A call of each def of the library, with the same computation in PyTorch."""
 
+import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -104,6 +105,15 @@ def quantized(dtype):
 
 def to_float8(dtype):
     return lambda x, scale=1: (x / scale).clamp(torch.finfo(dtype).min, torch.finfo(dtype).max).to(dtype).float()
+
+
+def by_segments(reduce):
+    return lambda x, offsets: torch.stack([reduce(x[lo:hi], 0) for lo, hi in itertools.pairwise(offsets)])
+
+
+def grouped_mm(a, b, offs):
+    rows = torch.arange(len(a))[:, None]
+    return sum(((lo <= rows) & (rows < hi)) * (a @ own) for lo, hi, own in zip([0, *offs], offs, b))
 
 
 def two_layers(activation):
@@ -225,9 +235,18 @@ TOPICS = {
         case("argmax", X(60, 5), expected=lambda x: x.argmax(-1), extreme=True),
         case("cumsum", X(2, 3, 11), expected=lambda x: x.cumsum(-1)),
         case("cumsum", X(600), expected=lambda x: x.cumsum(-1)),
+        case("cumprod", X(2, 3, 11), expected=lambda x: x.cumprod(-1), slack=4),
+        case("cumprod", W(600, prepare=lambda x: 1 + x / 50), expected=lambda x: x.cumprod(-1), slack=10),
+        case("logcumsumexp", X(60, 3), expected=lambda x: x.logcumsumexp(-1)),
+        case("logcumsumexp", X(600), expected=lambda x: x.logcumsumexp(-1)),
         case("widen", X(3, 50), expected=lambda x: x, extreme=True),
         case("type_as", Integers((3, 5), 100), X(3, 5), expected=torch.Tensor.type_as),
         case("numel", X(3, 5, 2), expected=lambda x: torch.tensor(x.numel())),
+    ],
+    "segments": [
+        case("segment_sum", X(30, 3), Integers((7,), 31), expected=by_segments(torch.sum)),
+        case("segment_mean", X(30), Integers((7,), 31), expected=by_segments(torch.mean)),
+        case("grouped_mm", X(40, 9), W(3, 9, 10), Integers((3,), 41), expected=grouped_mm),
     ],
     "normalisation": [
         case("layer_norm", X(2, 3, 20), W(20), W(20), expected=lambda x, w, b: F.layer_norm(x, (20,), w, b)),

@@ -25,7 +25,7 @@ from tc.runtime import cache
 
 # Candidates add in different orders, and an error in a narrow operand shows in a wide result.
 _TOLERANCES = {"float64": 1e-10, "float32": 2e-4, "float16": 4e-3, "bfloat16": 3e-2}
-_TOLERANCES |= {"float8_e4m3fn": 0.125, "float8_e5m2": 0.25}
+_TOLERANCES |= {"float8_e4m3fn": 0.125, "float8_e5m2": 0.25, "complex64": 2e-4, "complex128": 1e-10}
 _BATCH_SECONDS = 1e-3
 _FEWEST_ROUNDS = 3
 _HOPELESS = 1.5  # times slower than its rival, at which a race ends early
@@ -58,7 +58,7 @@ def agree(got: np.ndarray[Any, Any], wanted: np.ndarray[Any, Any], tolerance: fl
     if not DType(wanted.dtype.name).is_float:
         return False
     with np.errstate(all="ignore"):
-        got, wanted = got.astype(np.float64), wanted.astype(np.float64)
+        got, wanted = (a.astype(np.complex128 if a.dtype.kind == "c" else np.float64) for a in (got, wanted))
         sizes = np.abs(wanted[np.isfinite(wanted) & (wanted != 0)])
         typical = float(np.median(sizes)) if sizes.size else 0.0
         return bool(np.allclose(got, wanted, rtol=tolerance, atol=tolerance * typical, equal_nan=True))

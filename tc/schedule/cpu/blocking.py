@@ -67,6 +67,7 @@ class _Orientation:
         self.kernel, self.context, self.contraction = kernel, context, contraction
         self.emitter = VectorEmitter(kernel, context)
         self.depth = self._ordered(contraction.depth, [*contraction.left, *contraction.right])
+        self.depth.sort(key=lambda k: k not in walk.variables(*contraction.live))  # whole blocks are then skipped
         self.in_place = frozenset(filter(self._serves_in_place, contraction.left))
         self.total_bytes = sum(a.statement.target.dtype.bytes for a in contraction.accumulations)
 

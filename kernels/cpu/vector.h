@@ -131,7 +131,6 @@ TC_FUNCTION tc_ints tc_load_alternate_masked(const void* at, tc_ints m) {
   TC_FUNCTION V tc_vfabs_##name(V a) { return (V)((M)a & ~(M)tc_splat(V, -0.0f)); } \
   TC_FUNCTION V tc_vcopysign_##name(V a, V b) { return (V)((M)tc_vfabs_##name(a) | ((M)b & (M)tc_splat(V, -0.0f))); } \
   TC_FUNCTION V tc_vsqrt_##name(V a) { TC_ROOT("vsqrt" x86, f, a); return a; } \
-  TC_FUNCTION V tc_vrsqrt_##name(V a) { return 1 / tc_vsqrt_##name(a); } \
   TC_FUNCTION V tc_vtrunc_##name(V x) { \
     V a = tc_vfabs_##name(x), near = a + whole - whole; \
     return tc_vcopysign_##name(tc_blend(V, a < whole, tc_blend(V, near > a, near - 1, near), a), x); \
@@ -146,6 +145,32 @@ TC_FUNCTION tc_ints tc_load_alternate_masked(const void* at, tc_ints m) {
   TC_FUNCTION V tc_vfma_##name(V a, V b, V c) { return fused(a, b, c); }
 TC_FLOAT_VECTOR_OPS(float32, tc_floats, tc_ints, f, "ps", TC_FMA_FLOAT32, 0x1p23f, 0x1.fffffep-2f)
 TC_FLOAT_VECTOR_OPS(float64, tc_doubles, tc_longs, , "pd", TC_FMA_FLOAT64, 0x1p52, 0x1.fffffffffffffp-2)
+
+TC_FUNCTION tc_doubles tc_vrsqrt_float64(tc_doubles x) { return 1 / tc_vsqrt_float64(x); }
+
+// Refines the processor's estimate, alike at every width. The step is NaN where that is 0 or infinite, and so exact.
+TC_FUNCTION tc_floats tc_vrsqrt_float32(tc_floats x) {
+#if defined(__AVX512VL__)
+  tc_floats y, error = tc_splat(tc_floats, 1.0f);
+  unsigned short refined;
+  __asm__("vrsqrt14ps %1, %0" : "=v"(y) : "v"(x));
+  __asm__("vfnmadd231ps %2, %1, %0" : "+v"(error) : "v"(x * y), "v"(y));
+  __asm__("vcmpordps %1, %1, %0" : "=k"(refined) : "v"(error));
+  __asm__("vfmadd231ps %2, %1, %0%{%3%}" : "+v"(y) : "v"(y * 0.5f), "v"(error), "Yk"(refined));
+  return y;
+#elif defined(__FMA__) && defined(__x86_64__) && TC_LANES <= 8  // this one has 12 bits, and takes a subnormal for 0
+  tc_floats one = tc_splat(tc_floats, 1.0f), scale = tc_blend(tc_floats, x < 0x1p-126f, one * 0x1p12f, one), y;
+  __asm__("vrsqrtps %1, %0" : "=x"(y) : "x"(x * scale * scale));
+  y *= scale;
+  tc_floats error = tc_vfma_float32(-x * y, y, one), series = tc_vfma_float32(error, one * 0.375f, one * 0.5f);
+  return tc_blend(tc_floats, error == error, tc_vfma_float32(y * error, series, y), y);
+#else
+  return 1 / tc_vsqrt_float32(x);
+#endif
+}
+TC_FUNCTION float tc_rsqrt_float32(float x) {
+  return tc_vrsqrt_float32(tc_splat(tc_floats, x))[0];
+}
 
 TC_FUNCTION tc_ints tc_vfloat32_to_int32(tc_floats x) {
   tc_ints inside = tc_vfabs_float32(x) < 0x1p31f, limit = (x > 0) & 0x7fffffff | (x < 0) & ~0x7fffffff;

@@ -9,9 +9,9 @@ import math
 from collections.abc import Iterable, Iterator
 
 from tc.ir import build, walk
-from tc.ir.expr import Cast, Const, Expr, Load, Op, Select, Var
+from tc.ir.expr import Cast, Const, Expr, Load, Op, Select, Var, extent
 from tc.ir.kernel import Kernel
-from tc.ir.program import Loop, Node, Range, Statement, domain, evaluated_over, steps, volume
+from tc.ir.program import Loop, Map, Node, Range, Statement, domain, evaluated_over, steps, volume
 from tc.ir.words import MATH
 
 SLOW = 12  # a division or a transcendental function
@@ -22,6 +22,7 @@ ENOUGH_ROWS = 64  # to keep a device busy with each row done in one place
 LONGEST_ROW = 1 << 17  # that is done in one place sooner than another launch would start
 COLUMNS_TOGETHER = 32  # neighbouring columns are read as one, so they count as one row
 LIGHT_ITERATION = 256  # operations in one iteration of a loop that cost less than a launch
+FEW = 4  # elements along an axis that are better written out one by one
 SHORT_RANGE = 32  # terms; skipping some of fewer saves less than unrolling them all does
 
 _SLOW_NAMES = MATH.keys() - {"fabs", "fmax", "fmin", "fma", "floor", "ceil", "trunc", "copysign"} | {"div", "mod"}
@@ -92,3 +93,11 @@ def point_work(kernel: Kernel) -> int:
                 yield likely_volume(inner) * (1 + expression_work(*node.expressions))
 
     return max(1, sum(work(kernel.phases)))
+
+
+def has_short_epilogue(kernel: Kernel) -> bool:
+    """Whether all that has inner axes is a few elements, made from long reductions."""
+    wide = [s for s in kernel.statements if kernel.inner(s)]
+    is_short = all(isinstance(s, Map) and extent(kernel.inner(s)) <= FEW and not s.value.checked for s in wide)
+    is_long = any(likely_volume(r.ranges) >= SHORT_RANGE for r in kernel.reductions)
+    return bool(wide) and is_short and is_long and not kernel.has_loop

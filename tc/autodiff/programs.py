@@ -20,7 +20,7 @@ from tc.plan import OWN_BUFFERS
 
 Parameter = Tensor | Var
 
-_MOST_GROWTH = 8  # a result this many times the size of its operands, like attention's scores, is made again
+_MOST_GROWTH = 4  # a result this many times the size of its operands, like attention's scores, is made again
 
 
 def gradient(

@@ -13,6 +13,7 @@ OWN_MATH: dict[tuple[str, DType], tuple[str, ...]] = {
     **{(name, F32): ("cpu/math.h",) for name in ("exp", "log", "tanh", "erf")},
     **{(name, F32): ("cpu/math.h", "cpu/more_math.h") for name in ("expm1", "log1p", "sin", "cos")},
     **{(name, F64): ("cpu/math.h", "cpu/math64.h") for name in ("exp", "log", "tanh")},
+    ("rsqrt", F32): (),
 }
 
 

@@ -22,7 +22,7 @@ def _streamed(statement: Statement, over: Sequence[Var]) -> list[Load]:
 
 
 def are_siblings(a: Statement, b: Statement) -> bool:
-    """Whether the two run over the same points and read the same element of some tensor at each."""
+    """Whether the two run over the same points and at each read the same element, or do the same costly work."""
     if type(a) is not type(b) or isinstance(a, Update) or a.target.shape != b.target.shape:
         return False
     mine, theirs = domain(a), domain(b)
@@ -30,10 +30,14 @@ def are_siblings(a: Statement, b: Statement) -> bool:
     ends = walk.rewrite_all(bounds_of(theirs), given=renamed)
     if ends != bounds_of(mine) or is_contraction(a) != is_contraction(b):
         return False
-    common = set(walk.loads(a.value)).intersection(walk.loads(walk.substitute(b.value, renamed)))
+    other = walk.substitute(b.value, renamed)
+    common = set(walk.loads(a.value)).intersection(walk.loads(other))
     if is_contraction(a):
         return not common.isdisjoint(_streamed(a, [r.index for r in mine[len(a.axes) :]]))
-    return any(2 * load.tensor.size >= volume(mine) for load in common)
+    if any(2 * load.tensor.size >= volume(mine) for load in common):
+        return True
+    shared = set(costs.data_nodes(a.value)).intersection(costs.data_nodes(other)) if isinstance(a, Reduce) else ()
+    return costs.arithmetic(*(e for e in shared if walk.mentions(e, [mine[-1].index]))) >= costs.SLOW
 
 
 def in_place_refusal(kernel: Kernel) -> str | None:
@@ -69,7 +73,7 @@ def refusal(kernel: Kernel) -> str | None:
         return "a sort has its kernel to itself"
     if reason := in_place_refusal(kernel):
         return reason
-    wide = [s for s in members if kernel.inner(s)]
+    wide = [] if costs.has_short_epilogue(kernel) else [s for s in members if kernel.inner(s)]
     if any(isinstance(s, Reduce) for s in wide) or (wide and not reductions):
         return "it needs elements that other threads compute"
     made = {s.target for s in members}

@@ -15,6 +15,8 @@ def accumulate(op: str, total: Expr, term: Expr) -> Expr:
     """One step of a reduction. Only here may a product and a sum become a multiply-add."""
     if op == "add" and isinstance(term, Op) and term.name == "mul":
         return multiply_add(term.args[0], term.args[1], total)
+    if op == "add" and isinstance(term, Op) and term.name == "pow" and term.args[1] is build.const(2, term.dtype):
+        return multiply_add(term.args[0], term.args[0], total)
     return build.op(op, total, term)
 
 

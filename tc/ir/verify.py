@@ -118,7 +118,8 @@ class _Checker:
                 self.update(node)
             else:
                 self.whole(node)
-            self.define(*writes(node))
+            is_more = isinstance(node, Update) and node.base is node.target and node.target in self.visible
+            self.define(*() if is_more else writes(node))
 
     def expression(self, root: Expr, dtype: DType, what: str) -> None:
         self.require(root.dtype is dtype, f"{what} is {root.dtype}, not {dtype}")

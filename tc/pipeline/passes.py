@@ -25,6 +25,8 @@ from tc.rewrite.parallel_loops import parallel_loops
 from tc.rewrite.prefixes import scan_prefixes
 from tc.rewrite.recurrent_products import recurrent_products
 from tc.rewrite.row_totals import row_totals
+from tc.rewrite.short_axes import unroll_short_axes
+from tc.rewrite.short_outputs import unroll_outputs
 from tc.rewrite.split_reductions import split_reductions
 from tc.rewrite.stream_columns import stream_columns
 from tc.rewrite.time_tiles import tile_time
@@ -56,6 +58,7 @@ PROGRAM_PASSES: dict[str, ProgramPass] = {
     "stream_pairs": stream_pairs,
     "hoist_invariants": hoist_invariants,
     "order_contractions": _anywhere(order_contractions),
+    "unroll_short_axes": _anywhere(unroll_short_axes),
     "narrow_operands": narrow_operands,
     "carry_lags": _anywhere(carry_lags),
     "tile_time": tile_time,
@@ -76,6 +79,7 @@ STORAGE_PASSES: dict[str, ProgramPass] = {
 }
 # On each kernel, before it is mapped.
 KERNEL_PASSES: dict[str, KernelPass] = {
+    "unroll_outputs": unroll_outputs,
     "blocked_summation": blocked_summation,
     "online_reductions": online_reductions,
     "stream_columns": stream_columns,
@@ -87,7 +91,7 @@ COLUMN_SUMS = "column_sums"
 RECOMPUTE = "recompute_products"
 
 _REQUIRED = ("simplify", "alias_outputs", "make_in_place")  # later stages rely on what these promise
-_FUSING = ("inline_producers", "stream_pairs")  # which `Options(fuse=False)` switches off
+_FUSING = ("inline_producers", "stream_pairs", "unroll_short_axes")  # which `Options(fuse=False)` switches off
 OPTIONAL = tuple(
     name
     for name in (*PROGRAM_PASSES, *EXACT_PASSES, *STORAGE_PASSES, *KERNEL_PASSES, COLUMN_SUMS, RECOMPUTE)

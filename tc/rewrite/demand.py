@@ -64,7 +64,7 @@ def _common(producer: Map | Reduce, uses: Sequence[_Read]) -> list[Expr]:
         foreign = [r.index for r in domain(reader) if r.index not in own]
         usable = (c for c in conditions if bounds.is_positional(c) and not walk.mentions(c, foreign))
         found = walk.rewrite_all(usable, given={at: a for at, a in own.items() if not at.children and at.bounds[1]})
-        common = [c for c in (found if common is None else common) if c in found]
+        common = found if common is None else [c for c in common if found and bounds.implies(tuple(found), c)]
     return [c for c in common or () if any(_bounds(a, c) for a in long)]
 
 

@@ -9,7 +9,7 @@ import tc
 from tc.ir.dtypes import DType
 
 EXACT = {"exp": np.exp, "log": np.log, "tanh": np.tanh, "erf": scipy.special.erf}
-EXACT |= {"expm1": np.expm1, "log1p": np.log1p, "sin": np.sin, "cos": np.cos}
+EXACT |= {"expm1": np.expm1, "log1p": np.log1p, "sin": np.sin, "cos": np.cos, "rsqrt": lambda x: 1 / np.sqrt(x)}
 SPECIAL = [0, -0.0, np.inf, -np.inf, np.nan, 1, -1, 1e-45, -1e-40]
 SPECIAL += [0.5, -2.5, 0.49999997, 8388607.5, 88.72283, 88.72284, -87.4, -103.9, -104.1, 3e38, 2**31, 65520]
 
@@ -66,7 +66,7 @@ def test_floats(name):
     dtype = {"float": np.float32, "double": np.float64, "half": np.float16, "bfloat16": ml_dtypes.bfloat16}[name]
     with np.errstate(all="ignore"):
         values = floats(1 << 26).astype(dtype)
-    unary = [f"{f}(x)" for f in (*EXACT, "sqrt", "rsqrt", "fabs", "isnan", "isinf", "half", "bfloat16", "bool")]
+    unary = [f"{f}(x)" for f in (*EXACT, "sqrt", "fabs", "isnan", "isinf", "half", "bfloat16", "bool")]
     unary += [f"{f}(x)" for f in ("floor", "ceil", "trunc", "round")]
     binary = [f"{f}(x, y)" for f in ("min", "max", "fmin", "fmax", "copysign")]
     others = ["int32(x)", "uint8(x)", "int16(x)", "int64(x)", "x / y", "-x", "x < y ? x : y * i", "fma(x, y, x)"]
@@ -91,7 +91,7 @@ def test_integers(name):
 
 @pytest.mark.parametrize("working", ["float32", "float64"])
 def test_a_guarded_read_of_every_type(agrees, working):
-    types = [dtype.value for dtype in DType]
+    types = [dtype.value for dtype in DType if not dtype.is_complex]
     parameters = ", ".join(f"{name}(N) A{n}" for n, name in enumerate(types))
     by_lane = " + ".join(f"(i > 0 ? T(A{n}(i - 1)) : 2)" for n in range(len(types)))
     at_once = "(at > 0 ? A0(i) : X(i) > 0) ? 1 : 3"

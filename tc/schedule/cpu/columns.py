@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tc.analysis.costs import expression_work, likely_volume, point_work
-from tc.analysis.monoids import Monoid, State
+from tc.analysis.monoids import Monoid, State, Sums
 from tc.ir import walk
 from tc.ir.expr import Expr, Load, Tensor, Var
 from tc.ir.kernel import Kernel, Output
-from tc.ir.program import Reduce, bounds_of, origins
+from tc.ir.program import Reduce, bounds_of, origins, reads
 from tc.loops import Element, Nest
 from tc.options import Cpu
 from tc.schedule.builder import element
@@ -68,6 +68,20 @@ def placeholders(reductions: Sequence[Reduce]) -> Point:
     return {r.element: Var(r.target.name, r.target.dtype) for r in reductions}
 
 
+def _sweeps(reductions: Sequence[Reduce]) -> list[Monoid]:
+    """Independent sums over the same ranges share one, and with it what their terms have in common."""
+    found: list[Monoid] = []
+    for own in reductions:
+        last = found[-1].reductions if found else ()
+        alike = last and own.op == last[0].op == "add" and bounds_of(own.ranges) == bounds_of(last[0].ranges)
+        if alike and set(reads(own)).isdisjoint(found[-1].targets):
+            moved = own.rewritten(given={a.index: b.index for a, b in zip(own.ranges, last[0].ranges)})
+            found[-1] = Sums((*last, replace(moved, ranges=last[0].ranges)))
+        else:
+            found.append(monoid_for(own))
+    return found
+
+
 class _Reductions:
     def __init__(self, mapping: Columns, emitter: VectorEmitter, spans: Sequence[Span]) -> None:
         self.mapping, self.emitter = mapping, emitter
@@ -94,11 +108,11 @@ class _Reductions:
 
     def _point(self, point: Point) -> None:
         emitter = self.emitter
-        for reduction in self.reductions:
-            emitter.comment(origins([reduction]))
-            monoid = monoid_for(reduction)
-            state = self._reduce(monoid, self._spans(reduction, point), point)
-            point[reduction.element] = emitter.let(monoid.finish(state)[0], reduction.target.name)
+        for monoid in _sweeps(self.reductions):
+            emitter.comment(monoid.origins)
+            state = self._reduce(monoid, self._spans(monoid.reductions[0], point), point)
+            for reduction, result in zip(monoid.reductions, monoid.finish(state)):
+                point[reduction.element] = emitter.let(result, reduction.target.name)
         self._store(point, lambda outputs, at: emitter.store([output.at(at) for output in outputs]))
 
     def _store(self, point: Point, store: Callable[[Sequence[Output], Point], None]) -> None:

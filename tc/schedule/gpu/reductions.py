@@ -124,6 +124,8 @@ class _Shape:
     def lies_along_rows(self) -> bool:
         if not self.axes or not self.operands:
             return self.work.points < self.device_threads
+        if 8 * self.work.points >= self.device_threads and not any(walk.mentions(x, self.axes) for x in self.streamed):
+            return False  # as for pairs of points: one load then serves a whole warp
         nearest = [distance(self.memory, self.operands[0], indices[-1]) for indices in (self.indices, self.axes)]
         return nearest[1] > max(nearest[0], _NEAR)
 

@@ -14,7 +14,7 @@ from tc.autodiff.statements import Region
 from tc.autodiff.transpose import transpose
 from tc.ir import build, walk
 from tc.ir.dtypes import DType
-from tc.ir.expr import Check, Expr, Site, Tensor, Var
+from tc.ir.expr import COMPARISONS, Check, Expr, Op, Site, Tensor, Var
 from tc.ir.program import Loop, Map, Node, Program, Reduce, Statement, Update, loops, reads, statements, writes
 from tc.plan import OWN_BUFFERS
 
@@ -212,6 +212,7 @@ def _worth_saving(body: Sequence[Node], forward: set[Tensor]) -> list[Tensor]:
     producers = {tensor: node for node in body for tensor in writes(node)}
     graph = {tensor: reads(node) for tensor, node in producers.items()}
     costly = {tensor for tensor, node in producers.items() if tensor in forward and _is_costly(node)}
+    costly -= _tied_to_a_new_sum(body, forward, costly)
     live = flow.reach(graph, [tensor for tensor in producers if tensor not in forward], costly)
     readers = flow.inverted({tensor: graph[tensor] for tensor in producers if tensor in live and tensor not in costly})
 
@@ -224,6 +225,25 @@ def _worth_saving(body: Sequence[Node], forward: set[Tensor]) -> list[Tensor]:
         return tensor
 
     return list(dict.fromkeys(finished(tensor) for tensor in producers if tensor in costly and tensor in live))
+
+
+def _tied_to_a_new_sum(body: Sequence[Node], forward: set[Tensor], costly: set[Tensor]) -> set[Tensor]:
+    """A sum that is made again may differ in its last bits, so an extreme that it is compared with is found again."""
+    again, extremes = set[Tensor](), set[Tensor]()
+    for s in (node for node in body if isinstance(node, Map | Reduce) and node.target in forward):
+        is_extreme = isinstance(s, Reduce) and s.op in ("min", "max") and not again.isdisjoint(reads(s))
+        extremes.update([s.target] if is_extreme else [])
+        if s.target not in costly and (isinstance(s, Reduce) or not again.isdisjoint(reads(s))):
+            again.add(s.target)
+    tied = extremes.intersection(_compared(body)) if extremes else extremes
+    # What the tests themselves lead to, such as the number of ties, goes with them.
+    return tied | {
+        t for node in body for t in writes(node) if tied and t in costly and tied.intersection(_compared([node]))
+    }
+
+
+def _compared(body: Iterable[Node]) -> list[Tensor]:
+    return walk.tensors(*(e for e in walk.nodes(*_expressions(body)) if isinstance(e, Op) and e.name in COMPARISONS))
 
 
 def _is_costly(node: Node) -> bool:

@@ -11,6 +11,7 @@ from collections.abc import Callable, Collection, Container, Hashable, Iterator,
 from dataclasses import dataclass, field, replace
 
 from tc.analysis import stencils
+from tc.analysis.contraction import is_contraction
 from tc.analysis.structure import Structures
 from tc.fuse import graph, in_place, recompute, rules
 from tc.fuse.axes import kernel_of
@@ -111,6 +112,8 @@ class _Grouping:
                 readers[tensor].add(step)
         groups, position = self._groups(working, readers), 0
         while position < len(groups):
+            if self.enabled:
+                _make_way(groups, position)
             first = groups[position]
             if first.repeated:
                 (loop,) = first.steps
@@ -233,6 +236,21 @@ def _test(loop: Loop) -> Kernel | None:
         return None
     going = any_of(loop.flag.current, loop.origin)
     return Kernel((), (going,), frozenset({going.target}), "the loop's launches wait for it")
+
+
+def _make_way(groups: list[_Group], position: int) -> None:
+    """Moves a product past what does not wait for it, to its first reader, so that the two may share a kernel."""
+    product, between = groups[position], groups[position + 1 : position + _LONGEST_RUN]
+    if not product.is_open or not any(map(is_contraction, statements(product.steps))):
+        return
+    made = {tensor for step in product.steps for tensor in writes(step)}
+    for n, other in enumerate(between):
+        if any(tensor in made for step in other.steps for tensor in reads(step)):
+            groups[position : position + n + 1] = [*between[:n], product]
+            return
+        in_place = not all(isinstance(step, Map | Reduce) for step in (*product.steps, *other.steps))
+        if in_place or any(map(is_contraction, statements(other.steps))):
+            return
 
 
 def _feeds(run: Sequence[_Group], following: _Group) -> bool:

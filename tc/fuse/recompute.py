@@ -46,8 +46,13 @@ _TIMES_THE_OPERANDS = 2  # that a product must be, in bytes
 _MOST_NODES = 400
 
 
-def recompute_products(program: Program, stored: Collection[Tensor], accepts: Callable[[Kernel], bool]) -> Program:
-    """`stored` has the temporaries that reach memory as the program stands. It is returned if nothing can be done."""
+def recompute_products(
+    program: Program, stored: Collection[Tensor], accepts: Callable[[Kernel], bool], same_bits: bool
+) -> Program:
+    """`stored` has the temporaries that reach memory as the program stands. It is returned if nothing can be done.
+
+    `same_bits` says whether all the kernels that `accepts` takes sum a product in one order.
+    """
     if not any(map(_is_large_product, statements(program.body))):
         return program
 
@@ -58,7 +63,7 @@ def recompute_products(program: Program, stored: Collection[Tensor], accepts: Ca
                 body[position] = loop if inner == list(loop.body) else replace(loop, body=tuple(inner))
         for family in _families(body, outputs):
             if any(tensor in stored for tensor in family):
-                body = _Chaining(body, family, outputs, accepts).result() or body
+                body = _Chaining(body, family, outputs, accepts).result(same_bits) or body
         return body
 
     body = region(list(steps(program.body)), program.outputs)
@@ -133,7 +138,7 @@ class _Chaining:
         self.roles: dict[Tensor, Contraction | None] = {}
         self.units: list[_Unit] = []
 
-    def result(self) -> list[Step] | None:
+    def result(self, same_bits: bool) -> list[Step] | None:
         """`None` unless a second product comes to stream, and no product is left in memory."""
         kept = self.family.intersection(self.outputs)
         for step in self.body:
@@ -152,6 +157,9 @@ class _Chaining:
             return None
         # Another mapping may sum a product in another order, and then would not find the ties of its maximum.
         if any(t in self.products or comparisons(self.maps[t].value, self.products) for t in kept):
+            return None
+        members = statements(step for unit in chains for step in unit.steps)
+        if not same_bits and any(comparisons(s.value, self.products) for s in members):
             return None
         found: list[Step] = []
         for unit in self.units:

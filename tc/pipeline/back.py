@@ -45,7 +45,8 @@ def _recomputed(program: Program, fused: Fused, device: Device) -> Program:
     """With copies of the large products that `fused` stores, if their readers can then stream."""
     if not device.options.fuse or passes.RECOMPUTE in disabled():
         return program
-    program = fuse.recompute_products(program, set(scratch.stored(fused)), functools.partial(_accepts, device))
+    accepts, same_bits = functools.partial(_accepts, device), isinstance(device.target, Gpu)
+    program = fuse.recompute_products(program, set(scratch.stored(fused)), accepts, same_bits)
     verify(program)
     return program
 

@@ -159,7 +159,19 @@ def _compare(frame: Frame, name: str, a: Scalar, b: Scalar) -> Scalar:
 
     if a.constant is not None and b.constant is not None and a.dtype.is_signed and b.dtype.is_signed:
         return Scalar.integer(int(getattr(operator, name)(a.constant, b.constant)), BOOL, uses)
-    return truth_value(build.op(name, side(a), side(b)), uses)
+    sides = side(a), side(b)
+    if uses.indices and not a.uses.opaque and not b.uses.opaque and any(x.wraps and x.dtype is I64 for x in sides):
+        sides = _without_far_constant(*sides)
+    return truth_value(build.op(name, *sides), uses)
+
+
+def _without_far_constant(a: Expr, b: Expr) -> tuple[Expr, Expr]:
+    """Proofs take `i + c < n` to be exact, so a `c` that would wrap is brought nearer, where it decides the same."""
+    form = build.linear(a) - build.linear(b)
+    rest = replace(form, constant=0).expr()
+    if rest.bounds == I64.limits:
+        return a, b
+    return rest, build.const(max(rest.bounds[0] - 1, min(-form.constant, rest.bounds[1] + 1)))
 
 
 def truth_value(expr: Expr, uses: Uses) -> Scalar:

@@ -35,7 +35,7 @@ def test_specs():
         ((1.5,), "float"),
         ((1,) * 17, "float"),
         (1, "quad"),
-        (1, complex),
+        (1, object),
         (1, None),
     ]:
         with pytest.raises(tc.ArgumentError, match="Spec"):

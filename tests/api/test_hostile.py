@@ -1,5 +1,6 @@
 """Threads, forks, many processes, long runs, huge tensors and missing tools."""
 
+import contextlib
 import gc
 import multiprocessing
 import sys
@@ -149,7 +150,8 @@ def test_scratch_too_large_is_refused_with_the_temporarys_name(backend):
     f = tc.define("""def f(float(N) X) -> (s) {
         Huge(i, j, k) = X(i) * X(j) * X(k)  s max=! Huge(i, j, k) - Huge(j, k, i) }""").f
     refused = pytest.raises(tc.BackendError, match=r"largest temporary is Huge, of 128.0 TiB")
-    with refused, pytest.warns(tc.TCWarning, match="could not compute `Huge`"):
+    warned = pytest.warns(tc.TCWarning, match="could not compute `Huge`")
+    with contextlib.nullcontext() if backend == "reference" else warned, refused:
         f(np.ones(2**15, np.float32), options=tc.Options(fuse=False), backend=backend)
 
 

@@ -228,3 +228,8 @@ def test_a_bad_subscript_in_one_lane_is_reported():
     at[43] = 7
     with pytest.raises(tc.BoundsError, match="subscript is 7"):
         tc.define(CASES["gather"][1]).f(np.zeros(7, np.float32), at, backend="cpu")
+
+
+def test_an_operand_is_not_transposed_into_a_panel_whose_depth_is_interleaved(agrees):
+    source = "def f(float(H,T,D) A, float(H,T,U) B) -> (C) { C(u,d) +=! A(h,t,d) * B(h,t,u) where t in u:T }"
+    agrees(source, (2, 203, 24), (2, 203, 203))

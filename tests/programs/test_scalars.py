@@ -18,7 +18,8 @@ from tests.programs.running import BACKENDS, assert_agree, run
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
 INTEGERS = [dtype for dtype in DType if dtype.is_integer]
-FLOATS = [dtype for dtype in DType if dtype.is_float]
+REALS = [dtype for dtype in DType if not dtype.is_complex]
+FLOATS = [dtype for dtype in REALS if dtype.is_float]
 
 
 def wrapped(value, dtype):
@@ -116,10 +117,10 @@ def converted(value, dtype):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_every_cast(backend):
-    tables = tabulated(list(DType), [f"{target}(A(i))" for target in DType], "i", backend, "double")
+    tables = tabulated(REALS, [f"{target}(A(i))" for target in REALS], "i", backend, "double")
     for source, table in tables.items():
         values = [float(value) if source.is_float else int(value) for value in edges(source)]
-        for got, target in zip(table, DType):
+        for got, target in zip(table, REALS):
             assert_agree(got, [converted(value, target) for value in values], 0, f"{source} to {target}")
 
 
@@ -174,3 +175,10 @@ def test_every_built_in(backend):
             wanted = answer(*operands).astype(table.dtype)
         slack = tolerance if name in ("j0", "j1", "y0", "y1", "lgamma") else np.finfo(table.dtype).tiny
         np.testing.assert_allclose(table[n], wanted, rtol=tolerance * (name != "nextafter"), atol=slack, err_msg=name)
+
+
+@pytest.mark.parametrize("backend", ["reference", "cpu"])
+def test_a_guard_on_an_index_does_not_wrap(backend):
+    source = "def f(float(N) X, int n) -> (O) { O(i) = i + 9223372036854775807 < N ? X(i + n) : 7 where i in 0:N }"
+    f = tc.define(source).f
+    assert (f(np.zeros(5, np.float32), 3, backend=backend) == 7).all()

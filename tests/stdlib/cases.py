@@ -27,6 +27,7 @@ class Integers:
     shape: tuple[int, ...]
     below: int
     least: int = 0
+    increasing: bool = False
 
 
 @dataclass(frozen=True)
@@ -245,7 +246,7 @@ TOPICS = {
     ],
     "segments": [
         case("segment_sum", X(30, 3), Integers((7,), 31), expected=by_segments(torch.sum)),
-        case("segment_mean", X(30), Integers((7,), 31), expected=by_segments(torch.mean)),
+        case("segment_mean", X(30), Integers((7,), 31, increasing=True), expected=by_segments(torch.mean)),
         case("grouped_mm", X(40, 9), W(3, 9, 10), Integers((3,), 41), expected=grouped_mm),
     ],
     "normalisation": [

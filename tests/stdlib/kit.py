@@ -15,6 +15,8 @@ TRIALS = ("ordinary", "large", "extreme")
 
 def make(argument, dtype, trial, rng):
     if isinstance(argument, Integers):
+        if argument.increasing:
+            return np.sort(rng.choice(np.arange(argument.least, argument.below), argument.shape, replace=False))
         return rng.integers(argument.least, argument.below, argument.shape)
     if not isinstance(argument, Floats):
         return argument

@@ -10,6 +10,7 @@ from tests.stdlib.cases import CASES
 
 WITHOUT = {"sgd_step", "adam_step", "one_hot", "argmax", "numel"}  # they update in place, or give only integers
 WITHOUT |= {"descending_keys", "argsort", "bucketize", "searchsorted", "categorical", "sample_logits", "multinomial"}
+WITHOUT |= {name for name in tc.stdlib if "quantiz" in name}  # a step has no slope to compare with
 LAST = {case.name: case for case in CASES if case.name not in WITHOUT}
 TWICE = ("gelu", "softmax", "layer_norm", "cross_entropy", "conv2d", "max_pool2d", "embedding_bag", "linear_scan")
 DETACHED = {"batch_norm_training"}  # their later results have no derivative, by design

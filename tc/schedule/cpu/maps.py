@@ -115,7 +115,8 @@ class BoxMap:
             emitter.emit(Invoke(_TRANSPOSE, (*arguments, along.count, across.count)))
 
         first = self.outputs[0]
-        if len(self.outputs) == 1 and first.value in self.turned and first.tensor in emitter.local:
+        is_copy = len(self.outputs) == 1 and first.value in self.turned and first.tensor in emitter.local
+        if is_copy and first.predicate is build.TRUE and emitter.stride(first.written, along.index) == 1:
             transpose(first.written, self.turned[0], along, across)
             return
         with each_block(emitter, [across, along], _LARGEST_TRANSPOSED) as (rows, columns):

@@ -50,8 +50,8 @@ def _composite(kernel: Kernel, target: Gpu, options: Options) -> Callable[[Conte
         return None
     if (flash := flash_of(kernel)) and (tiles := flash_sizes.choose_sizes(flash, kernel, target, options)):
         return lambda context: FlashMapping(kernel, context, flash, tiles)
-    if not block_local_sizes.is_promising(kernel):
-        return None
+    if any(r.recomputed for r in kernel.reductions) or not block_local_sizes.is_promising(kernel):
+        return None  # the copies of a product must agree to the bit, so they all have one mapping
     uniform = block_local_sizes.with_uniform_ranges(kernel)
     found = block_local_sizes.choose_sizes(uniform, target, options)
     return (lambda context: BlockLocal(uniform, context, found)) if found else None

@@ -112,7 +112,7 @@ def _candidates(flash: Flash, matrix: DType | None, options: Options) -> Iterato
 
 def _on_warpgroups(flash: Flash, matrix: DType, options: Options) -> Iterator[FlashSizes]:
     """For two products whose depth and width come near the sizes that `wgmma` takes."""
-    if len(flash.seconds) != 1 or words(flash.first) > 1 or extent(flash.first.rows) < PANEL:
+    if flash.is_recomputed or len(flash.seconds) != 1 or words(flash.first) > 1 or extent(flash.first.rows) < PANEL:
         return
     lengths = extent(flash.first.depth), extent(flash.seconds[0].axes)
     depth, width = (next((n for n in COLUMNS[:2] if n // 2 < length <= n), 0) for length in lengths)

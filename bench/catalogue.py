@@ -3,14 +3,16 @@
 from dataclasses import replace
 
 import tc
-from bench import training, workloads
+from bench import streaming, training, workloads
 
 _WGMMA = [
     replace(workload, name=f"{workload.name}_wgmma", kind="wgmma", options=tc.Options(wgmma=True))
     for workload in workloads.WORKLOADS.values()
     if workload.kind == "tensor"
 ]
-WORKLOADS = {**workloads.WORKLOADS, **training.WORKLOADS, **{workload.name: workload for workload in _WGMMA}}
+WORKLOADS = (
+    workloads.WORKLOADS | training.WORKLOADS | streaming.WORKLOADS | {workload.name: workload for workload in _WGMMA}
+)
 
 
 def workloads_for(device: str) -> list[workloads.Workload]:

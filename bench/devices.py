@@ -1,7 +1,8 @@
-"""How time is taken on a GPU and on the CPU. All times are in seconds."""
+"""How time and memory are measured on a GPU and on the CPU, in seconds and bytes."""
 
 from __future__ import annotations
 
+import ctypes
 import platform
 import re
 import time
@@ -13,6 +14,10 @@ import torch
 
 Call = Callable[..., Any]
 Inputs = Sequence[Sequence[torch.Tensor]]  # copies of the arguments, used in turn so that they come from memory
+
+
+def _resident(field: str) -> int:
+    return 1024 * int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
 
 class Host:
@@ -48,6 +53,16 @@ class Host:
     def kernel_time(self, call: Call, inputs: Inputs, seconds: float) -> float | None:
         """Without the host's share, which on the CPU cannot be told apart."""
         return None
+
+    def peak_memory(self, call: Call, arguments: Sequence[torch.Tensor]) -> int | None:
+        """The most that a warm call adds to resident memory, results included. It needs Linux and glibc."""
+        if platform.libc_ver()[0] != "glibc":
+            return None
+        ctypes.CDLL(None).malloc_trim(0)  # or the call would reuse freed pages unseen
+        Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
+        before = _resident("VmRSS")
+        call(*arguments)
+        return max(0, _resident("VmHWM") - before)
 
 
 class Cuda(Host):
@@ -88,6 +103,13 @@ class Cuda(Host):
             end.synchronize()
             times.append(start.elapsed_time(end) / 1e3 / len(results))
         return sorted(times)[len(times) // 2]
+
+    def peak_memory(self, call: Call, arguments: Sequence[torch.Tensor]) -> int | None:
+        """For PyTorch's tensors, tc takes its scratch from PyTorch's allocator too."""
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        call(*arguments)
+        return torch.cuda.max_memory_allocated() - before
 
 
 def device(kind: str) -> Host:

@@ -97,6 +97,7 @@ def measure(workload: Workload, device: Host, seconds: float, baselines: Sequenc
             row["failed"][name] = str(error)[:300]
             del contenders[name]
 
+    row["memory"] = {name: device.peak_memory(call, arguments) for name, call in contenders.items()}
     inputs = _rotated(device, arguments, _results(wanted))
     turns = [
         {name: device.wall_time(call, inputs, seconds / _TURNS) for name, call in contenders.items()}

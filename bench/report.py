@@ -10,7 +10,7 @@ from typing import Any
 Rows = Mapping[str, Mapping[str, Any]]
 
 HEADINGS = ["workload", "tc µs", "eager µs", "compiled µs", "vs eager", "vs best", "of copy", "of roofline"]
-HEADINGS += ["tc wall µs", "eager wall µs", "tc cold s", "compiled cold s"]
+HEADINGS += ["tc MB", "eager MB", "compiled MB", "tc wall µs", "eager wall µs", "tc cold s", "compiled cold s"]
 
 
 def speedups(row: Mapping[str, Any]) -> tuple[float, float]:
@@ -32,7 +32,8 @@ def line(name: str, row: Mapping[str, Any]) -> str:
         *(_number(times.get(who), 1e6) for who in ("tc", "eager", "compiled")),
         *(f"{ratio:.2f}" for ratio in speedups(row)),
         f"{row['copy'] / times['tc']:.0%}" if row["kind"] in ("memory", "stencil") else "-",
-        f"{row['roofline'] / times['tc']:.0%}" if row["kind"] != "small" else "-",  # launches bound those
+        f"{row['roofline'] / times['tc']:.0%}" if row["kind"] not in ("small", "streaming") else "-",
+        *(_number(row.get("memory", {}).get(who), 1e-6) for who in ("tc", "eager", "compiled")),
         *(_number(row["wall"][who], 1e6) for who in ("tc", "eager")),
         *(_number(row["first_call"].get(who)) for who in ("tc", "compiled")),
     ]
@@ -44,7 +45,7 @@ def table(rows: Rows) -> str:
     lines += [*(line(name, row) for name, row in rows.items()), ""]
     measured = {name: row for name, row in rows.items() if "error" not in row}
     untuned = [row for row in measured.values() if row["kind"] != "wgmma"]
-    forward = [row for row in untuned if row["kind"] != "training"]
+    forward = [row for row in untuned if row["kind"] not in ("training", "streaming")]
     groups = {"all": untuned, "float, forward": [r for r in forward if r["dtype"] == "torch.float32"]}
     groups |= {
         kind: [r for r in measured.values() if r["kind"] == kind]

@@ -1,6 +1,7 @@
 """The harness, driven on the CPU."""
 
 import json
+import platform
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -8,7 +9,7 @@ import pytest
 import torch
 
 from bench import __main__ as command
-from bench import devices, measure, report
+from bench import devices, measure, report, streaming
 from bench.workloads import WORKLOADS
 
 
@@ -41,3 +42,10 @@ def test_a_graph_of_large_results_has_few_copies():
 
 def test_the_best_baseline_is_the_faster_one():
     assert report.speedups({"kernel": {"tc": 2.0, "eager": 8.0, "compiled": 3.0}}) == (4.0, 1.5)
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="resident memory is read from Linux")
+def test_peak_memory_sees_the_pairs_that_pytorch_stores_and_that_tc_does_not():
+    row = measure.measure(streaming.WORKLOADS["kernel_sum"], devices.Host(), 0.01, [])
+    pairs = 4 * 4096**2
+    assert row["memory"]["eager"] > pairs > 20 * row["memory"]["tc"]

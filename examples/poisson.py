@@ -1,6 +1,7 @@
 """Solves Poisson's equation on a square by conjugate gradients. The whole solver is one call of poisson.tc."""
 
 import argparse
+import functools
 from pathlib import Path
 
 import numpy as np
@@ -32,14 +33,11 @@ def main() -> None:
     source = 6 * x * (y - y**2) + 2 * (x - x**3)
 
     matrix = laplacian(args.side)
-    for steps in (
-        args.side // 2,
-        args.side,
-        2 * args.side,
-        4 * args.side,
-    ):  # compiled once: `steps` is passed at launch
-        found, residual = PROGRAM.conjugate_gradients(*matrix, source.ravel(), steps, backend=args.backend)
-        print(f"{steps:5} steps: residual {residual:.1e}, greatest error {np.abs(found - exact.ravel()).max():.1e}")
+    solve = functools.partial(PROGRAM.conjugate_gradients, *matrix, source.ravel(), source.size, backend=args.backend)
+    for tolerance in (1e-2, 1e-6, 1e-10, 1e-14):  # compiled once: the tolerance is passed at launch
+        found, residual, steps = solve(tolerance)
+        error = np.abs(found - exact.ravel()).max()
+        print(f"tolerance {tolerance:.0e}: {steps:5} steps, residual {residual:.1e}, greatest error {error:.1e}")
 
 
 if __name__ == "__main__":

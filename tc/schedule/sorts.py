@@ -1,4 +1,4 @@
-"""What sorting has in common between the devices. See docs/sorting.md.
+"""What sorting has in common between the devices.
 
 A first launch turns each span of a row into a sorted run of entries, and keeps no more of them than there are places.
 Later launches merge the runs, and the last one stores the positions.

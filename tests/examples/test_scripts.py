@@ -46,12 +46,15 @@ def test_poisson_reaches_its_exact_solution(monkeypatch, capsys):
 def test_conjugate_gradients(backend):
     start, column, entry = poisson.laplacian(12)
     b = np.random.default_rng(0).standard_normal(144)
-    x, residual = poisson.PROGRAM.conjugate_gradients(start, column, entry, b, 70, backend=backend)
+    x, residual, steps = poisson.PROGRAM.conjugate_gradients(start, column, entry, b, 144, 1e-12, backend=backend)
     np.testing.assert_allclose(x, scipy.sparse.linalg.spsolve(scipy.sparse.csr_array((entry, column, start)), b))
-    assert residual < 1e-10
+    assert residual <= 1e-12 * np.linalg.norm(b) and steps < 70
 
-    x, residual = poisson.PROGRAM.conjugate_gradients(start, column, entry, 0 * b, 3, backend=backend)
-    assert not x.any()
+    _, earlier, _ = poisson.PROGRAM.conjugate_gradients(start, column, entry, b, int(steps) - 1, backend=backend)
+    assert earlier > 1e-12 * np.linalg.norm(b)
+
+    x, residual, steps = poisson.PROGRAM.conjugate_gradients(start, column, entry, 0 * b, 3, backend=backend)
+    assert not x.any() and steps == 0
 
     column[5] = 144
     with pytest.raises(tc.BoundsError):

@@ -9,6 +9,8 @@
 //   b[0] b[1]   (2t..2t+1, g)    (2t+8..2t+9, g)         (t, g)    (t+4, g)
 //   d[0..3]     (g, 2t)  (g, 2t+1)  (g+8, 2t)  (g+8, 2t+1)
 //
+// With bytes K is 32, a register holds 4t..4t+3 or the same 16 further on, and D is of integers, which wrap.
+//
 // tc_ldmatrix<COUNT>(to, row) loads 1, 2 or 4 matrices of 8 x 8 16-bit numbers from shared memory. Lane 8n + r names
 // row r of matrix n, which is 16 aligned bytes; the other lanes' addresses are not used. to[n] gets (g, 2t..2t+1) of
 // matrix n, or with tc_ldmatrix_trans (2t..2t+1, g). Read as 8 x 4 floats, the untransposed form gives (g, t).
@@ -72,6 +74,15 @@ __device__ __forceinline__ float tc_fast_exp2(float x) {
 __device__ __forceinline__ void tc_mma_bf16(float* d, const unsigned* a, const unsigned* b) {
   TC_MMA("m16n8k16", "bf16");
 }
+
+#define TC_MMA_BYTES(left, right)                                                                      \
+  __device__ __forceinline__ void tc_mma_##left##_##right(int* d, const unsigned* a, const unsigned* b) { \
+    asm volatile("mma.sync.aligned.m16n8k32.row.col.s32." #left "." #right ".s32 "                    \
+                 "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                    \
+                 : "+r"(d[0]), "+r"(d[1]), "+r"(d[2]), "+r"(d[3])                                     \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));                 \
+  }
+TC_MMA_BYTES(s8, s8) TC_MMA_BYTES(s8, u8) TC_MMA_BYTES(u8, s8) TC_MMA_BYTES(u8, u8)
 
 // Ignores the low 13 bits of each operand; tc_to_tf32 rounds instead.
 __device__ __forceinline__ void tc_mma_tf32(float* d, const unsigned* a, const unsigned* b) {

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 
 from tc.analysis import bounds, costs
 from tc.ir import build, walk
-from tc.ir.dtypes import F16, DType
+from tc.ir.dtypes import F16, I8, I32, U8, DType
 from tc.ir.expr import Cast, Check, Const, Expr, Load, Op, Select, Var, extent, extents
 from tc.ir.factors import Factor, accumulate, factors_of, is_positive, multiply_add, product_of, scaled
 from tc.ir.kernel import Kernel
@@ -300,12 +300,14 @@ class _Sides:
 
 
 def unwidened(operand: Expr, either: DType = F16) -> Expr:
-    """The operand in the 16-bit float type that holds it exactly, if there is one; otherwise as it is.
+    """The operand in the 16-bit float or 8-bit integer type that holds it exactly, if there is one, or else as it is.
 
-    Both hold an 8-bit float, which gets the type `either`.
+    Both floats hold an 8-bit float, which gets the type `either`.
     """
     match operand:
-        case Cast(value) if value.dtype.is_float and value.dtype.bits == 16:
+        case Cast(value) if value.dtype.is_float and value.dtype.bits == 16 and operand.dtype.is_float:
+            return value
+        case Cast(value) if value.dtype in (I8, U8) and operand.dtype is I32:
             return value
         case Cast(value) if value.dtype.is_float8:
             return build.cast(value, either)

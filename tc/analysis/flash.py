@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 
 from tc.analysis import bounds
 from tc.analysis.contraction import Accumulation, Contraction, contraction_of, unwidened, without_nan_tests
+from tc.analysis.masks import Masks
 from tc.analysis.monoids import Monoid, monoid_of
 from tc.ir import build, walk
 from tc.ir.dtypes import BF16, F16
@@ -66,6 +67,7 @@ class Flash:
     outputs: tuple[Output, ...]  # one for each row, or over the axes of one second product
     live: tuple[Expr, ...]  # where one is false, a score is in no range
     is_exact: bool  # otherwise a row with a result that is not finite must be evaluated again, term by term
+    data_masks: tuple[Expr, ...] = ()  # conditions that read the columns' data; where one is false, no score counts
 
     @property
     def expressions(self) -> list[Expr]:
@@ -207,7 +209,21 @@ class _Matcher:
             return None
         parts = self.softmax, tuple(self.reductions), tuple(self.seconds), tuple(stores)
         is_checked = walk.has_checks(*self.first.left, *self.first.right)  # a tile that is skipped would check nothing
-        return Flash(self.first, self.scores, *parts, () if is_checked else live, self.is_exact)
+        return Flash(
+            self.first,
+            self.scores,
+            *parts,
+            () if is_checked else live,
+            self.is_exact,
+            () if is_checked else self._data_masks([s for s, _ in aligned]),
+        )
+
+    def _data_masks(self, members: Sequence[Reduce]) -> tuple[Expr, ...]:
+        lists = [[] if s.gives_position or walk.has_checks(s.value) else Masks().live(s) for s in members]
+        known = {*self.kernel.outer, *self.first.columns, *self.kernel.scalars}
+        shared = [c for c in lists[0] if all(c in own for own in lists) and self._is_closed(c)]
+        reading = [c for c in shared if any(walk.mentions(load, self.first.columns) for load in walk.loads(c))]
+        return tuple(c for c in reading if known.issuperset(walk.variables(c)))
 
     def _over_columns(self, statement: Reduce) -> tuple[Reduce, tuple[Expr, ...]] | None:
         """Over all the first product's columns, with variables for the scores; and the conditions of its ranges."""

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from tc.analysis import costs
 from tc.analysis.contraction import is_contraction
+from tc.analysis.scatters import is_histogram
 from tc.fuse import graph
 from tc.ir import walk
 from tc.ir.expr import Expr, Load, Var, extent
@@ -48,7 +49,7 @@ def in_place_refusal(kernel: Kernel) -> str | None:
         name, others = update.target.name, [s for s in members if s is not update]
         if any(update.target in reads(s) or s.target is update.base for s in others):
             return f"{name} is updated in place, and must be whole before and after"
-        if not all(r.constant for r in update.ranges) or (update.op and not flat):
+        if not all(r.constant for r in update.ranges) or (update.op and not flat) or (others and is_histogram(update)):
             return f"the update of {name} has a domain of its own"
         if not flat and update.base in graph.loaded(update):
             return f"{name} is read where it is updated"

@@ -8,6 +8,7 @@ from itertools import takewhile
 
 from tc.diagnostics import Origin
 from tc.ir import build, walk
+from tc.ir.dtypes import DType
 from tc.ir.expr import Expr, Load, Op, Tensor, Var, extent
 from tc.ir.program import (
     Loop,
@@ -176,6 +177,7 @@ class Split:
     order: tuple[int, ...]  # the positions of the ranges, the slowest in memory first
     unit: int = 1  # a part of the fastest range is a multiple of this
     fewest: int | None = None  # parts that will do as well, if they come out equal
+    operands: DType | None = None  # that the whole may round its products' operands to, and so may the parts
 
 
 def written_out(maps: Mapping[Tensor, Map]) -> walk.Rule:

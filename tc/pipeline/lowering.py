@@ -29,6 +29,7 @@ from tc.schedule.packing import pack
 from tc.schedule.ragged import Ragged
 
 _SPLIT = "the parts of a split reduction must all be done before they are merged"
+_COPY = "repack"
 _LONGEST_SWEEP = 3  # kernels: rows, and sums of columns before and after them
 _FEW_PARTS = 1024  # that are merged sooner than another launch would start
 
@@ -136,26 +137,37 @@ def _launches(
         raise
     except Exception as error:
         raise InternalError(sources[-1].describe(f"scheduling failed: {error!r}. This is a bug in tc")) from error
-    early = "isl runs its statements in separate nests" if first.nest.tree else _SPLIT
-    boundary = early if rest else kernel.boundary
-    first = replace(first, origins=sources, bytes_moved=_bytes_moved(kernel), boundary=boundary)
-    launches = [first, *(replace(launch, origins=sources, boundary=kernel.boundary) for launch in rest)]
+    launches = [replace(first, bytes_moved=_bytes_moved(kernel)), *rest]
+    boundaries = [*(_why_another(launch.nest) for launch in launches[:-1]), kernel.boundary]
+    launches = [replace(launch, origins=sources, boundary=why) for launch, why in zip(launches, boundaries)]
     cited = slow_paths.sources(kernel)
     return [
         replace(i, order=kernel.order, remarks=tuple((cited[r.position], r) for r in i.nest.remarks)) for i in launches
     ]
 
 
+def _why_another(nest: Nest) -> str:
+    """Why it is not its kernel's last launch."""
+    if nest.name == _COPY:
+        return "the product loads wide from a copy of this operand"
+    return "isl runs its statements in separate nests" if nest.tree else _SPLIT
+
+
 def _lowered(kernel: Kernel, target: Gpu | Cpu, options: Options, memory: Memory) -> list[Nest]:
-    device = replace(device_of(target, options), split=lambda whole: devices.split(whole, target, options, memory))
-    kernels, nests = passes.rewrite_kernel(kernel, device), []
+    device = replace(
+        device_of(target, options),
+        split=lambda whole: devices.split(whole, target, options, memory),
+        innermost=lambda whole: devices.innermost(whole, target, options, memory),
+    )
+    kernels, nests = passes.rewrite_kernel(kernel, device), list[Nest]()
     for part in kernels:
-        nests += slow_paths.remarked(devices.choose(part, target, options, memory).lower(), part, kernel, device)
-    if len(kernels) > 1:
-        name = "split-K" if nests[0].name == "contraction" else "split"
-        nests[0] = replace(
-            nests[0], mapping=f"{nests[0].mapping}; {name} in {kernels[0].points // kernel.points} parts"
-        )
+        first, *rest = slow_paths.remarked(devices.choose(part, target, options, memory).lower(), part, kernel, device)
+        if part is not kernels[-1] and part.reductions:
+            name = "split-K" if first.name == "contraction" else "split"
+            first = replace(first, mapping=f"{first.mapping}; {name} in {part.points // kernel.points} parts")
+        elif part is not kernels[-1]:
+            first = replace(first, name=_COPY, mapping=f"{first.mapping}; it makes {part.statements[0].target.name}")
+        nests += (first, *rest)
     return list(map(pack, nests))
 
 

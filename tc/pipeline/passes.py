@@ -7,8 +7,10 @@ from collections.abc import Callable, Sequence
 from tc import fuse
 from tc.ir.kernel import Kernel
 from tc.ir.program import Program
+from tc.options import Gpu
 from tc.pipeline.guards import disabled, verify, verify_kernels
 from tc.rewrite.blocked_summation import blocked_summation
+from tc.rewrite.compact_scatters import compact_scatters
 from tc.rewrite.contraction_order import order_contractions
 from tc.rewrite.demand import demand
 from tc.rewrite.device import Device
@@ -24,6 +26,7 @@ from tc.rewrite.pairs import stream_pairs
 from tc.rewrite.parallel_loops import parallel_loops
 from tc.rewrite.prefixes import scan_prefixes
 from tc.rewrite.recurrent_products import recurrent_products
+from tc.rewrite.repack_operands import repack_operands
 from tc.rewrite.row_totals import row_totals
 from tc.rewrite.short_axes import unroll_short_axes
 from tc.rewrite.short_outputs import unroll_outputs
@@ -50,9 +53,10 @@ def _parallel_loops(program: Program, device: Device) -> Program:
 # Before statements are grouped into kernels.
 PROGRAM_PASSES: dict[str, ProgramPass] = {
     "gather_groups": gather_groups,
-    "spread_scatters": _anywhere(fuse.spread_scatters),
+    "spread_scatters": lambda program, device: fuse.spread_scatters(program, isinstance(device.target, Gpu)),
     "simplify": _anywhere(fuse.simplify),
     "alias_outputs": _anywhere(fuse.alias_outputs),
+    "compact_scatters": _anywhere(compact_scatters),
     "scan_prefixes": _anywhere(scan_prefixes),
     "inline_producers": _anywhere(fuse.inline_producers),
     "stream_pairs": stream_pairs,
@@ -82,6 +86,7 @@ KERNEL_PASSES: dict[str, KernelPass] = {
     "unroll_outputs": unroll_outputs,
     "blocked_summation": blocked_summation,
     "online_reductions": online_reductions,
+    "repack_operands": repack_operands,
     "stream_columns": stream_columns,
     "split_reductions": split_reductions,
 }

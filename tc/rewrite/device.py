@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from tc.ir.expr import Tensor
 from tc.ir.kernel import Kernel, Split
 from tc.options import Cpu, Gpu, Options
 
@@ -15,3 +16,4 @@ class Device:
     options: Options
     split: Callable[[Kernel], Split | None] = lambda kernel: None  # known once the layouts are
     accepts: Callable[[Kernel], bool] = lambda kernel: True  # whether a mapping takes it
+    innermost: Callable[[Kernel], dict[Tensor, int]] = lambda kernel: {}  # the axis that it wants so, of some operands

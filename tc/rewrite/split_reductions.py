@@ -27,7 +27,10 @@ _EVEN_ENOUGH = 4  # steps in each part, so that a short last one costs little
 def split_reductions(kernel: Kernel, device: Device) -> list[Kernel]:
     wanted = device.split(kernel) if can_split(kernel) else None
     cuts = _cuts(kernel.reductions[0].ranges, wanted) if wanted else {}
-    return split_by(kernel, cuts) if cuts else [kernel]
+    if not wanted or not cuts:
+        return [kernel]
+    marked = (replace(s, operands=wanted.operands or s.operands) if isinstance(s, Reduce) else s for s in kernel.phases)
+    return split_by(replace(kernel, phases=tuple(marked)), cuts)
 
 
 class Cut(Protocol):

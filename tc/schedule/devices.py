@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from tc.analysis import scans
 from tc.analysis.column_sums import ColumnSums
+from tc.analysis.contraction import is_contraction
 from tc.ir import walk
+from tc.ir.expr import Tensor
 from tc.ir.kernel import Kernel, Split
 from tc.ir.program import domain
 from tc.options import Cpu, Gpu, Options
@@ -17,6 +19,7 @@ from tc.schedule.gpu import basic, column_sums
 from tc.schedule.gpu import scans as gpu_scans
 from tc.schedule.gpu import sorts as gpu_sorts
 from tc.schedule.gpu.stencils import BlockTiles
+from tc.schedule.matrix import repacking
 from tc.schedule.memory import Memory
 from tc.schedule.sorts import Sort
 
@@ -81,3 +84,11 @@ def split(kernel: Kernel, target: Gpu | Cpu, options: Options, memory: Memory) -
     context = Context(target, options, memory)
     tiled = matrix.tiled(kernel, context, may_split=True)
     return tiled.split if tiled else basic.split(kernel, context)
+
+
+def innermost(kernel: Kernel, target: Gpu | Cpu, options: Options, memory: Memory) -> dict[Tensor, int]:
+    """The operands that the kernel's mapping would like copied, and the axis that each should then have innermost."""
+    if isinstance(target, Cpu) or not options.fuse or not any(map(is_contraction, kernel.reductions)):
+        return {}
+    tiled = matrix.tiled(kernel, Context(target, options, memory), may_split=True)
+    return repacking.innermost(tiled) if tiled else {}

@@ -8,7 +8,7 @@ from tc.ir.kernel import Kernel, Output, Split
 from tc.ir.program import volume
 from tc.options import Gpu
 from tc.schedule.context import Context, Mapping
-from tc.schedule.gpu import general, pointwise, reductions, transposes
+from tc.schedule.gpu import general, halos, histograms, pointwise, reductions, transposes
 from tc.schedule.gpu.work import Work
 
 
@@ -36,7 +36,7 @@ def split(kernel: Kernel, context: Context[Gpu]) -> Split | None:
 def choose(kernel: Kernel, context: Context[Gpu]) -> Mapping:
     work = Work.of(kernel)
     if work and work.monoids and reductions.supports(work):
-        return reductions.choose(work, context)
+        return halos.choose(work, context) or reductions.choose(work, context)
     if work and not work.monoids and not any(output.ranges for output in work.outputs):
-        return transposes.choose(work, context) or pointwise.choose(work, context)
+        return histograms.choose(work, context) or transposes.choose(work, context) or pointwise.choose(work, context)
     return general.choose(kernel, context)

@@ -147,7 +147,9 @@ class _Shape:
         share = _USUAL_WORDS * max(1, tiling.size // 8)  # many totals take long to combine
         team = max(power_of_two(self.length * self.words / share), min(16 if peeled else 8, power_of_two(runs / 2)))
         team = min(team, 512 if self.revisits and self.length * self.words <= 512 * self.most_words else 256)
-        while tiling.count * team < self.device_threads and 2 * team <= runs and team < (256 if runs < 4096 else 1024):
+        # Half a warp has all of a short row in flight at once, and needs no barrier to combine it.
+        largest = WARP // 2 if runs <= _IN_FLIGHT * WARP // 2 else 256 if runs < 4096 else 1024
+        while tiling.count * team < self.device_threads and 2 * team <= runs and team < largest:
             team *= 2
         threads = self.options.threads or max(team, 128)
         unroll = self._unroll(run * tiling.size)

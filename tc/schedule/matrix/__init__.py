@@ -37,7 +37,7 @@ def tiled(kernel: Kernel, context: Context[Gpu], may_split: bool = False) -> Til
     if chosen is None:
         return None
     product, parts = chosen
-    return Tiled(kernel, context, problem, product, parts, sizes.may_overflow(contraction, matrix))
+    return Tiled(kernel, context, problem, product, parts, matrix, sizes.may_overflow(contraction, matrix))
 
 
 def accepts(kernel: Kernel, target: Gpu, options: Options) -> bool:

@@ -22,6 +22,7 @@ from tc.options import Gpu
 from tc.schedule import serial
 from tc.schedule.context import Context
 from tc.schedule.emitter import Emitter, Point
+from tc.schedule.matrix.data_masks import narrowed_by_data
 from tc.schedule.matrix.epilogue import Window, each_inside, store_tile
 from tc.schedule.matrix.flash_rows import Rows
 from tc.schedule.matrix.flash_sizes import FlashSizes, twin_of
@@ -65,7 +66,9 @@ class _Lowering:
         self.tile_row = emitter.let(tile_row if self._shrinks() else build.sub(down - 1, tile_row), "tile_row")
         self.row = build.mul(self.tile_row, by.rows)
         self.area = Tile(self.batch).along(problem.rows.axes, self.row, by.rows, problem.rows.extent)
-        self.tiles = live_tiles(emitter, problem.columns, by.columns, self.flash.live, self.area, least=1)
+        tiles = live_tiles(emitter, problem.columns, by.columns, self.flash.live, self.area, least=1)
+        window = Window(self.batch, problem.rows, problem.columns, self.row, build.const(0))
+        self.tiles = narrowed_by_data(emitter, self.thread, self.flash.data_masks, window, (by.rows, by.columns), tiles)
         self.limit = problem.columns.tiles(by.columns)
 
     def _shrinks(self) -> bool:

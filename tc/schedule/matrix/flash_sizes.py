@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from tc.analysis.contraction import unwidened
 from tc.analysis.flash import Flash, SecondProduct
 from tc.ir import walk
-from tc.ir.dtypes import F32, DType
+from tc.ir.dtypes import F32, I8, DType
 from tc.ir.expr import Expr, extent, extents
 from tc.ir.kernel import Kernel
 from tc.options import Gpu, Options
@@ -51,7 +51,7 @@ def choose_sizes(flash: Flash, kernel: Kernel, target: Gpu, options: Options) ->
     first, seconds = flash.first, flash.seconds
     rows, columns, depth = extent(first.rows), extent(first.columns), extent(first.depth)
     matrix = sizes.matrix_type(first, kernel, target, options)
-    if (seconds or flash.is_recomputed) and matrix is F32:
+    if (seconds or flash.is_recomputed) and matrix in (F32, I8):
         matrix = None
     operands = [*first.left, *first.right]
     if matrix and sizes.may_overflow(first, matrix) and not sizes.keeps_only(matrix, kernel, operands):

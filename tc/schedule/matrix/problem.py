@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from tc.analysis.contraction import Accumulation, Contraction
 from tc.ir import build, walk
-from tc.ir.expr import Expr, Load, Var, extent, extents
+from tc.ir.expr import Expr, Load, Op, Var, extent, extents
 from tc.ir.kernel import Output
 from tc.schedule.emitter import Emitter, Point
 from tc.schedule.memory import Memory
@@ -95,6 +95,10 @@ def main_access(*operands: Expr) -> Load | None:
 
 def spacing(access: Load | None, axis: Var, memory: Memory) -> float:
     """Elements between neighbours along `axis`; infinite if they are not evenly spaced, or are one element."""
+    if access and access.subscripts and isinstance(last := access.subscripts[-1], Op) and last.name == "div":
+        numerator, count = last.args[0], build.known(last.args[1])
+        if numerator is axis and count:  # several are packed in one element
+            return abs(memory.place(access.tensor).strides[-1] / count)
     return abs((access and memory.stride(access, axis)) or math.inf)
 
 

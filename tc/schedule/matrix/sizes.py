@@ -13,14 +13,14 @@ from typing import TypeVar
 from tc.analysis.contraction import Contraction, unwidened
 from tc.diagnostics import ArgumentError
 from tc.ir import walk
-from tc.ir.dtypes import BF16, E4M3, E5M2, F16, F32, DType
+from tc.ir.dtypes import BF16, E4M3, E5M2, F16, F32, I8, I32, U8, DType
 from tc.ir.expr import Expr, extent
 from tc.ir.kernel import Kernel
 from tc.options import Gpu, Options
 from tc.schedule.context import Context
 from tc.schedule.gpu.warps import WARP
 from tc.schedule.matrix.multiplier import Multiplier
-from tc.schedule.matrix.problem import Problem, operations, words
+from tc.schedule.matrix.problem import Problem, main_access, operations, words
 from tc.schedule.matrix.product import StagedProduct, register_limit
 from tc.schedule.matrix.register_tiles import MOST_UNROLLED, RegisterTiles
 from tc.schedule.matrix.warp_tiles import WarpTiles, instruction_depth
@@ -35,16 +35,20 @@ LATENCY = 600  # cycles for a load
 LAUNCH = 4000
 _RUNNERS_UP = 4  # tiles that are tried for one that leaves room for a second block
 _SMALLEST_FED = 64 * 128  # results in a tile; the L2 cache cannot keep the tensor cores busy with fewer
+_MOST_UNPACKED = 64  # quantised elements, for a thread in one step
 _LONGEST_SUM = 16384  # additions to one running total
 
 _Multiplier = TypeVar("_Multiplier", bound=Multiplier)
 
 
 def matrix_type(contraction: Contraction, kernel: Kernel, target: Gpu, options: Options) -> DType | None:
-    """The type in which the tensor cores may take the operands."""
-    if not all(a.products and a.statement.target.dtype is F32 for a in contraction.accumulations):
-        return None
+    """The type in which the tensor cores may take the operands. `int8` stands for bytes of either sign."""
+    totals = {a.statement.target.dtype if a.products else None for a in contraction.accumulations}
     operands = [*contraction.left, *contraction.right]
+    if totals == {I32} and target.capability >= 80 and all(unwidened(e).dtype in (I8, U8) for e in operands):
+        return I8
+    if totals != {F32}:
+        return None
     for dtype in (F16, BF16) if target.capability >= 80 else (F16,):
         exact = {unwidened(operand, dtype).dtype for operand in operands}
         is_allowed = all(a.statement.operands is dtype for a in contraction.accumulations)
@@ -184,6 +188,8 @@ def _depths(problem: Problem, matrix: DType | None, split: int) -> Sequence[int]
     length, inner = ceiling(problem.contraction.length, split), depth.axes[-1].extent
     unit = instruction_depth(matrix) if matrix else 8
     plain = [unit * n for n in ((4, 2, 1) if matrix else (4, 3, 2, 1))]
+    if matrix and matrix.bytes > 1 and (least := _quantised_depth(problem)) and length >= 2 * least:
+        return [least]
     if matrix is None and depth.extent < unit:
         return [depth.extent]
     if matrix is None and len(depth.axes) > 1 and inner % unit:
@@ -193,6 +199,19 @@ def _depths(problem: Problem, matrix: DType | None, split: int) -> Sequence[int]
         fitting = [n for n in range(40, 5, -1) if window and n % window == 0 and n <= depth.extent]
         return sorted(fitting, key=lambda n: depth.extent % n > 0) or plain
     return sorted(plain, key=lambda n: ceiling(length, n) * (n + unit))  # a step costs about one unit more
+
+
+def _quantised_depth(problem: Problem) -> int | None:
+    """At which an operand of bytes, or of pairs packed in bytes, gives each line of a tile two sectors.
+
+    One will do for pairs where arithmetic and not memory bounds the product.
+    """
+    for operands, side in ((problem.contraction.left, problem.rows), (problem.contraction.right, problem.columns)):
+        access = main_access(*operands)
+        if access and access.dtype in (I8, U8):
+            is_packed = access.tensor.size < side.extent * problem.depth.extent
+            return 128 if is_packed and min(problem.rows.extent, problem.columns.extent) <= 64 else 64
+    return None
 
 
 def _leaves_room(product: StagedProduct, target: Gpu) -> bool:
@@ -215,6 +234,9 @@ def _fitted(
     products = []
     for depth in depths:
         product = StagedProduct.of(problem, multiplier, depth, 1, context)
+        unpacked = sum(s.layout.size for s in product.stagings if s.packed) // multiplier.threads
+        if unpacked > _MOST_UNPACKED and not options.tile and not options.threads:
+            return f"a thread would unpack {unpacked} elements in each step"
         steps = ceiling(problem.depth.tiles(depth), split)
         copied = matrix is not None and all(staging.asynchronous for staging in product.stagings)
         wanted = [options.stages] if options.stages else [4, 3] if copied else [2]

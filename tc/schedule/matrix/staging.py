@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -9,9 +10,10 @@ from dataclasses import dataclass, replace
 
 from tc.analysis import bounds
 from tc.ir import build, walk
-from tc.ir.dtypes import I64, DType
+from tc.ir.build import Linear
+from tc.ir.dtypes import I8, I64, U8, U32, DType
 from tc.ir.expr import Check, Expr, Load, Op, Select, axis
-from tc.loops import Array, If, Invoke, Primitive
+from tc.loops import Address, Array, If, Invoke, Primitive
 from tc.options import Gpu
 from tc.schedule.builder import element
 from tc.schedule.context import Context
@@ -24,6 +26,9 @@ from tc.schedule.rounding import ceiling
 
 ASYNC_HEADER = "cuda/async_copy.cuh"
 _TURNED_DEPTH = 8  # that a warp reads from each line of a tile that it transposes: one sector, and no bank twice
+
+_LONGEST_RUN = 32
+_FEWEST_RUNS = 128  # in a tile, so that most threads have one
 
 LayOut = Callable[[DType, bool], TileLayout]  # given whether the operand is contiguous along the depth
 
@@ -39,16 +44,36 @@ class Staging:
     along_depth: bool
     width: int = 1
     asynchronous: bool = False
+    packed: Load | None = None  # a read of bytes, each perhaps of several elements, that waits in registers as words
 
     @classmethod
     def of(cls, value: Expr, side: Flat, depth: Flat, lay_out: LayOut, context: Context[Gpu]) -> Staging:
         memory, access = context.memory, main_access(value)
         along_depth = spacing(access, depth.axes[-1], memory) < spacing(access, side.axes[-1], memory)
         narrow = cls(value, side, depth, lay_out(value.dtype, along_depth), along_depth)
+        if packed := narrow._packed(access, context):
+            return packed
         widest = CHUNK_BYTES // max(value.dtype.bytes, access.dtype.bytes if access else 1)
         wider = (replace(narrow, width=n) for n in (16, 8, 4, 2) if n <= min(widest, context.options.vector or n))
         staging = next((s for s in wider if access and s._is_vector(access, memory)), narrow)
         return replace(staging, asynchronous=context.target.capability >= 80 and staging._is_copy())
+
+    def _packed(self, access: Load | None, context: Context[Gpu]) -> Staging | None:
+        """For quantised weights, whose runs are longer than a chunk once they are unpacked."""
+        memory, dtype = context.memory, self.value.dtype
+        if not access or access.dtype not in (I8, U8) or dtype.bytes == 1 or access not in self.reads or self.turned:
+            return None
+        if not _is_whole(access, memory) or context.options.vector:
+            return None
+        for size, shared in itertools.product((16, 8, 4), (1, 2, 4, 8)):
+            wide = replace(self, width=size * shared, packed=access)
+            if wide.width <= _LONGEST_RUN and wide.runs >= _FEWEST_RUNS and wide._is_vector(access, memory, shared):
+                return wide
+        return None
+
+    def distinct(self, read: Expr) -> int:
+        """How many values it has in a run."""
+        return len({walk.substitute(read, point) for point in self._any_run()})
 
     @property
     def turned(self) -> bool:
@@ -78,7 +103,9 @@ class Staging:
     def registers(self, threads: int) -> int:
         """A guess at what a thread needs for one tile in flight: the values, and addresses that are not in step."""
         rounds = ceiling(self.runs, threads)
-        words = 0 if self.asynchronous else sum(ceiling(self.width * read.dtype.bytes, 4) for read in self.reads)
+        words = (
+            0 if self.asynchronous else sum(ceiling(self.distinct(read) * read.dtype.bytes, 4) for read in self.reads)
+        )
         is_regular = isinstance(self.value, Load) and self.side.extent % self.layout.length == 0
         return rounds * words + (rounds // 3 if is_regular else rounds + 2)
 
@@ -92,14 +119,15 @@ class Staging:
         position = build.mul(axis("position", self.side.extent // across), across)
         return self.points(position, build.mul(axis("k", self.depth.extent // down), down))
 
-    def _is_vector(self, access: Load, memory: Memory) -> bool:
+    def _is_vector(self, access: Load, memory: Memory, shared: int = 1) -> bool:
+        """`shared` neighbours in a run read each element."""
         lengths = (self.depth.extent, self.layout.depth) if self.along_depth else (self.side.extent, self.layout.length)
         if math.gcd(*lengths) % self.width:
             return False
         place = memory.place(access.tensor)
         offsets = [place.offset(walk.rewrite_all(access.subscripts, given=point)) for point in self._any_run()]
-        adjacent = all(offset - offsets[0] == build.linear(n) for n, offset in enumerate(offsets))
-        return adjacent and aligned(place.array, offsets[0], self.width)
+        adjacent = all(offset - offsets[0] == build.linear(n // shared) for n, offset in enumerate(offsets))
+        return adjacent and aligned(place.array, offsets[0], self.width // shared)
 
     def _is_copy(self) -> bool:
         guard, read = _guarded_read(self.value)
@@ -107,6 +135,12 @@ class Staging:
             return False
         guards = {walk.substitute(guard, point) for point in self._any_run()}
         return self.width == 1 or ((len(guards) == 1 or bounds.is_positional(guard)) and not self.turned)
+
+
+def _is_whole(access: Load, memory: Memory) -> bool:
+    """Whether it may be read beyond a range, by its plain address."""
+    is_plain = walk.is_harmless(access) and not walk.loads(*access.subscripts)
+    return is_plain and not memory.is_partial(access.tensor) and not memory.place(access.tensor).array.packing
 
 
 def _guarded_read(value: Expr) -> tuple[Expr, Expr]:
@@ -157,7 +191,8 @@ class _Run:
     position: Expr  # in the tile
     k: Expr
     points: list[Point]
-    inside: list[Expr]  # for each point; false beyond the depth, where the tile gets zeros
+    exists: Expr  # false beyond the depth
+    inside: list[Expr]  # for each point; false there and beyond a range, where the tile gets zeros
 
 
 class Transfer:
@@ -171,13 +206,19 @@ class Transfer:
         self.held: dict[Expr, Array] = {
             read: self.emitter.registers(f"{stager.name}_next", read.dtype, self.rounds * self.staging.width)
             for read in (() if self.staging.asynchronous else self.staging.reads)
+            if read is not self.staging.packed
         }
+        if packed := self.staging.packed:
+            self.size = self.staging.distinct(packed)  # of a run, in bytes
+            self.words = self.emitter.registers(f"{stager.name}_words", U32, self.rounds * self.size // 4)
 
     def start(self) -> None:
         with self._each_run() as run:
             if self.staging.asynchronous:
                 self._copy(run)
                 return
+            if self.staging.packed:
+                self._read_words(run, self.staging.packed)
             wanted = [(read, n) for read in self.held for n in range(self.staging.width)]
             roots = [build.select(run.inside[n], walk.substitute(read, run.points[n]), 0) for read, n in wanted]
             for (read, n), value in zip(wanted, self.emitter.values(roots)):
@@ -190,14 +231,39 @@ class Transfer:
         with self._each_run() as run:
             values, known = [], Known()
             for n, point in enumerate(run.points):
-                cells = {read: element(array, self._slot(run, n)) for read, array in self.held.items()}
+                cells: Point = {read: element(array, self._slot(run, n)) for read, array in self.held.items()}
+                if staging.packed:
+                    cells[staging.packed] = build.cast(self._byte(run, n), staging.packed.dtype)
                 known.update({cell: cell for cell in cells.values()})
                 value = walk.substitute(staging.value, {**point, **cells})
                 values.append(value if value in known else build.select(run.inside[n], value, 0))
-            start = self.tile.offset(run.position, run.k)
-            step = staging.layout.pitch if staging.turned else 1
-            offsets = [start + build.linear(n * step) for n in range(staging.width)]
-            self.emitter.write(self.tile.array, offsets, self.emitter.values(values, known))
+            self.emitter.write(self.tile.array, self._places(run), self.emitter.values(values, known))
+
+    def _places(self, run: _Run) -> list[Linear]:
+        """In the tile. Only within a chunk does a swizzle keep neighbours together."""
+        staging = self.staging
+        chunk, step = CHUNK_BYTES // staging.value.dtype.bytes, staging.layout.pitch if staging.turned else 1
+
+        def start(n: int) -> Linear:
+            along, across = (n, 0) if staging.along_depth else (0, n)
+            return self.tile.offset(build.add(run.position, across), build.add(run.k, along))
+
+        return [start(n - n % chunk) + build.linear(n % chunk * step) for n in range(staging.width)]
+
+    def _read_words(self, run: _Run, read: Load) -> None:
+        place, first = self.emitter.place(read.tensor), build.mul(run.round, self.size // 4)
+        source = pointer(
+            self.emitter, place.array, place.offset(walk.rewrite_all(read.subscripts, given=run.points[0]))
+        )
+        with self.emitter.when(run.exists):
+            copy = Primitive(f"tc_copy<{self.size}>", "cuda/base.cuh")
+            self.emitter.emit(Invoke(copy, (Address(self.words, first, True), source)))
+
+    def _byte(self, run: _Run, n: int) -> Expr:
+        """In the low bits, the one that a run's nth element comes from."""
+        word, byte = divmod(n * self.size // self.staging.width, 4)
+        held = element(self.words, build.add(build.mul(run.round, self.size // 4), word))
+        return build.op("shr", held, build.const(8 * byte, U32))
 
     def _slot(self, run: _Run, n: int) -> Expr:
         return build.add(build.mul(run.round, self.staging.width), n)
@@ -248,9 +314,8 @@ class Transfer:
                 ragged = staging.depth.extent % staging.layout.depth
                 inside = build.lt(step, staging.depth.extent) if ragged else build.TRUE
                 points = [self.batch | point for point in staging.points(row, step)]
-                yield _Run(
-                    round_, position, k, points, [build.both(inside, walk.substitute(self.live, p)) for p in points]
-                )
+                live = [build.both(inside, walk.substitute(self.live, p)) for p in points]
+                yield _Run(round_, position, k, points, inside, live)
 
     def _start_of(self, number: Expr) -> Sequence[Expr]:
         """The position and depth, in the tile, of a run."""

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from tc.analysis.bounds import Tile
 from tc.ir import build, walk
+from tc.ir.dtypes import DType
 from tc.ir.expr import Expr, Var, axis
 from tc.ir.kernel import Kernel, Split
 from tc.ir.program import origins
@@ -33,6 +34,7 @@ class Tiled:
     problem: Problem
     product: Product[Multiplier]
     parts: int  # that the depth would best be cut into
+    matrix: DType | None  # in which the tensor cores take the operands
     is_rounded: bool  # a finite operand may have become infinite
 
     @property
@@ -40,7 +42,8 @@ class Tiled:
         depth = self.problem.contraction.depth
         ranges = self.kernel.reductions[0].ranges
         order = tuple(map(depth.index, self.problem.depth.axes))
-        return Split(self.parts, order, self.product.depth) if self.parts > 1 and len(depth) == len(ranges) else None
+        wanted = Split(self.parts, order, self.product.depth, operands=self.matrix)
+        return wanted if self.parts > 1 and len(depth) == len(ranges) else None
 
     def lower(self) -> Sequence[Nest]:
         problem, product, contraction = self.problem, self.product, self.problem.contraction

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from tc.analysis.contraction import Accumulation, unwidened
 from tc.ir import build
-from tc.ir.dtypes import BF16, F16, F32, U32, DType
+from tc.ir.dtypes import BF16, F16, F32, I8, U8, U32, DType
 from tc.ir.expr import Expr
 from tc.loops import Address, Array, Intrinsic, Invoke, Primitive
 from tc.schedule.builder import element
@@ -18,7 +18,7 @@ from tc.schedule.matrix.tiles import CHUNK_BYTES, Fragment, SharedTile, Strip, T
 
 MMA_HEADER = "cuda/mma.cuh"
 SIDE = 16  # rows of one instruction, and columns of two
-_SUFFIXES = {F16: "f16", BF16: "bf16", F32: "tf32"}
+_SUFFIXES = {F16: "f16", BF16: "bf16", F32: "tf32", I8: "s8", U8: "u8"}
 _SWIZZLED_ADDRESSES = 12  # registers; the chunks of a line are no constant distance apart
 _MULTIPLY_ADDS_A_CYCLE = 1280  # of 16 bits, on one multiprocessor
 
@@ -33,7 +33,7 @@ class WarpTiles:
     columns: int
     threads: int
     warps_across: int
-    dtype: DType  # of the operands; `float` is rounded to tf32
+    dtype: DType  # of the operands; `float` is rounded to tf32, and `int8` stands for `uint8` too
 
     @classmethod
     def arrangements(cls, rows: int, columns: int, threads: int, dtype: DType) -> Iterator[WarpTiles]:
@@ -62,11 +62,15 @@ class WarpTiles:
         return max(arithmetic, shared) + min(arithmetic, shared) / 4
 
     def stored(self, operand: Expr) -> Expr:
+        if self.dtype is I8:
+            return unwidened(operand)
         return operand if self.dtype is F32 else build.cast(unwidened(operand, self.dtype), self.dtype)
 
     def lay_out(self, length: int, depth: int, dtype: DType, along_depth: bool) -> TileLayout:
         if dtype is F32 and not along_depth:  # read by single words: 8 neighbours from each of 4 lines
             return TileLayout(dtype, length, depth, along_depth, padding=8)
+        if dtype.bytes == 1 and not along_depth:  # `ldmatrix` cannot transpose bytes
+            return TileLayout(dtype, length, depth, True, padding=CHUNK_BYTES)
         chunks = (depth if along_depth else length) * dtype.bytes // CHUNK_BYTES
         if chunks in (2, 4) or chunks % 8 == 0:
             return TileLayout(dtype, length, depth, along_depth, swizzled=True)
@@ -90,7 +94,6 @@ class WarpTiles:
     ) -> None:
         row, column = self._corner(thread)
         slices = step.depth // instruction_depth(self.dtype)
-        mma = Primitive(f"tc_mma_{_SUFFIXES[self.dtype]}", MMA_HEADER)
         with emitter.loop("k", 0, slices, unroll=0) as k:
             left = {e: self._read(emitter, thread, tile, row, k, True) for e, tile in step.left.items()}
             right = {e: self._read(emitter, thread, tile, column, k, False) for e, tile in step.right.items()}
@@ -103,7 +106,12 @@ class WarpTiles:
                     for a, b in accumulation.products:
                         square = i if isinstance(step.left[a], SharedTile) else build.add(build.mul(i, slices), k)
                         first = Address(left[a], build.mul(square, 4), False)
-                        emitter.emit(Invoke(mma, (total, first, Address(right[b], build.mul(j, 2), False))))
+                        second = Address(right[b], build.mul(j, 2), False)
+                        emitter.emit(Invoke(self._instruction(a, b), (total, first, second)))
+
+    def _instruction(self, left: Expr, right: Expr) -> Primitive:
+        types = [self.stored(left).dtype, self.stored(right).dtype] if self.dtype is I8 else [self.dtype]
+        return Primitive("_".join(["tc_mma", *(_SUFFIXES[dtype] for dtype in types)]), MMA_HEADER)
 
     def _read(self, emitter: Emitter, thread: Expr, tile: Source, first: Expr, slice_: Expr, is_left: bool) -> Array:
         """Four registers for each 16 rows or columns. They are quarters: two halves of the side by two of the depth."""

@@ -177,6 +177,15 @@ TC_FUNCTION tc_ints tc_vfloat32_to_int32(tc_floats x) {
   return tc_blend_bits(inside, tc_convert(tc_ints, (tc_floats)((tc_ints)x & inside)), limit);
 }
 
+// For bytes in memory, which gcc widens in several steps where x86 has one instruction.
+#if defined(TC_REGISTER) && defined(__AVX2__)
+#define TC_WIDEN_BYTES(instruction, x) ({ tc_ints y; __asm__(instruction " %1, %0" : "=v"(y) : "m"(x)); y; })
+#else
+#define TC_WIDEN_BYTES(instruction, x) tc_convert(tc_ints, x)
+#endif
+#define tc_widen_int8(x) TC_WIDEN_BYTES("vpmovsxbd", x)
+#define tc_widen_uint8(x) TC_WIDEN_BYTES("vpmovzxbd", x)
+
 // The 16-bit floats, as their bits in lanes of 32.
 typedef unsigned short tc_shorts __attribute__((vector_size(2 * TC_LANES)));
 #ifndef TC_WIDEN
@@ -190,6 +199,18 @@ TC_FUNCTION tc_words tc_vfloat_to_bfloat16(tc_floats x) {
   tc_words bits = (tc_words)x;
   return tc_blend(tc_words, x != x, tc_splat(tc_words, 0x7fc0u), (bits + 0x7fffu + (bits >> 16 & 1)) >> 16);
 }
+#if defined(TC_REGISTER) && defined(__F16C__) && TC_LANES >= 8
+TC_FUNCTION tc_floats tc_vhalf_to_float(tc_words h) {
+  tc_floats x;
+  __asm__("vcvtph2ps %1, %0" : "=x"(x) : "x"(tc_narrow(h)));
+  return x;
+}
+TC_FUNCTION tc_words tc_vfloat_to_half(tc_floats x) {
+  tc_shorts h;
+  __asm__("vcvtps2ph $0, %1, %0" : "=x"(h) : "x"(x));
+  return tc_widen(h);
+}
+#else
 TC_FUNCTION tc_floats tc_vhalf_to_float(tc_words h) {
   tc_ints magnitude = (tc_ints)(h & 0x7fffu) << 13, finite = (tc_ints)((tc_floats)magnitude * 0x1p112f);
   return (tc_floats)((h & 0x8000u) << 16 | tc_blend(tc_words, magnitude >= 0x0f800000, magnitude | 0x7f800000, finite));
@@ -200,3 +221,4 @@ TC_FUNCTION tc_words tc_vfloat_to_half(tc_floats x) {
   tc_ints finite = tc_blend_bits(magnitude < 0x38800000, (tc_ints)((tc_floats)magnitude + 0.5f) - 0x3f000000, normal);
   return ((tc_words)x >> 16 & 0x8000u) | tc_blend(tc_words, magnitude >= 0x47800000, large, finite);
 }
+#endif

@@ -21,5 +21,9 @@
   TC_INSERT_QUAD(joined, (at) + 3 * (step), 3); \
   joined; \
 })
+#if !defined(__clang__)
+#define TC_WIDEN(x) ((tc_words)__builtin_ia32_pmovzxwd512_mask((tc_int16x16)(x), (tc_ints){0}, -1))
+#define TC_NARROW(x) ((tc_shorts)__builtin_ia32_pmovdw512_mask((tc_ints)(x), (tc_int16x16){0}, -1))
+#endif
 #define TC_STORE_MASKED(at, m, x) __builtin_ia32_storeups512_mask((float*)(at), (tc_floats)(x), TC_SIGNS(m))
 #endif

@@ -66,11 +66,17 @@ def likely_length(over: Range) -> int:
     most = volume([over])
     if over.constant or most >= _UNBOUNDED:
         return most if over.constant else _UNKNOWN_LENGTH
-    if segments := [load.tensor.size for load in walk.loads(over.lo) if walk.variables(load)]:
-        return min(most, max(_UNKNOWN_LENGTH, most // max(segments)))
+    if (mean := segment_length(over)) is not None:
+        return min(most, max(_UNKNOWN_LENGTH, mean))
     middle = {v: build.const(sum(v.bounds) // 2) for v in walk.variables(over.lo, over.hi) if v.within}
     lo, hi = walk.rewrite_all([over.lo, over.hi], given=middle)
     return min(most, max(1, build.sub(hi, lo).bounds[1]))
+
+
+def segment_length(over: Range) -> int | None:
+    """The mean length of ranges that start where data says, if they share out what they bound."""
+    segments = [load.tensor.size for load in walk.loads(over.lo) if walk.variables(load)]
+    return max(1, volume([over]) // max(segments)) if segments else None
 
 
 def likely_volume(ranges: Iterable[Range]) -> int:

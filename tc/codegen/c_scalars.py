@@ -8,11 +8,20 @@ from tc.ir.dtypes import BOOL, F32, F64, DType
 from tc.ir.expr import Const, Expr, Op
 from tc.loops import Element
 
+_ANGLES = ("cpu/math.h", "cpu/math64.h", "cpu/angles.h")
+BY_DOUBLES = (*_ANGLES, "cpu/by_doubles.h")
+_WIDENED = "exp2 exp10 log2 log10 cbrt cosh sinh asinh acosh atanh tan asin acos hypot pow"
+# Twice the constant exponents that products and a root serve within 4 units in the last place.
+_HALVES = {F32: range(-127, 128), F64: (*range(-4, 7), 8)}
+
 # The functions that we define ourselves, and the headers that each needs.
 OWN_MATH: dict[tuple[str, DType], tuple[str, ...]] = {
     **{(name, F32): ("cpu/math.h",) for name in ("exp", "log", "tanh", "erf")},
     **{(name, F32): ("cpu/math.h", "cpu/more_math.h") for name in ("expm1", "log1p", "sin", "cos")},
     **{(name, F64): ("cpu/math.h", "cpu/math64.h") for name in ("exp", "log", "tanh")},
+    **{(name, dtype): _ANGLES for name in ("atan", "atan2") for dtype in (F32, F64)},
+    **{(name, F64): _ANGLES for name in ("sin", "cos")},
+    **{(name, F32): BY_DOUBLES for name in _WIDENED.split()},
     ("rsqrt", F32): (),
 }
 
@@ -22,6 +31,14 @@ def as_product(e: Expr) -> Expr | None:
     match e:
         case Op("pow", (x, Const(2 | 3 as exponent))):
             return Op("mul", (Op("mul", (x, x)), x)) if exponent == 3 else Op("mul", (x, x))
+    return None
+
+
+def halves_of(e: Expr) -> int | None:
+    """Twice the exponent of a power that needs no logarithm."""
+    match e:
+        case Op("pow", (_, Const(exponent))) if 2 * exponent in _HALVES.get(e.dtype, ()):
+            return int(2 * exponent)
     return None
 
 
@@ -42,6 +59,9 @@ class ScalarPrinter(ExpressionPrinter):
     def code(self, e: Expr) -> Code:
         if product := as_product(e):
             return self.code(product)
+        if (halves := halves_of(e)) is not None:
+            self.need_vectors(*BY_DOUBLES)
+            return Code(f"tc_power_{e.dtype.value}({self.text(e.children[0])}, {halves})", ATOM, e.dtype)
         lanes = self.lanes
         if lanes is None or e is lanes.lane or (e.array if isinstance(e, Element) else e) not in lanes.varying:
             return super().code(e)

@@ -12,10 +12,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from tc.codegen.c_lanes import Lanes, lane_stride, varies
-from tc.codegen.c_scalars import OWN_MATH, ScalarPrinter, as_product
+from tc.codegen.c_scalars import BY_DOUBLES, OWN_MATH, ScalarPrinter, as_product, halves_of
 from tc.codegen.expressions import AS_BITS, ATOM, BITWISE, INFIX, TERNARY, UNARY, Code, infix, machine_type
 from tc.ir import build, draws, walk
-from tc.ir.dtypes import BOOL, F32, I32, I64, U8, U16, U32, U64, DType
+from tc.ir.dtypes import BF16, BOOL, F16, F32, I8, I32, I64, U8, U16, U32, U64, DType
 from tc.ir.expr import COMPARISONS, Cast, Check, Const, Expr, Op, Select, Var
 from tc.loops import EXCHANGE, IN_REGISTER, Array, Element, Intrinsic
 
@@ -31,6 +31,12 @@ def _call(name: str, dtype: DType, *args: str) -> Code:
 
 def _is_widened(e: Expr) -> bool:
     return isinstance(e, Cast) and e.dtype is I64 and e.value.dtype is I32
+
+
+def _is_exact_integer(e: Expr) -> bool:
+    """Whether it is a 16-bit float that holds a small integer exactly, as a quantised weight is."""
+    largest = {F16: 2048, BF16: 256}.get(e.dtype, -1)
+    return isinstance(e, Cast) and e.value.dtype.is_integer and max(map(abs, e.value.bounds)) <= largest
 
 
 def _is_number(e: Expr) -> bool:
@@ -191,6 +197,8 @@ class VectorPrinter:
             return None
         stored = self.in_memory(e.array, e.offset)  # to gcc an unaligned vector is a type of its own
         loaded = self.convert(Code(f"({self.type_name(stored.dtype)}){stored.text}", UNARY, stored.dtype), dtype)
+        if stored.dtype in (I8, U8) and dtype is I32 and self.fills_register(I32):
+            loaded = _call(f"tc_widen_{stored.dtype.value}", dtype, stored.text)
         loaded = self._compare("ne", loaded, Code("0", ATOM, dtype)) if e.dtype is BOOL else loaded
         if masks:
             return Code(f"tc_all({masks[0]}) ? {loaded.text} : {self._by_lane(e, dtype).text}", TERNARY, dtype)
@@ -254,6 +262,10 @@ class VectorPrinter:
 
     def _cast(self, value: Expr, dtype: DType) -> Code | None:
         source = value.dtype
+        if dtype is F32 and _is_exact_integer(value):
+            return self._cast(value.children[0], F32)
+        if dtype in AS_BITS and source.is_integer and max(map(abs, value.bounds)) <= 1 << 24:
+            return self._cast(Cast(value, F32), dtype)
         if source in AS_BITS or dtype in AS_BITS:
             if F32 not in (source, dtype) or not self.fills_register(F32):
                 return None
@@ -292,6 +304,9 @@ class VectorPrinter:
                 return self.code(e.args[0])
             case "pow" if product := as_product(e):
                 return self.code(product)
+            case "pow" if (halves := halves_of(e)) is not None and self.fills_register(dtype):
+                self.scalars.need_vectors(*BY_DOUBLES)
+                return _call(f"tc_vpower_{dtype.value}", dtype, self.code(e.args[0]).text, str(halves))
             case "neg":
                 return Code(f"-{self.code(e.args[0]).at(ATOM)}", UNARY, dtype)
             case "isnan":

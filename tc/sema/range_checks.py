@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 
 from tc.diagnostics import Origin
 from tc.ir import build, trips, walk
-from tc.ir.expr import Expr, Op, Var
+from tc.ir.expr import Check, Expr, Op, Var
 from tc.ir.program import Range, bounds_of, needed_for
 from tc.sema.accesses import Doubt
 from tc.sema.spaces import Domain, index_value
@@ -95,7 +95,7 @@ class _Ends:
         return [
             doubt
             for doubt in reversed(self.domain.doubts)  # of equal ones, the first is kept
-            if doubt.reach.length and index in walk.nodes(doubt.position, children=walk.outside_subscripts)
+            if doubt.reach.length and index in walk.nodes(doubt.position, children=_outside_reads)
             if existing.issuperset(walk.tensors(doubt.position, *doubt.conditions, *bounds_of(doubt.ranges)))
         ]
 
@@ -140,6 +140,11 @@ class _Ends:
             check = build.check(position, doubt.extent, site)
             tests.append(build.select(build.both(*reached, *guards), check, build.TRUE))
         return build.both(*tests)
+
+
+def _outside_reads(node: Expr) -> Sequence[Expr]:
+    """A gathered subscript does not move with its index: that has a check of its own."""
+    return () if isinstance(node, Check) else walk.outside_subscripts(node)
 
 
 def interval(factor: int, least: int, most: int) -> tuple[int, int]:

@@ -10,6 +10,9 @@ from tc.ir.dtypes import DType
 
 EXACT = {"exp": np.exp, "log": np.log, "tanh": np.tanh, "erf": scipy.special.erf}
 EXACT |= {"expm1": np.expm1, "log1p": np.log1p, "sin": np.sin, "cos": np.cos, "rsqrt": lambda x: 1 / np.sqrt(x)}
+EXACT |= {name: getattr(np, name) for name in ("exp2", "log2", "log10", "cbrt", "cosh", "sinh", "tan")}
+EXACT |= {f"a{name}": getattr(np, f"arc{name}") for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")}
+EXACT |= {"exp10": lambda x: 10**x}
 SPECIAL = [0, -0.0, np.inf, -np.inf, np.nan, 1, -1, 1e-45, -1e-40]
 SPECIAL += [0.5, -2.5, 0.49999997, 8388607.5, 88.72283, 88.72284, -87.4, -103.9, -104.1, 3e38, 2**31, 65520]
 
@@ -22,8 +25,12 @@ def floats(step):
 
 def units_in_last_place(name, x):
     got = tc.define(f"def f<T>(T(N) X) -> (Y) {{ Y(i) = {name}(X(i)) }}").f(x, backend="cpu")
+    return error(got, EXACT[name], x)
+
+
+def error(got, function, x, *others):
     with np.errstate(all="ignore"):
-        exact = EXACT[name](x.astype(np.float64 if x.itemsize == 4 else np.longdouble))
+        exact = function(*(a.astype(np.float64 if x.itemsize == 4 else np.longdouble) for a in (x, *others)))
         rounded = exact.astype(x.dtype)
     finite = np.isfinite(rounded)
     np.testing.assert_array_equal(got[~finite], rounded[~finite])
@@ -40,11 +47,36 @@ def test_own_functions_are_within_four_units(name, step):
 
 
 @pytest.mark.skipif(np.finfo(np.longdouble).nmant < 60, reason="needs a type that is more precise than double")
-@pytest.mark.parametrize("name", ["exp", "log", "tanh"])
+@pytest.mark.parametrize("name", ["exp", "log", "tanh", "sin", "cos", "atan"])
 def test_own_functions_of_doubles_are_too(name):
     spread = np.random.default_rng(0).integers(0, 1 << 64, 100_000, np.uint64).view(np.float64)
     near = [np.linspace(-edge, edge, 100_000) for edge in (2, 25, 750)]
     assert units_in_last_place(name, np.concatenate([SPECIAL, [5e-324, 709.78271289, -745.1], spread, *near])) < 4
+
+
+@pytest.mark.parametrize(
+    ("name", "exact", "dtype"),
+    [("pow", np.power, "f4"), ("hypot", np.hypot, "f4"), ("atan2", np.arctan2, "f4"), ("atan2", np.arctan2, "f8")],
+)
+def test_functions_of_two_arguments(name, exact, dtype):
+    with np.errstate(invalid="ignore"):
+        values = np.concatenate([floats(1 << 23), np.arange(-9, 10)]).astype(dtype)
+    x, y = np.repeat(values, len(values)), np.tile(values, len(values))
+    got = tc.define(f"def f<T>(T(N) X, T(N) Y) -> (Z) {{ Z(i) = {name}(X(i), Y(i)) }}").f(x, y, backend="cpu")
+    assert error(got, exact, x, y) < 4
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_constant_exponents(dtype):
+    exponents = [-63.5, -7, -2, -1.5, -1, -0.5, 0, 0.5, 1, 1.5, 2.5, 4, 6, 63]
+    statements = "  ".join(f"R{n}(i) = pow(X(i), {exponent})" for n, exponent in enumerate(exponents))
+    names = ", ".join(f"R{n}" for n in range(len(exponents)))
+    with np.errstate(invalid="ignore"):
+        x = floats(40009).astype(dtype)
+    compiled = tc.define(f"def f<T>(T(N) X) -> ({names}) {{ {statements} }}").f.compile(x, backend="cpu")
+    assert "tc_vpower" in compiled.source[compiled.source.index("f_kernel0") :]
+    for got, exponent in zip(compiled(x), exponents):
+        assert error(got, np.power, x, np.full_like(x, exponent)) < 4, exponent
 
 
 def bits(array):

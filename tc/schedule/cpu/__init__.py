@@ -93,7 +93,9 @@ def _cheapest(kernel: Kernel, context: Context[Cpu], parallel: bool) -> Columns 
         packed, cycles = blocking.choose(kernel, context, contraction, parallel)
         if cycles < len(reductions) * min(across, along):
             return packed
-    return columns.choose(kernel, context, axes) if across < along else rows.choose(kernel, context)
+    if across < along:
+        return columns.choose(kernel, context, axes)
+    return general.sparse_rows(kernel, context, main) or rows.choose(kernel, context)
 
 
 def _parts(mapping: Columns | General | Packed | Rows) -> int:

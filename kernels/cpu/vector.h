@@ -150,7 +150,9 @@ TC_FUNCTION tc_doubles tc_vrsqrt_float64(tc_doubles x) { return 1 / tc_vsqrt_flo
 
 // Refines the processor's estimate, alike at every width. The step is NaN where that is 0 or infinite, and so exact.
 TC_FUNCTION tc_floats tc_vrsqrt_float32(tc_floats x) {
-#if defined(__AVX512VL__)
+#if defined(__znver2__) || defined(__znver3__) || defined(__znver4__) || defined(__znver5__)  // whose divider is quicker
+  return 1 / tc_vsqrt_float32(x);
+#elif defined(__AVX512VL__)
   tc_floats y, error = tc_splat(tc_floats, 1.0f);
   unsigned short refined;
   __asm__("vrsqrt14ps %1, %0" : "=v"(y) : "v"(x));

@@ -8,7 +8,6 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from tc.analysis import costs
 from tc.analysis.monoids import Monoid, Sums, monoid_of
 from tc.ir import build, walk
 from tc.ir.expr import Expr, Select, Tensor, Var
@@ -28,7 +27,7 @@ from tc.ir.program import (
     volume,
     writes,
 )
-from tc.loops import If, Instruction, Store
+from tc.loops import Instruction, Store
 from tc.poly import nests
 from tc.poly.model import follows
 from tc.schedule.builder import element
@@ -40,7 +39,6 @@ from tc.schedule.totals import Accumulator, in_blocks
 Nested = Mapping[Tensor, Reduce]  # reductions that are computed where they are read
 Share = Callable[[Output], Expr]  # the condition for an element to be stored
 
-_SHORT = 64  # terms
 _RUN = 16  # results that a repair finds together
 _MOST_REGISTERS = 64  # elements of a value that one point keeps to itself
 
@@ -181,17 +179,7 @@ def _reduced(emitter: Emitter, monoid: Monoid, point: Point, nested: Nested | No
                     take_block(partial := start(), part)
                     total.merge(partial)
                 return total
-            blocked = functools.partial(in_blocks, emitter, spans, monoid.block, start, take_block, Accumulator.merge)
-            if nested is not None or ranges[1:] or (costs.segment_length(ranges[0]) or _SHORT) >= _SHORT:
-                return blocked()
-            # The nest of partial sums would cost a short row more than its terms do.
-            total, (span,) = start(), spans
-            with emitter.block() as short:
-                take_block(total, [replace(span, count=emitter.narrowed("few", span.count, _SHORT + 1))])
-            with emitter.block() as long:
-                total.set(blocked().cells)
-            emitter.emit(If(build.le(span.count, _SHORT), tuple(short), tuple(long)))
-            return total
+            return in_blocks(emitter, spans, monoid.block, start, take_block, Accumulator.merge)
         total = start()
         for_each(emitter, ranges, at, functools.partial(take, total), _guard(monoid))
         return total

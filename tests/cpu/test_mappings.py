@@ -233,3 +233,19 @@ def test_a_bad_subscript_in_one_lane_is_reported():
 def test_an_operand_is_not_transposed_into_a_panel_whose_depth_is_interleaved(agrees):
     source = "def f(float(H,T,D) A, float(H,T,U) B) -> (C) { C(u,d) +=! A(h,t,d) * B(h,t,u) where t in u:T }"
     agrees(source, (2, 203, 24), (2, 203, 203))
+
+
+@pytest.mark.parametrize("op", ["+=!", "argmax=!"])
+def test_sparse_rows_of_every_length_and_with_wild_ends(op):
+    f = tc.define(f"""def f(int32(R) start, int32(E) column, double(E) value, double(C) x) -> (y) {{
+        y(r) {op} value(p) * x(column(p)) where p in start(r):start(r + 1) }}""").f
+    rng, start = np.random.default_rng(0), np.cumsum([0, *range(10), 64, 65, 0, 700, 3], dtype=np.int32)
+    column, value, x = rng.integers(0, 50, start[-1], np.int32), rng.normal(size=start[-1]), rng.normal(size=50)
+    compiled = f.compile(start, column, value, x, backend="cpu")
+    assert "sparse rows" in compiled.explain()
+    np.testing.assert_allclose(compiled(start, column, value, x), f(start, column, value, x, backend="reference"))
+    for array, at, wrong in ((start, -1, start[-1] + 1), (start, 0, -1), (column, 8, 50)):
+        right, array[at] = array[at], wrong
+        with pytest.raises(tc.BoundsError, match=f"subscript is {wrong - (wrong > 50)}"):
+            compiled(start, column, value, x)
+        array[at] = right

@@ -12,7 +12,7 @@ from tc.ir.kernel import Kernel, Split
 from tc.ir.program import Update, bounds_of
 from tc.options import Cpu
 from tc.schedule.context import Context, Mapping
-from tc.schedule.cpu import blocking, column_sums, columns, general, maps, rows, task_local, tiles
+from tc.schedule.cpu import blocking, column_sums, columns, general, maps, rows, sparse, task_local, tiles
 from tc.schedule.cpu.columns import Columns
 from tc.schedule.cpu.contractions import Packed
 from tc.schedule.cpu.general import General
@@ -28,6 +28,8 @@ _SHORTEST_PACKED_PART = 512
 _LONGEST_PACKED_PART = 1 << 17
 _MOST_PARTIALS = 1 << 24
 _LARGEST_VECTOR_BODY = 1500  # operations
+
+_Reducing = Columns | General | Packed | Rows | sparse.SparseRows
 
 
 def choose(kernel: Kernel, context: Context[Cpu]) -> Mapping:
@@ -54,9 +56,7 @@ def summed_rows(found: ColumnSums, context: Context[Cpu]) -> column_sums.SummedR
     return column_sums.choose(found, context) if context.options.vector != 1 and _is_small(found.rows) else None
 
 
-def _whole(
-    kernel: Kernel, context: Context[Cpu], parallel: bool = True
-) -> Columns | General | Packed | Pointwise | Rows:
+def _whole(kernel: Kernel, context: Context[Cpu], parallel: bool = True) -> _Reducing | Pointwise:
     """A mapping with one launch."""
     if context.options.vector == 1 or not _has_vector_form(kernel):
         return general.choose(kernel, context)
@@ -78,7 +78,7 @@ def _has_vector_form(kernel: Kernel) -> bool:
     return not (dependent or scatters or any(map(kernel.inner, kernel.reductions)))
 
 
-def _cheapest(kernel: Kernel, context: Context[Cpu], parallel: bool) -> Columns | General | Packed | Rows:
+def _cheapest(kernel: Kernel, context: Context[Cpu], parallel: bool) -> _Reducing:
     """Puts the lanes where a term of the longest reduction costs least."""
     emitter = VectorEmitter(kernel, context)
     reductions = kernel.substituted()[0]
@@ -95,10 +95,10 @@ def _cheapest(kernel: Kernel, context: Context[Cpu], parallel: bool) -> Columns 
             return packed
     if across < along:
         return columns.choose(kernel, context, axes)
-    return general.sparse_rows(kernel, context, main) or rows.choose(kernel, context)
+    return sparse.choose(kernel, context) or rows.choose(kernel, context)
 
 
-def _parts(mapping: Columns | General | Packed | Rows) -> int:
+def _parts(mapping: _Reducing) -> int:
     """How many parts to cut the reductions into."""
     kernel = mapping.kernel
     length = likely_volume(kernel.reductions[0].ranges)

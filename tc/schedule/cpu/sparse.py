@@ -1,0 +1,105 @@
+"""Ragged rows that are short or gather their terms, whose lanes would be filled one by one or hardly at all.
+
+One test admits a short row that lies in bounds to a plain loop. Any other takes the general way, with its checks,
+clamps and partial sums.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tc.analysis import bounds, costs
+from tc.analysis.monoids import monoid_of
+from tc.ir import build, walk
+from tc.ir.expr import Check, Const, Expr, Op, Select
+from tc.ir.kernel import Kernel
+from tc.ir.program import Range
+from tc.loops import If, Nest
+from tc.options import Cpu
+from tc.schedule import serial
+from tc.schedule.context import Context
+from tc.schedule.cpu import tiles
+from tc.schedule.cpu.tiles import Tiling
+from tc.schedule.cpu.vectors import VectorEmitter
+from tc.schedule.emitter import Emitter, Point
+from tc.schedule.spans import each_point
+from tc.schedule.totals import Accumulator
+
+_FEWER_THAN_A_VECTOR = 16  # terms
+_LONGEST_PLAIN = 64
+_UNROLLED = 4
+
+
+@dataclass(frozen=True)
+class SparseRows:
+    kernel: Kernel
+    context: Context[Cpu]
+    tiling: Tiling
+    plain: Range  # what the range is where `usual` holds
+    usual: Expr
+
+    def lower(self) -> list[Nest]:
+        emitter, task = VectorEmitter(self.kernel, self.context), self.tiling.task()
+        with each_point(emitter, tiles.live_box(emitter, self.kernel, self.tiling, task)) as point:
+            is_usual = emitter.value(walk.substitute(self.usual, point))
+            with emitter.block() as plain:
+                self._plain_row(emitter, point)
+            with emitter.block() as general:
+                serial.emit_point(emitter, self.kernel, {a: point[a] for a in self.kernel.outer})
+            emitter.emit(If(is_usual, tuple(plain), tuple(general)))
+        return [emitter.nest(task, f"sparse rows: a task takes {self.tiling}")]
+
+    def _plain_row(self, emitter: Emitter, point: Point) -> None:
+        (reduction,), outputs = self.kernel.substituted()
+        index, total = self.plain.index, Accumulator(emitter, monoid := monoid_of(reduction))
+        lo, hi = map(emitter.let, emitter.values(walk.rewrite_all([self.plain.lo, self.plain.hi], given=point)))
+        at = emitter.mutable(index.name, lo)
+
+        def take(count: int) -> None:
+            for n in range(count):
+                terms = walk.rewrite_all(monoid.terms, given={**point, index: build.add(at, n)})
+                total.set(monoid.absorb(total.cells, [tuple(terms)]))
+            emitter.assign(at, build.add(at, count))
+
+        left = emitter.narrowed("count", build.sub(hi, lo), _LONGEST_PLAIN + 1)
+        with emitter.loop("group", 0, build.div(left, _UNROLLED)):
+            take(_UNROLLED)
+        for count in (2, 1):
+            with emitter.when(build.lt(0, build.op("and", left, count))):
+                take(count)
+        result = emitter.let(monoid.finish(total.cells)[0], reduction.target.name)
+        emitter.store([output.at({**point, reduction.element: result}) for output in outputs])
+
+
+def _unclamped(end: Expr) -> Expr:
+    match end:
+        case Select(_, inner, _) | Op("min" | "max", (inner, Const())):
+            return _unclamped(inner)
+    return end
+
+
+def _checks_pass(usual: tuple[Expr, ...], *ends: Expr) -> bool:
+    checks = [node for node in walk.nodes(*ends) if isinstance(node, Check)]
+    return all(bounds.implies(usual, c) for check in checks for c in build.within(check.value, 0, check.extent))
+
+
+def choose(kernel: Kernel, context: Context[Cpu]) -> SparseRows | None:
+    if len(kernel.reductions) > 1 or any(map(kernel.inner, kernel.statements)) or tiles.colliding_axes(kernel):
+        return None
+    (reduction,), outputs = kernel.substituted()
+    over = reduction.ranges[0]
+    if (mean := costs.segment_length(over)) is None or reduction.ranges[1:] or any(o.ranges for o in outputs):
+        return None
+    subscripts = [s for load in walk.loads(reduction.value) for s in load.subscripts]
+    if mean >= _FEWER_THAN_A_VECTOR and not any(walk.mentions(load, [over.index]) for load in walk.loads(*subscripts)):
+        return None
+    lo, hi, (least, most) = _unclamped(over.lo), _unclamped(over.hi), over.index.bounds
+    usual = build.le(least, lo), build.lt(lo, hi), build.le(hi, most + 1), build.le(build.sub(hi, lo), _LONGEST_PLAIN)
+    if not walk.is_harmless(lo, hi) or not _checks_pass(usual, over.lo, over.hi):
+        return None
+    ends = walk.rewrite_all([over.lo, over.hi], walk.unchecked)
+    if not all(bounds.implies(usual, build.eq(end, plain)) for end, plain in zip(ends, (lo, hi))):
+        return None
+    work = max(1, costs.point_work(kernel) * mean // costs.likely_length(over))
+    tiling = Tiling.of(kernel.outer, tiles.task_points(kernel.points, work))
+    return SparseRows(kernel, context, tiling, Range(over.index, lo, hi), build.both(*usual))

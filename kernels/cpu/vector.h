@@ -148,18 +148,12 @@ TC_FLOAT_VECTOR_OPS(float64, tc_doubles, tc_longs, , "pd", TC_FMA_FLOAT64, 0x1p5
 
 TC_FUNCTION tc_doubles tc_vrsqrt_float64(tc_doubles x) { return 1 / tc_vsqrt_float64(x); }
 
-// Refines the processor's estimate, alike at every width. The step is NaN where that is 0 or infinite, and so exact.
+// Refines the processor's estimate, alike at every width. Where that is 0 or infinite it is exact, and its error NaN.
 TC_FUNCTION tc_floats tc_vrsqrt_float32(tc_floats x) {
-#if defined(__znver2__) || defined(__znver3__) || defined(__znver4__) || defined(__znver5__)  // whose divider is quicker
-  return 1 / tc_vsqrt_float32(x);
-#elif defined(__AVX512VL__)
-  tc_floats y, error = tc_splat(tc_floats, 1.0f);
-  unsigned short refined;
+#if defined(__AVX512VL__)
+  tc_floats y, one = tc_splat(tc_floats, 1.0f);
   __asm__("vrsqrt14ps %1, %0" : "=v"(y) : "v"(x));
-  __asm__("vfnmadd231ps %2, %1, %0" : "+v"(error) : "v"(x * y), "v"(y));
-  __asm__("vcmpordps %1, %1, %0" : "=k"(refined) : "v"(error));
-  __asm__("vfmadd231ps %2, %1, %0%{%3%}" : "+v"(y) : "v"(y * 0.5f), "v"(error), "Yk"(refined));
-  return y;
+  return tc_vfma_float32(y * 0.5f, tc_smaller_float32(tc_vfma_float32(-(x * y), y, one), one), y);
 #elif defined(__FMA__) && defined(__x86_64__) && TC_LANES <= 8  // this one has 12 bits, and takes a subnormal for 0
   tc_floats one = tc_splat(tc_floats, 1.0f), scale = tc_blend(tc_floats, x < 0x1p-126f, one * 0x1p12f, one), y;
   __asm__("vrsqrtps %1, %0" : "=x"(y) : "x"(x * scale * scale));

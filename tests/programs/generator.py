@@ -107,6 +107,8 @@ class Unit:
 class Body:
     """One def as it is written."""
 
+    is_ragged = False  # the statement has a range read from data, by which the compiler may refuse to map a call
+
     def __init__(self, unit, is_entry=False, depth=0, budget=MOST_POINTS):
         self.unit, self.random, self.is_entry, self.depth, self.budget = unit, unit.random, is_entry, depth, budget
         self.parameters, self.recipes, self.lines, self.tensors, self.counters = [], [], [], [], []
@@ -120,6 +122,7 @@ class Body:
         return f"{stem}{next(self.serials)}"
 
     def say(self, line):
+        self.is_ragged = False
         self.lines.append("    " * (1 + self.loops) + line)
 
     def shape(self):
@@ -230,6 +233,7 @@ class Body:
             choices += [f"0:min({i} + 1, {n})", f"max(0, {i} - 1):min({n}, {i} + 2)"]
         if outer and self.is_entry and self.chance(from_data):
             lo, hi = (self.positions((outer[0].extent,), n + 1, ["int32"]) for _ in range(2))
+            self.is_ragged = True
             return f"{lo}({outer[0].name}):{hi}({outer[0].name})"
         return self.random.choice(choices)
 
@@ -443,7 +447,7 @@ class Body:
         return self.depth < 3 and len(self.unit.defs) < 5 and self.chance(0.7**self.depth)
 
     def call_term(self, terms, dtype):
-        if not self.may_call() or self.chance(0.4):
+        if self.is_ragged or not self.may_call() or self.chance(0.4):
             inner = terms.term(dtype, 0, 100)
             form = self.random.choice(["ramp({})", "twice({}, abs)", "twice({}, ramp)"])
             return Term(form.format(f"-{inner.text}"), inner.bound + 1)

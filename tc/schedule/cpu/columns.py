@@ -110,10 +110,22 @@ class _Reductions:
         emitter = self.emitter
         for monoid in _sweeps(self.reductions):
             emitter.comment(monoid.origins)
-            state = self._reduce(monoid, self._spans(monoid.reductions[0], point), point)
+            state = self._reduce(monoid, self._spans(monoid.reductions[0], point), point | self._fixed(monoid, point))
             for reduction, result in zip(monoid.reductions, monoid.finish(state)):
                 point[reduction.element] = emitter.let(result, reduction.target.name)
         self._store(point, lambda outputs, at: emitter.store([output.at(at) for output in outputs]))
+
+    def _fixed(self, monoid: Monoid, point: Point) -> Point:
+        """Reads now what is the same for every term. Under a mask, the C compiler would not move it out of the loop."""
+        emitter, made = self.emitter, {r.target for r in self.reductions}
+        loads = [
+            load
+            for load in walk.loads(*monoid.terms)
+            if load.tensor not in made and not walk.mentions(load, [r.index for r in monoid.ranges])
+            if emitter.may_speculate(load) and not any(map(walk.reads_or_checks, load.subscripts))
+            if emitter.stride(load, self.along.index) not in (0, 1)
+        ]
+        return dict(zip(loads, map(emitter.let, emitter.values(walk.rewrite_all(loads, given=point)))))
 
     def _store(self, point: Point, store: Callable[[Sequence[Output], Point], None]) -> None:
         emitter = self.emitter

@@ -22,7 +22,7 @@ from tc.schedule.context import Context
 from tc.schedule.cpu import maps, tiles
 from tc.schedule.cpu.positions import monoid_for
 from tc.schedule.cpu.tiles import Tiling
-from tc.schedule.cpu.vectors import LINE_BYTES, VectorEmitter, may_repeat
+from tc.schedule.cpu.vectors import LINE_BYTES, SMALLEST_STREAMED, VectorEmitter, may_repeat
 from tc.schedule.emitter import Point
 from tc.schedule.memory import Placement
 from tc.schedule.rounding import ceiling
@@ -31,7 +31,6 @@ from tc.schedule.totals import Accumulator, in_blocks
 
 _LARGEST_KEPT = 1 << 20  # bytes of a row that is kept for later passes; a longer one is computed again
 _REGISTERS = {4: 14, 2: 60}  # and the most operations that a pass with so many can have
-_SMALLEST_STREAMED = 2 << 20  # bytes of a tensor that is unlikely to be in a core's own cache
 _LONGEST_PREFETCHED = 64 << 10  # bytes of a row
 _MERGE_CYCLES = 12.0  # to merge the lanes of a total
 
@@ -86,7 +85,7 @@ def _ahead(
         written = [output.written for output in _outputs(kernel, groups[n])[0]]
         others = [m for m in sweeps if m != n and sweeps[m].extent == index.extent]
         for access in (*written, *walk.loads(*expressions(groups[n]))) if others else ():
-            streams = access.tensor.nbytes >= _SMALLEST_STREAMED and walk.mentions(access, kernel.outer[-1:])
+            streams = access.tensor.nbytes >= SMALLEST_STREAMED and walk.mentions(access, kernel.outer[-1:])
             if access.tensor in seen or not streams or walk.reads_or_checks(build.add(*access.subscripts, 0)):
                 continue
             seen.add(access.tensor)

@@ -8,19 +8,23 @@ from dataclasses import dataclass
 from tc.analysis.overlap import Tiles
 from tc.analysis.stencils import Stage
 from tc.ir import build, walk
+from tc.ir.build import Linear
 from tc.ir.dtypes import I64
 from tc.ir.expr import Expr, Select, Var
 from tc.ir.kernel import Kernel, Output
-from tc.loops import Let, Nest
+from tc.loops import Address, Array, Let, Nest
 from tc.options import Cpu
 from tc.schedule.context import Context
-from tc.schedule.cpu.maps import BoxMap
-from tc.schedule.cpu.vectors import VectorEmitter
+from tc.schedule.cpu.maps import BoxMap, roots_of
+from tc.schedule.cpu.vectors import SMALLEST_STREAMED, VectorEmitter
 from tc.schedule.emitter import Point
 from tc.schedule.spans import Span, each_point
 from tc.schedule.stencils import Footprint, Tile
 
 Ends = tuple[Expr, Expr]
+
+_PAGE = 4096
+_LONG_ROW = 512
 
 
 @dataclass(frozen=True)
@@ -117,10 +121,12 @@ class _Box:
             # A choice that is the same all over the box, as for a step past the end of a loop, is made outside it.
             choices = [o.value.condition for o in outputs[-1:] if isinstance(o.value, Select)]
             choice = next((c for c in choices if not walk.mentions(c, indices) and not walk.loads(c)), build.TRUE)
+            emitter.ahead = _ahead(emitter, spans, outputs)
             for test, value in ((choice, build.TRUE), (build.op("not", choice), build.FALSE)):
                 if test is not build.FALSE:
                     with emitter.when(test):
                         BoxMap.of(emitter, spans, [o.at({choice: value}) for o in outputs]).emit(emitter)
+            emitter.ahead = []
 
     def edges(self) -> None:
         inner = list(self.inner)
@@ -128,6 +134,24 @@ class _Box:
             first, last = inner[edged[0]]
             inner[edged[0]] = first, self.emitter.let(build.select(self.runs, last, first), "last")
             _slabs(self.emitter, self.footprint, self.whole, inner, edged)
+
+
+def _ahead(emitter: VectorEmitter, spans: Sequence[Span], outputs: Sequence[Output]) -> list[Address]:
+    """For one long row, a page past the foremost access to each large tensor: the hardware stops at a page's end."""
+    *slow, along = spans
+    if any(span.most > 1 for span in slow) or along.most < _LONG_ROW:
+        return []
+    starts: Point = {span.index: span.start for span in spans}
+    foremost: dict[Array, Linear] = {}
+    for access in walk.loads(*roots_of(outputs)):
+        place = emitter.place(access.tensor)
+        streams = (
+            place.array.space == "global" and not place.array.packing and access.tensor.nbytes >= SMALLEST_STREAMED
+        )
+        if streams and emitter.stride(access, along.index) == 1 and not walk.loads(*access.subscripts):
+            offset = place.offset(walk.rewrite_all(access.subscripts, given=starts))
+            foremost[place.array] = max(foremost.get(place.array, offset), offset, key=lambda form: form.constant)
+    return [Address(a, build.add(offset.expr(), _PAGE // a.dtype.bytes), False) for a, offset in foremost.items()]
 
 
 def _slabs(

@@ -21,6 +21,7 @@ from tc.schedule.rounding import ceiling, rounded_up
 from tc.schedule.spans import Span
 
 LINE_BYTES = 64
+SMALLEST_STREAMED = 2 << 20  # bytes of a tensor that is unlikely to be in a core's own cache
 _PREFETCH = Primitive("__builtin_prefetch", "cpu/base.h")
 _LONG_BODY = 48  # operations; such a body is not written out a second time for the end of an axis
 _MOST_UNROLLED = 8

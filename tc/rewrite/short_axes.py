@@ -42,27 +42,27 @@ def _pays(total: Reduce, short: Var) -> bool:
     return costs.arithmetic(*same) >= max(costs.SLOW, costs.arithmetic(total.value) // 2)
 
 
-def _term(value: Expr, short: Var, n: int) -> Expr:
-    """With the common factors first. A difference that they hold the other way round is taken from them."""
+def _term(value: Expr, short: Var, n: int) -> tuple[Expr, bool]:
+    """With the common factors first, and whether it is negated to share a difference that they hold the other way."""
     common = [factor for factor in factors_of(value) if not walk.mentions(factor[1], [short])]
-    known, own = set(walk.nodes(*(e for _, e in common))), []
+    known, own, negated = set(walk.nodes(*(e for _, e in common))), [], False
     for op, factor in factors_of(value):
         if walk.mentions(factor, [short]):
             e = walk.substitute(factor, {short: build.const(n)})
             if isinstance(e, Op) and e.name == "sub" and (turned := Op("sub", e.args[::-1])) in known:
-                common, e = [("mul", build.const(-1, e.dtype)), *common], turned
+                negated, e = not negated, turned
             own.append((op, e))
-    return product_of([*common, *own], value)
+    return product_of([*common, *own], value), negated
 
 
 def _unrolled(total: Reduce, short: Var) -> Iterator[Step]:
     axes = tuple(a for a in total.axes if a is not short)
-    parts = []
+    sums = []
     for n in range(short.extent):
-        value = _term(total.value, short, n)
-        parts.append(replace(total, target=replace(total.target, shape=extents(axes)), axes=axes, value=value))
-    yield from parts
-    value = parts[-1].element
-    for n, part in reversed(list(enumerate(parts[:-1]))):
-        value = build.select(build.eq(short, n), part.element, value)
+        term, negated = _term(total.value, short, n)
+        yield (part := replace(total, target=replace(total.target, shape=extents(axes)), axes=axes, value=term))
+        sums.append(build.sub(0, part.element) if negated else part.element)
+    value = sums[-1]
+    for n, own in reversed(list(enumerate(sums[:-1]))):
+        value = build.select(build.eq(short, n), own, value)
     yield Map(total.target, total.axes, value, total.origin)

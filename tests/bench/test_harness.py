@@ -46,6 +46,10 @@ def test_the_best_baseline_is_the_faster_one():
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="resident memory is read from Linux")
 def test_peak_memory_sees_the_pairs_that_pytorch_stores_and_that_tc_does_not():
-    row = measure.measure(streaming.WORKLOADS["kernel_sum"], devices.Host(), 0.01, [])
-    pairs = 4 * 4096**2
-    assert row["memory"]["eager"] > pairs > 20 * row["memory"]["tc"]
+    workload, peaks = streaming.WORKLOADS["kernel_sum"], {}
+    arguments = list(map(torch.from_numpy, workload.arguments(**workload.host)))
+    for name in ("tc", "eager"):
+        call = workload.contenders(torch)[name]
+        call(*arguments)
+        peaks[name] = devices.Host().peak_memory(call, arguments)
+    assert peaks["eager"] > 4 * 4096**2 > 20 * peaks["tc"]

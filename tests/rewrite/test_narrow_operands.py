@@ -64,7 +64,8 @@ def test_a_scale_leaves_the_product_and_rounds_nothing(body, element, gpu_backen
 def test_a_float_between_products_is_rounded(body, element, gpu_backend):
     executable = for_gpu(define(body), large(element))
     assert on_tensor_cores(executable) == [True, True]
-    assert executable.scratch_bytes == 1024**2 * (2 if element == "bfloat16" else 4)
+    copies = 2 if "n - 1" in body else 1  # the shifted rows are not aligned, and so are repacked
+    assert executable.scratch_bytes == copies * 1024**2 * (2 if element == "bfloat16" else 4)
     assert_agrees(define(body), small(element), gpu_backend)
 
 

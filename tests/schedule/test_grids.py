@@ -11,7 +11,7 @@ from tests.agreement import assert_agrees, for_gpu, last_def, random
 N = 1 << 22
 CASES = {  # the source, shapes that need 2**31 blocks or more, and small ones
     "map": ("def f(float(N) X) -> (O) { O(i,j) = X(i) * X(j) }", [(N,)], [(75,)]),
-    "scatter": ("def f(float(N) X) -> (int64(2) O) { O(int32(X(i) < X(j))) +=! 1 }", [(N,)], [(75,)]),
+    "scatter": ("def f(float(N) X) -> (int64(5000) O) { O(int32(X(i) < X(j))) max=! i }", [(N,)], [(75,)]),
     "transpose": ("def f(float(M,N) X) -> (O) { O(i,j) = X(j,i) }", [(N, N)], [(170, 200)]),
     "rows": ("def f(float(M,N) X) -> (O) { O(i) +=! X(i,j) }", [(1 << 35, 4096)], [(53, 900)]),
     "product": ("def f(float(M,K) X) -> (O) { O(i,j) +=! X(i,k) * X(j,k) }", [(4 * N, 64)], [(150, 24)]),

@@ -189,3 +189,31 @@ def test_a_block_starts_with_the_registers_that_its_warpgroups_trade(source, sha
     (cubin,) = nvrtc.cubins(executable._plan()).values()
     assert "tc_grow_registers<2" in executable.source
     assert (cubin.usage.registers, cubin.usage.spill_bytes) == (168, 0)
+
+
+TRIANGLE = "def f<T>(T(M,K) A, T(N,K) B) -> (O) { O(m,n) +=! n <= m ? A(m,k) * B(n,k) : 0 }"
+
+
+@pytest.mark.parametrize(
+    ("source", "shapes", "path", "stages"),
+    [
+        (LINEAR, [(1100, 136), (1000, 136)], TMA, None),
+        pytest.param(LINEAR, [(1100, 64), (1000, 64)], TMA, 1, marks=pytest.mark.slow),
+        pytest.param(TRIANGLE, [(1100, 200), (1100, 200)], TMA, 3, marks=pytest.mark.slow),
+        pytest.param(CONVOLUTION, [(5, 44, 44, 8), (72, 3, 3, 8)], "cp.async in", None, marks=pytest.mark.slow),
+    ],
+)
+def test_a_block_takes_tile_after_tile(source, shapes, path, stages, check):
+    executable = check(source, small_integers(shapes), path, tc.Options(wgmma=True, tile=(64, 64, 64), stages=stages))
+    assert "for (int job" in executable.source
+
+
+@pytest.mark.parametrize(
+    "body", ["attention(Q, K, V)", pytest.param("causal_attention(Q, K, V)", marks=pytest.mark.slow)]
+)
+def test_a_softmax_runs_beside_the_previous_product(body, check):
+    rng = np.random.default_rng(0)
+    q, k, v = (rng.normal(size=(2, 384, 64)).astype(np.float16) for _ in range(3))
+    v[0, 0, 0] = np.inf  # which a product with the zeros before the first tile must not meet
+    source = f"def f<T>(T(H,L,D) Q, T(H,L,D) K, T(H,L,D) V) -> (O) {{ O = {body} }}"
+    check(source, [q, k, v], "with each softmax beside a product", tolerance=4e-3)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
@@ -17,13 +17,14 @@ from tc.ir.dtypes import F16
 from tc.ir.expr import Expr, axis
 from tc.ir.kernel import Kernel, Output
 from tc.ir.program import Range, origins
-from tc.loops import Barrier, Nest
+from tc.loops import Array, Barrier, Nest
 from tc.options import Gpu
 from tc.schedule import serial
 from tc.schedule.context import Context
 from tc.schedule.emitter import Emitter, Point
 from tc.schedule.matrix.data_masks import narrowed_by_data
 from tc.schedule.matrix.epilogue import Window, each_inside, store_tile
+from tc.schedule.matrix.flash_hopper import Overlapped
 from tc.schedule.matrix.flash_rows import Rows
 from tc.schedule.matrix.flash_sizes import FlashSizes, twin_of
 from tc.schedule.matrix.live import LiveTiles, is_suspect, live_tiles
@@ -86,21 +87,32 @@ class _Lowering:
         ]
         rough = sizes.is_narrow and (bool(seconds) or self.flash.is_recomputed)
         rows = Rows(emitter, self.flash, layout, totals, self.batch, rough)
-        stream = self._with_rows_resident if sizes.is_resident else self._with_a_product_each
-        with stream(layout, self.tiles.first, self.tiles.count) as (tile, scores, rights):
+
+        def take(scores: Fragment, tile: Expr) -> list[Array]:
             window = Window(self.batch, self.problem.rows, self.problem.columns, self.row, self._column(tile))
-            values = rows.take(scores, window, *self._plain(tile))
-            lefts = [sizes.first.as_left(emitter, scores, own) for own in values]
-            for second, by, own, left, right in zip(seconds, sizes.seconds, totals, lefts, rights):
-                step = Step({second.left: left}, {second.right: right}, self.batch, sizes.first.columns)
-                by.multiply(emitter, self.thread, [second.accumulation], own, step)
+            return rows.take(scores, window, *self._plain(tile))
+
+        if overlapped := Overlapped.of(self.flash, sizes, self.product, self.tiles, self.context):
+            overlapped.emit(emitter, self.thread, (self.batch, self.row, self.tiles), rows, take)
+        else:
+            self._in_step(rows, take)
         rows.finish()
         self._store(rows, layout, totals)
         skips = ", skipping masked tiles" * (build.known(self.tiles.count) != self.limit)
         tiles = f"{sizes.first.rows}x{sizes.first.columns}"
-        description = f"{self.flash} streamed in tiles of {tiles}{skips}: {self.product}"
+        description = f"{self.flash} streamed in tiles of {tiles}{skips}: {overlapped or self.product}"
         body, features = emitter.finish(), sizes.by_warpgroups
         return Nest("flash", self.block, self.thread, body, description, 1, features)
+
+    def _in_step(self, rows: Rows, take: Callable[[Fragment, Expr], list[Array]]) -> None:
+        """Each tile goes through the first product, the rows and the second products in turn."""
+        emitter, sizes = self.emitter, self.sizes
+        stream = self._with_rows_resident if sizes.is_resident else self._with_a_product_each
+        with stream(rows.layout, self.tiles.first, self.tiles.count) as (tile, scores, rights):
+            lefts = [sizes.first.as_left(emitter, scores, own) for own in take(scores, tile)]
+            for second, by, own, left, right in zip(self.flash.seconds, sizes.seconds, rows.seconds, lefts, rights):
+                step = Step({second.left: left}, {second.right: right}, self.batch, sizes.first.columns)
+                by.multiply(emitter, self.thread, [second.accumulation], own, step)
 
     def _plain(self, tile: Expr) -> tuple[Expr, Point]:
         """Whether the tile has no padding and no mask, and what the masks' conditions then are."""

@@ -44,6 +44,7 @@ class Rows:
                 self.rate = emitter.let(build.mul(build.mul(self.scale, self.rate), math.log2(math.e)), "rate")
         self.states = [[filled(emitter, r.result.name, count, e) for e in r.monoid.identity] for r in flash.reductions]
         top = flash.softmax.top if flash.softmax else None
+        self.owed: Array | None = None  # with it, each row's rescaling of the products waits for `settle`
         self.tops = filled(emitter, top.name, count, build.const(-math.inf, top.dtype)) if top else None
 
     def take(self, scores: Fragment, window: Window, is_plain: Expr, assumed: Point) -> list[Array]:
@@ -136,6 +137,18 @@ class Rows:
         for reduction, state in zip(flash.reductions, self.states):
             if flash.is_weighted(*reduction.monoid.terms):
                 emitter.assign(element(state[0], i), build.mul(element(state[0], i), factor))
+        if self.owed:
+            emitter.assign(element(self.owed, i), factor)
+        else:
+            self._rescale_products(i, factor)
+
+    def settle(self) -> None:
+        if self.owed and self.flash.softmax:
+            with self.emitter.loop("i", 0, self.owed.size, unroll=0) as i:
+                self._rescale_products(i, element(self.owed, i))
+
+    def _rescale_products(self, i: Expr, factor: Expr) -> None:
+        emitter, flash = self.emitter, self.flash
         for totals in (own for own, second in zip(self.seconds, flash.seconds) if flash.is_weighted(second.left)):
             with emitter.loop("j", 0, totals.columns.count, unroll=0) as j:
                 total = totals.cell(totals.arrays[0], i, j)

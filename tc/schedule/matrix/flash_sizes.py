@@ -117,7 +117,8 @@ def _on_warpgroups(flash: Flash, matrix: DType, options: Options) -> Iterator[Fl
     lengths = extent(flash.first.depth), extent(flash.seconds[0].axes)
     depth, width = (next((n for n in COLUMNS[:2] if n // 2 < length <= n), 0) for length in lengths)
     for rows, columns in itertools.product(ROWS, COLUMNS[:2]):
-        if depth and width and (not options.tile or options.tile[:2] == (rows, columns)):
+        is_uncut = columns <= rows or not flash.live  # a causal mask then ends with a tile, as TMA needs
+        if depth and width and (options.tile[:2] == (rows, columns) if options.tile else is_uncut):
             first, second = WarpgroupTiles.of(rows, columns, matrix), WarpgroupTiles.of(rows, width, matrix)
             yield FlashSizes(first, (second,), depth, options.stages or 2, is_resident=True, is_narrow=True)
 

@@ -4,6 +4,8 @@ They meet in a ring of stages in shared memory. Each stage has two mbarriers, wh
 
     producer    wait(empty)   TMA or cp.async   arrive(full)
     consumers   wait(full)    wgmma             arrive(empty)
+
+Blocks are persistent: each takes tile after tile, so the producer fills the ring while the consumers store a result.
 """
 
 from __future__ import annotations
@@ -16,9 +18,9 @@ from typing import ClassVar
 
 from tc.analysis import bounds
 from tc.ir import build, walk
-from tc.ir.dtypes import U64, DType
+from tc.ir.dtypes import DType
 from tc.ir.expr import Expr
-from tc.loops import Address, Barrier, If, Invoke, Primitive
+from tc.loops import If, Invoke, Primitive
 from tc.options import Gpu, Options
 from tc.schedule.context import Context
 from tc.schedule.emitter import Emitter
@@ -32,12 +34,14 @@ from tc.schedule.matrix.problem import Problem, words
 from tc.schedule.matrix.product import (
     BlockWork,
     Product,
+    Shares,
     both_sides,
     register_limit,
     stagers,
     starting_totals,
     tiles_of,
 )
+from tc.schedule.matrix.rings import BARRIER_BYTES, Ring
 from tc.schedule.matrix.staging import ASYNC_HEADER, Stager, Staging
 from tc.schedule.matrix.tiles import CHUNK_BYTES, Fragment
 from tc.schedule.matrix.warpgroup_tiles import (
@@ -56,40 +60,8 @@ from tc.schedule.rounding import ceiling
 _DEPTHS = (64, 128)
 _MOST_TOTALS = 128  # registers in a consumer's thread
 _STAGES = 4
-_BARRIER_BYTES = 16  # for each stage
 _TMA_REGISTERS, _COPYING_REGISTERS = 40, 88  # that a producer's thread keeps
 _MOST_PADDING = 4  # times the work that the smallest tile may do, over what a small product needs
-
-
-class _Ring:
-    """The mbarriers of the stages. Steps count from 0 in each block."""
-
-    def __init__(self, emitter: Emitter, thread: Expr, stages: int, fillers: int, emptiers: int) -> None:
-        self.emitter, self.stages = emitter, stages
-        self._full, self._empty = emitter.shared("full", U64, stages, 8), emitter.shared("empty", U64, stages, 8)
-        with emitter.when(build.eq(thread, 0)):
-            with emitter.loop("stage", 0, stages, unroll=0) as stage:
-                invoke(emitter, "mbarrier_init", self.full(stage), fillers)
-                invoke(emitter, "mbarrier_init", self.empty(stage), emptiers)
-            emitter.emit(PUBLISH)
-        emitter.emit(Barrier())
-
-    def stage(self, step: Expr) -> Expr:
-        return build.mod(step, self.stages)
-
-    def full(self, step: Expr) -> Expr:
-        return Address(self._full, self.stage(step), True)
-
-    def empty(self, step: Expr) -> Expr:
-        return Address(self._empty, self.stage(step), True)
-
-    def wait_until_full(self, step: Expr) -> None:
-        invoke(self.emitter, "mbarrier_wait", self.full(step), build.mod(build.div(step, self.stages), 2))
-
-    def wait_until_empty(self, step: Expr) -> None:
-        """On the first lap this waits for the phase before the first, which is over."""
-        lap = build.div(step, self.stages)
-        invoke(self.emitter, "mbarrier_wait", self.empty(step), build.mod(build.add(lap, 1), 2))
 
 
 @dataclass(frozen=True)
@@ -111,27 +83,33 @@ class SpecialisedProduct(Product[WarpgroupTiles]):
     def _copies(self) -> bool:
         return any(staging not in self.boxes for staging in self.stagings)
 
+    def blocks(self, tiles: int, target: Gpu) -> int:
+        return min(tiles, target.multiprocessors)
+
     @contextmanager
-    def compute(self, emitter: Emitter, thread: Expr, share: BlockWork) -> Iterator[Fragment]:
+    def each_tile(self, emitter: Emitter, thread: Expr, shares: Shares) -> Iterator[tuple[BlockWork, Fragment]]:
         consumers, lane = self.multiplier.threads, build.mod(thread, WARPGROUP)
         left, right = (stagers(emitter, side, lane, WARPGROUP, self.stages) for side in (self.left, self.right))
         fillers = bool(self.boxes) + self._copies * WARPGROUP
-        ring = _Ring(emitter, thread, self.stages, fillers, consumers // WARP)
+        ring = Ring(emitter, thread, self.stages, fillers, consumers // WARP)
         warpgroup = own_warpgroup(emitter, self.threads)
         kept, claimed = self._register_shares()
         with emitter.block() as producer:
             if kept:
                 invoke(emitter, f"shrink_registers<{kept}>")
-            sides = ((left, share.row), (right, share.column))
-            self._produce(emitter, ring, lane, share, [(s, first) for side, first in sides for s in side.values()])
+            with emitter.when(build.TRUE if self._copies else build.eq(lane, 0)), ring.over(shares) as share:
+                sides = ((left, share.row), (right, share.column))
+                self._produce(emitter, ring, lane, share, [(s, at) for side, at in sides for s in side.values()])
         with emitter.block() as consumer:
             if claimed:
                 invoke(emitter, f"grow_registers<{claimed}>")
             own = emitter.narrowed("consumer", thread, consumers)
-            totals = starting_totals(emitter, self.problem, self.multiplier.fragment(emitter, own))
             group = emitter.narrowed("own_warpgroup", warpgroup, consumers // WARPGROUP)
-            self._consume(emitter, ring, (own, group), share, (left, right), totals)
-            yield totals
+            fragment = self.multiplier.fragment(emitter, own)
+            with ring.over(shares) as share:
+                totals = starting_totals(emitter, self.problem, fragment)
+                self._consume(emitter, ring, (own, group), share, (left, right), totals)
+                yield share, totals
         emitter.emit(If(build.eq(warpgroup, consumers // WARPGROUP), tuple(producer), tuple(consumer)))
 
     def _register_shares(self) -> tuple[int, int]:
@@ -144,7 +122,7 @@ class SpecialisedProduct(Product[WarpgroupTiles]):
         return kept, (even * self.threads - kept * WARPGROUP) // self.multiplier.threads // 8 * 8
 
     def _produce(
-        self, emitter: Emitter, ring: _Ring, lane: Expr, share: BlockWork, operands: list[tuple[Stager, Expr]]
+        self, emitter: Emitter, ring: Ring, lane: Expr, share: BlockWork, operands: list[tuple[Stager, Expr]]
     ) -> None:
         boxed = [(stager, first) for stager, first in operands if stager.staging in self.boxes]
         copied = [(stager, first) for stager, first in operands if stager.staging not in self.boxes]
@@ -162,7 +140,7 @@ class SpecialisedProduct(Product[WarpgroupTiles]):
             load_now([stager.transfer(share.batch, first, k, stage, share.steps.inside) for stager, first in copied])
 
         if not copied:
-            with emitter.when(leader), emitter.loop("step", 0, share.steps.count, unroll=1) as step:
+            with emitter.loop("step", 0, share.steps.count, unroll=1) as step:
                 fill(step, build.TRUE)
             return
         # A thread can announce its copies only when they have landed, so it does that some steps late.
@@ -178,7 +156,7 @@ class SpecialisedProduct(Product[WarpgroupTiles]):
     def _consume(
         self,
         emitter: Emitter,
-        ring: _Ring,
+        ring: Ring,
         who: tuple[Expr, Expr],
         share: BlockWork,
         sides: tuple[dict[Expr, Stager], dict[Expr, Stager]],
@@ -187,16 +165,21 @@ class SpecialisedProduct(Product[WarpgroupTiles]):
         """Starts a step before it waits for the one before, so that the tensor cores never idle."""
         thread, warpgroup = who
         pending = min(1, self.stages - 1)
+
+        def release(step: Expr) -> None:
+            with emitter.when(build.both(build.le(0, step), build.eq(build.mod(thread, WARP), 0))):
+                invoke(emitter, "mbarrier_arrive", ring.empty(step))
+
         with emitter.loop("step", 0, share.steps.count, unroll=1) as step:
             ring.wait_until_full(step)
             left, right = (tiles_of(side, ring.stage(step)) for side in sides)
             tiles = Step(left, right, share.batch, self.depth)
             self.multiplier.start(emitter, warpgroup, self.problem.contraction.accumulations, totals, tiles)
             self.multiplier.wait(emitter, totals, pending)
-            with emitter.when(build.both(build.le(pending, step), build.eq(build.mod(thread, WARP), 0))):
-                invoke(emitter, "mbarrier_arrive", ring.empty(build.sub(step, pending)))
+            release(build.sub(step, pending))
         if pending:
             self.multiplier.wait(emitter, totals, 0)
+            release(build.sub(share.steps.count, 1))
 
 
 def choose_product(
@@ -215,7 +198,10 @@ def choose_product(
     for multiplier, split in sizes.ranked(problem, _candidates(problem, matrix, options), matrix, context):
         steps = problem.depth.tiles(depth)
         each = ceiling(steps, split)
-        if product := _fitted(problem, multiplier, depth, each, context):
+        tiles = split * sizes.tile_count(problem, multiplier)
+        if product := _fitted(
+            problem, multiplier, depth, each * ceiling(tiles, context.target.multiprocessors), context
+        ):
             return product, ceiling(steps, each)
     return None
 
@@ -247,6 +233,6 @@ def _fitted(
     boxes = {staging: found for staging in boxed if (found := Boxes.of(staging, context.memory))}
     if not all(s in boxes or (s.asynchronous and s.width * by.dtype.bytes == CHUNK_BYTES) for s in operands):
         return None
-    room = context.target.shared_bytes // (sum(staging.nbytes for staging in operands) + _BARRIER_BYTES)
+    room = context.target.shared_bytes // (sum(staging.nbytes for staging in operands) + BARRIER_BYTES)
     stages = min(context.options.stages or max(2, min(_STAGES, room)), steps)
     return SpecialisedProduct(problem, by, depth, stages, left, right, boxes) if stages <= room else None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import ClassVar, Generic, TypeVar
@@ -40,6 +40,9 @@ class BlockWork:
     steps: LiveTiles
 
 
+Shares = Callable[[], AbstractContextManager[BlockWork]]  # a loop over a block's tiles
+
+
 @dataclass(frozen=True)
 class Product(ABC, Generic[By]):
     """A subclass is one generation of hardware's way. `str` describes it to a person."""
@@ -69,8 +72,13 @@ class Product(ABC, Generic[By]):
     def resident_blocks(self) -> int:
         return 1
 
+    def blocks(self, tiles: int, target: Gpu) -> int:
+        return tiles
+
     @abstractmethod
-    def compute(self, emitter: Emitter, thread: Expr, share: BlockWork) -> AbstractContextManager[Fragment]:
+    def each_tile(
+        self, emitter: Emitter, thread: Expr, shares: Shares
+    ) -> AbstractContextManager[tuple[BlockWork, Fragment]]:
         """Yields the totals, an array for each accumulation. What is emitted inside runs where they are held."""
 
 
@@ -145,6 +153,11 @@ class StagedProduct(Product[Multiplier]):
     def resident_blocks(self) -> int:
         """A second block works while the first waits at a barrier."""
         return 2 if self.registers <= register_limit(self.threads, 2) else 1
+
+    @contextmanager
+    def each_tile(self, emitter: Emitter, thread: Expr, shares: Shares) -> Iterator[tuple[BlockWork, Fragment]]:
+        with shares() as share, self.compute(emitter, thread, share) as totals:
+            yield share, totals
 
     @contextmanager
     def compute(self, emitter: Emitter, thread: Expr, share: BlockWork) -> Iterator[Fragment]:

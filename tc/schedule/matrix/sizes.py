@@ -102,7 +102,7 @@ def choose_product(problem: Problem, matrix: DType | None, context: Context[Gpu]
             continue
         steps = problem.depth.tiles(product.depth)
         fitting.append((product, ceiling(steps, ceiling(steps, split))))
-        is_alone = _blocks(problem, multiplier) * fitting[-1][1] <= context.target.multiprocessors
+        is_alone = tile_count(problem, multiplier) * fitting[-1][1] <= context.target.multiprocessors
         if is_alone or _leaves_room(product, context.target):
             return fitting[-1]
         if len(fitting) == _RUNNERS_UP:
@@ -148,14 +148,14 @@ def _candidates(problem: Problem, matrix: DType | None, options: Options) -> Ite
                     break
 
 
-def _blocks(problem: Problem, multiplier: Multiplier) -> int:
+def tile_count(problem: Problem, multiplier: Multiplier) -> int:
     return problem.batch.extent * problem.rows.tiles(multiplier.rows) * problem.columns.tiles(multiplier.columns)
 
 
 def _splits(problem: Problem, multiplier: Multiplier, matrix: DType | None, context: Context[Gpu]) -> list[int]:
     if context.options.split or not problem.may_split:
         return [context.options.split if context.options.split and problem.may_split else 1]
-    depth, blocks = problem.contraction.length, _blocks(problem, multiplier)
+    depth, blocks = problem.contraction.length, tile_count(problem, multiplier)
     least, most = (
         ceiling(depth, _LONGEST_SUM * (instruction_depth(matrix) if matrix else 1)),
         max(1, depth // (128 if matrix else 32)),
@@ -167,7 +167,7 @@ def _splits(problem: Problem, multiplier: Multiplier, matrix: DType | None, cont
 def _cycles(problem: Problem, multiplier: Multiplier, matrix: DType | None, split: int, target: Gpu) -> float:
     contraction = problem.contraction
     depth = ceiling(contraction.length, split)
-    blocks = ceiling(_blocks(problem, multiplier) * split, target.multiprocessors)  # on the busiest multiprocessor
+    blocks = ceiling(tile_count(problem, multiplier) * split, target.multiprocessors)  # on the busiest multiprocessor
     loaded = multiplier.rows * len(contraction.left) + multiplier.columns * len(contraction.right)
     loading = loaded * (matrix.bytes if matrix else 4) / LOADED_BYTES_A_CYCLE
     storing = multiplier.rows * multiplier.columns * words(contraction) / 16 + LATENCY / 4
@@ -175,7 +175,7 @@ def _cycles(problem: Problem, multiplier: Multiplier, matrix: DType | None, spli
     stalls = 1 + 2 / min(16, blocks * multiplier.threads // WARP)  # few warps hide little
     waiting = depth / (128 if matrix else 32) * LATENCY
     partials = 8 * split * problem.points * words(contraction) / DEVICE_BYTES_A_CYCLE
-    is_idle = _blocks(problem, multiplier) * split < 0.95 * target.multiprocessors
+    is_idle = tile_count(problem, multiplier) * split < 0.95 * target.multiprocessors
     # A close call goes to one launch that fills the device, and that spares the cache.
     is_starved = matrix is not None and multiplier.rows * multiplier.columns * words(contraction) < _SMALLEST_FED
     doubt = 1 + 0.15 * (split > 1) + 0.2 * is_idle + 0.2 * is_starved

@@ -1,8 +1,9 @@
-"""The mapping of a contraction: a block for each tile of the result."""
+"""The mapping of a contraction: a block for each tile of the result, or for several in turn."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from tc.analysis.bounds import Tile
@@ -21,6 +22,7 @@ from tc.schedule.matrix.live import LiveTiles, is_suspect, live_tiles
 from tc.schedule.matrix.multiplier import Multiplier
 from tc.schedule.matrix.problem import Problem
 from tc.schedule.matrix.product import BlockWork, Product
+from tc.schedule.matrix.sizes import tile_count
 from tc.schedule.matrix.tiles import Fragment
 from tc.schedule.rounding import ceiling
 
@@ -48,26 +50,22 @@ class Tiled:
     def lower(self) -> Sequence[Nest]:
         problem, product, contraction = self.problem, self.product, self.problem.contraction
         rows, columns, depth = product.tile
-        down, across = problem.rows.tiles(rows), problem.columns.tiles(columns)
-        block, thread = axis("block", problem.batch.extent * down * across), axis("thread", product.threads)
+        tiles = tile_count(problem, product.multiplier)
+        block, thread = axis("block", product.blocks(tiles, self.context.target)), axis("thread", product.threads)
         emitter = Emitter(self.context.memory, self.context.options.vector)
-        batch, tile = build.unflatten(block, [problem.batch.extent, down * across])
-        point = problem.batch.named(emitter, batch)
-        if any(walk.mentions(c, (*problem.rows.axes, *problem.columns.axes)) for c in contraction.live):
-            tile = build.sub(down * across - 1, tile)  # in a lower triangle the last have most to do, so they go first
-        tile_row, tile_column = _in_bands(emitter.let(tile, "tile"), down, across)
-        row = build.mul(emitter.let(tile_row, "tile_row"), rows)
-        column = build.mul(emitter.let(tile_column, "tile_column"), columns)
-        steps = self._steps(
-            emitter,
-            Tile(point)
-            .along(problem.rows.axes, row, rows, problem.rows.extent)
-            .along(problem.columns.axes, column, columns, problem.columns.extent),
-        )
+
+        @contextmanager
+        def shares() -> Iterator[BlockWork]:
+            if block.extent == tiles:
+                yield self._share(emitter, block)
+                return
+            with emitter.loop("job", block, tiles, block.extent, unroll=1) as number:
+                yield self._share(emitter, number)
+
         emitter.comment(origins(self.kernel.reductions))
-        with product.compute(emitter, thread, BlockWork(point, row, column, steps)) as fragment:
+        with product.each_tile(emitter, thread, shares) as (share, fragment):
             emitter.comment(origins(self.kernel.maps_and_updates))
-            self._store(emitter, fragment, Window(point, problem.rows, problem.columns, row, column))
+            self._store(emitter, fragment, Window(share.batch, problem.rows, problem.columns, share.row, share.column))
         live = ", over its live part" * bool(contraction.live or contraction.needed)
         description = f"contraction in tiles of {rows}x{columns}x{depth}{live}: {product}"
         # Room for a block that never comes would only cost registers.
@@ -75,6 +73,20 @@ class Tiled:
         return [
             Nest("contraction", block, thread, emitter.finish(), description, resident, product.needs_arch_features)
         ]
+
+    def _share(self, emitter: Emitter, number: Expr) -> BlockWork:
+        problem, (rows, columns, _) = self.problem, self.product.tile
+        down, across = problem.rows.tiles(rows), problem.columns.tiles(columns)
+        batch, tile = build.unflatten(number, [problem.batch.extent, down * across])
+        point = problem.batch.named(emitter, batch)
+        if any(walk.mentions(c, (*problem.rows.axes, *problem.columns.axes)) for c in problem.contraction.live):
+            tile = build.sub(down * across - 1, tile)  # in a lower triangle the last have most to do, so they go first
+        tile_row, tile_column = _in_bands(emitter.let(tile, "tile"), down, across)
+        row = build.mul(emitter.let(tile_row, "tile_row"), rows)
+        column = build.mul(emitter.let(tile_column, "tile_column"), columns)
+        area = Tile(point).along(problem.rows.axes, row, rows, problem.rows.extent)
+        steps = self._steps(emitter, area.along(problem.columns.axes, column, columns, problem.columns.extent))
+        return BlockWork(point, row, column, steps)
 
     def _steps(self, emitter: Emitter, tile: Tile) -> LiveTiles:
         contraction = self.problem.contraction

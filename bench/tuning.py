@@ -4,33 +4,50 @@ from __future__ import annotations
 
 import argparse
 import functools
+import multiprocessing
 import os
 import sys
 import tempfile
 import time
+from typing import Any
 
 import tc
 from bench import devices
 from bench.catalogue import WORKLOADS
+from bench.training import Training
 
-DEFAULTS = ("tmm_medium", "group_conv_32", "mlp3", "softmax", "column_sum")
+DEFAULTS = ("tmm_medium", "group_conv_32", "mlp3", "kronecker", "wavenet", "train_strided_conv")
 MOST_OVERRUN = 5  # seconds
-ROUNDS = 5
+ROUNDS = 9
+
+
+def _subject(name: str) -> tuple[tc.Function, list[Any]]:
+    """A training workload's is its gradient, whose cotangent is its last argument over again."""
+    workload = WORKLOADS[name]
+    function, arguments = tc.define(workload.source).f, workload.arguments(**workload.host)
+    if not isinstance(workload, Training):
+        return function, arguments
+    floats = [p for p, a in zip(function.parameters[:-1], arguments) if a.dtype.kind == "f"]
+    return function.grad(floats), [*arguments, arguments[-1]]
+
+
+def _in_turns(name: str, found: tc.Options) -> tuple[float, ...]:
+    function, arguments = _subject(name)
+    calls = [functools.partial(function, options=options) for options in (tc.Options(), found)]
+    rounds = [[devices.Host().wall_time(call, [arguments], 0.1) for call in calls] for _ in range(ROUNDS)]
+    return tuple(map(min, zip(*rounds)))
 
 
 def measure(name: str, seconds: float) -> tuple[float, float, float, tc.Options]:
-    """The time that tuning takes from an empty cache; a call's time before and after, measured afresh; the options."""
-    workload = WORKLOADS[name]
-    arguments = workload.arguments(**workload.host)
+    """The time that tuning takes from an empty cache; a call's before and after, in a fresh process; the options."""
     with tempfile.TemporaryDirectory() as cache:
         os.environ["TC_CACHE_DIR"] = cache
-        function = tc.define(workload.source).f
+        function, arguments = _subject(name)
         start = time.perf_counter()
         found = function.tune(*arguments, seconds=seconds)
         taken = time.perf_counter() - start
-        calls = [functools.partial(function, options=options) for options in (tc.Options(), found)]
-        rounds = [[devices.Host().wall_time(call, [arguments], 0.1) for call in calls] for _ in range(ROUNDS)]
-    before, after = map(min, zip(*rounds))
+        with multiprocessing.get_context("spawn").Pool(1) as fresh:
+            before, after = fresh.apply(_in_turns, (name, found))
     return taken, before, after, found
 
 

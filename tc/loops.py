@@ -270,6 +270,7 @@ class Instance:
     boundary: str = ""
     remarks: tuple[tuple[Origin, Remark], ...] = ()
     order: tuple[str, ...] = ()  # what keeps its loops in order
+    numbers: tuple[int, ...] = ()  # of the kernels that it runs, for `Options.kernels`
 
     def actual(self, formal: AnySymbol) -> AnySymbol:
         return cast(AnySymbol, self.actuals.get(formal, formal))

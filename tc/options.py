@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
+from typing import Any
 
 from tc.diagnostics import ArgumentError
+
+MAPPINGS = ("rows", "columns", "contraction", "transposed")  # the last is a contraction with its sides exchanged
+PER_KERNEL = ("wgmma", "tile", "threads", "vector", "unroll", "stages", "split", "mapping", "pack")
 
 
 @dataclass(frozen=True, repr=False)
@@ -23,6 +27,9 @@ class Options:
     stages: int | None = None  # tiles that a contraction keeps in flight
     split: int | None = None  # parts that a long reduction is cut into
     scratch_limit: int | None = None  # in bytes; by default the larger of 256 MiB and the arguments and results
+    mapping: str | None = None  # of a reduction on the CPU: one of `MAPPINGS`
+    pack: bool | None = None  # whether a contraction on the CPU copies its left operand
+    kernels: Any = ()  # settings for single kernels, by the numbers that `explain` shows: {2: {"tile": (64, 64, 32)}}
 
     def __post_init__(self) -> None:
         for name in ("tf32", "fast_math", "wgmma", "fuse"):
@@ -39,6 +46,14 @@ class Options:
             if len(sizes) != 3 or not all(type(n) is int and n > 0 for n in sizes):
                 raise ArgumentError(f"Options: tile is three positive integers (rows, columns, depth), not {self.tile}")
             object.__setattr__(self, "tile", tuple(sizes))
+        if self.mapping not in (None, *MAPPINGS):
+            raise ArgumentError(f"Options: mapping is one of {MAPPINGS}, not {self.mapping!r}")
+        if not isinstance(self.pack, bool | None):
+            raise ArgumentError(f"Options: pack is True, False or None, not {self.pack!r}")
+        object.__setattr__(self, "kernels", _per_kernel(self.kernels))
+
+    def for_kernel(self, number: int) -> Options:
+        return replace(self, kernels=(), **dict(dict(self.kernels).get(number, ())))
 
     def _require(self, name: str, allowed: tuple[int, ...] | range) -> None:
         value = getattr(self, name)
@@ -47,8 +62,26 @@ class Options:
             raise ArgumentError(f"Options: {name} is an integer {wanted}, not {value!r}")
 
     def __repr__(self) -> str:
-        given = [f"{f.name}={getattr(self, f.name)!r}" for f in fields(self) if getattr(self, f.name) != f.default]
-        return f"tc.Options({', '.join(given)})"
+        given = {f.name: getattr(self, f.name) for f in fields(self) if getattr(self, f.name) != f.default}
+        given |= {"kernels": {number: dict(own) for number, own in self.kernels}} if self.kernels else {}
+        return f"tc.Options({', '.join(f'{name}={value!r}' for name, value in given.items())})"
+
+
+def _per_kernel(given: Any) -> tuple[tuple[int, tuple[tuple[str, Any], ...]], ...]:
+    """As sorted tuples of plain values, which hash and go into JSON."""
+    try:
+        found = {number: dict(settings) for number, settings in dict(given).items()}
+    except (TypeError, ValueError):
+        raise ArgumentError(f"Options: kernels is like {{2: {{'unroll': 4}}}}, not {given!r}") from None
+    for number, settings in found.items():
+        if type(number) is not int or number < 1:
+            raise ArgumentError(f"Options: kernels are numbered from 1, not {number!r}")
+        if unknown := [name for name in settings if name not in PER_KERNEL]:
+            raise ArgumentError(f"Options: one kernel cannot have its own {unknown[0]!r}, only {', '.join(PER_KERNEL)}")
+    checked = (
+        (number, sorted(settings), Options(**settings)) for number, settings in sorted(found.items()) if settings
+    )
+    return tuple((number, tuple((name, getattr(own, name)) for name in names)) for number, names, own in checked)
 
 
 @dataclass(frozen=True)

@@ -120,6 +120,7 @@ class Explanation:
     boundary: str  # why the next statement was not fused
     slow_paths: tuple[str, ...] = ()  # a statement, and what kept it from a better mapping
     order: tuple[str, ...] = ()  # for each loop, the dependence that keeps it in order
+    numbers: tuple[int, ...] = ()  # by which `Options.kernels` names what it runs
 
 
 @dataclass(frozen=True)

@@ -28,7 +28,8 @@ def explain(name: str, plan: Plan) -> str:
     if plan.checks:
         lines.append(f"  {len(plan.checks)} of its subscripts are checked as it runs")
     for n, ((launch, loops), told) in enumerate(zip(launches, plan.explanations, strict=True), 1):
-        lines += ["", f"{n}. kernel {launch.kernel}"]
+        known = f", which Options(kernels=) numbers {' and '.join(map(str, told.numbers))}"
+        lines += ["", f"{n}. kernel {launch.kernel}{known * (told.numbers not in ((), (n,)))}"]
         for heading, texts in _facts(launch, loops, told, usage.get(launch.kernel), on_gpu).items():
             rows = [row for text in texts for row in text.splitlines()]
             lines += [f"   {'' if k else heading:<14} {row}" for k, row in enumerate(rows)]

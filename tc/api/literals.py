@@ -121,7 +121,7 @@ def options(settings: Sequence[str]) -> Options | None:
         if name not in known:
             raise ArgumentError(f"there is no option {name}; they are {', '.join(known)}")
         try:
-            chosen[name] = ast.literal_eval(text.capitalize() or "True")
+            chosen[name] = ast.literal_eval(text if name == "kernels" else text.capitalize() or "True")
         except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
             chosen[name] = text  # Options says what it should be
     return Options(**chosen) if chosen else None

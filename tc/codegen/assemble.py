@@ -180,7 +180,7 @@ class _Assembly:
         statements = tuple(dict.fromkeys(map(_describe, instance.origins)))
         slow = tuple(f"{_describe(origin)}\n  {remark.text}" for origin, remark in instance.remarks)
         told = function.name, nest.mapping, statements, instance.bytes_moved, instance.boundary, slow, instance.order
-        self.explanations.append(Explanation(*told))
+        self.explanations.append(Explanation(*told, instance.numbers))
         grid, block = (nest.block.extent, 1, 1), (nest.thread.extent, 1, 1)
         return Launch(function.name, grid, block, function.shared_bytes, tuple(self._arguments(instance)))
 

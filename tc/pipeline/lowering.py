@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import takewhile
 from typing import NamedTuple
 
 from tc.analysis import column_sums
@@ -47,25 +47,34 @@ def schedule(
     fused: Fused, layouts: Mapping[str, Layout], ragged: Mapping[Tensor, Ragged], target: Gpu | Cpu, options: Options
 ) -> list[Instance | HostLoop]:
     memory = Memory(fused, layouts, ragged)
-    return _region(fused.body, target, options, memory, SharedNests(memory))
+    return _region(fused.body, target, options, memory, SharedNests(memory), itertools.count(1))
 
 
 def _region(
-    body: Sequence[Kernel | Repeated], target: Gpu | Cpu, options: Options, memory: Memory, shared: SharedNests
+    body: Sequence[Kernel | Repeated],
+    target: Gpu | Cpu,
+    given: Options,
+    memory: Memory,
+    shared: SharedNests,
+    numbers: Iterator[int],
 ) -> list[Instance | HostLoop]:
     steps: list[Instance | HostLoop] = []
-    for step, summed in _sharing_sweeps(body, target, options, memory):
+    common = replace(given, kernels=())
+    for step, summed in _sharing_sweeps(body, target, common, memory):
         if isinstance(step, Repeated):
-            loop = HostLoop(step.range, tuple(_region(step.body, target, options, memory, shared)), step.period)
+            loop = HostLoop(step.range, tuple(_region(step.body, target, given, memory, shared, numbers)), step.period)
             if step.test:
                 flag = memory.place(step.test.statements[0].target).array
-                first, again = (_launches(step.test, target, options, memory, shared) for _ in range(2))
+                first, again = (_launches(step.test, target, common, memory, shared) for _ in range(2))
                 # The host of a GPU launches ahead of what it knows.
                 inner = [_while_set(flag, s) for s in loop.body] if isinstance(target, Gpu) else loop.body
                 steps += first
                 loop = replace(loop, body=(*inner, *again), flag=flag)
             steps.append(loop)
             continue
+        # The copies of a product must agree to the bit, so they all keep the same settings.
+        number, is_copy = next(numbers), any(r.recomputed for r in step.reductions)
+        options = common if is_copy else given.for_kernel(number)
         made = _launches(step, target, options, memory, shared, summed)
         previous = steps[-1] if steps and isinstance(target, Gpu) and options.fuse and not summed else None
         if isinstance(previous, Instance) and merging.can_merge(previous, made[0]):
@@ -75,7 +84,8 @@ def _region(
                     retried = _launches(step, target, replace(options, threads=threads), memory, shared)
                     made = retried if len(retried) <= len(made) and merging.can_merge(previous, retried[0]) else made
             if made[0].nest.thread.extent == threads:
-                steps[-1] = shared.merged(previous, made.pop(0))
+                steps[-1] = replace(shared.merged(previous, made.pop(0)), numbers=(*previous.numbers, number))
+        made = [replace(launch, numbers=(number,)) for launch in made]
         steps += (HostLoop(waves.ticks, (i,), waves.period) if (waves := i.nest.waves) else i for i in made)
     return [grids.launchable(step) for step in steps] if isinstance(target, Gpu) else steps
 
@@ -95,7 +105,9 @@ def _sharing_sweeps(
     """The steps, with each run of kernels that one sweep of rows can serve as a single kernel."""
     position, enabled = 0, options.fuse and options.split != 1 and passes.COLUMN_SUMS not in disabled()
     while position < len(body):
-        ahead = takewhile(lambda step: isinstance(step, Kernel), body[position : position + _LONGEST_SWEEP * enabled])
+        ahead = itertools.takewhile(
+            lambda step: isinstance(step, Kernel), body[position : position + _LONGEST_SWEEP * enabled]
+        )
         run, summed = [step for step in ahead if isinstance(step, Kernel)], None
         while run and not (summed := _summed(run, target, options, memory)):
             run.pop()

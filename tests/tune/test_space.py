@@ -1,7 +1,9 @@
 """What the search may try is right, and never less accurate than the default."""
 
+import json
 import random as seeded
 
+import numpy as np
 import pytest
 
 import tc
@@ -77,3 +79,31 @@ def test_a_walk_leaves_alone_the_knobs_that_change_nothing():
     tried = walked(Gpu(), ["threads"])
     assert sum(options.tile is not None for options in tried) == 4
     assert {options.threads for options in tried} == set(space.knobs(Gpu())["threads"])
+
+
+def test_each_kernel_takes_its_own_settings():
+    f = tc.define("""def f(float(M,K) A, float(K,K) B) -> (C, s) {
+        C(m,n) +=! A(m,k) * B(k,n)  s(n) +=! C(m,n) * C(M - 1 - m,n) }""").f
+    a, b = np.ones((600, 512), np.float32), np.eye(512, dtype=np.float32)
+    options = tc.Options(
+        kernels={1: {"tile": [48, 64, 128], "mapping": "contraction", "pack": True}, 2: {"mapping": "rows"}}
+    )
+    compiled = f.compile(a, b, backend="cpu", options=options)
+    assert "48 m x 64 n, 128 k" in compiled.explain() and "rows:" in compiled.explain()
+    np.testing.assert_array_equal(compiled(a, b)[1], np.full(512, 600))
+    assert eval(repr(options)) == options == tc.Options(**json.loads(json.dumps(vars(options))))
+
+
+@pytest.mark.parametrize("kernels", [3, {0: {}}, {1: {"tf32": True}}, {1: {"unroll": 99}}, {1: 5}])
+def test_bad_settings_for_a_kernel_are_refused(kernels):
+    with pytest.raises(tc.ArgumentError, match="Options: "):
+        tc.Options(kernels=kernels)
+
+
+def test_trials_go_to_the_kernels_that_take_the_time():
+    walks, tried = space.Walks(Cpu(), 0, {(1, 3): 0.9, (2,): 0.1}), [tc.Options()]
+    for _ in range(30):
+        tried.append(walks.propose(tried[0], tried))
+        walks.learn(tried[0], tried[-1], changed_plan=True)
+    turned = [tuple(dict(options.kernels)) for options in tried]
+    assert len(set(tried)) == len(tried) and turned.count((1, 3)) > 6 * turned.count((2,)) > 0

@@ -6,8 +6,9 @@ import importlib
 import math
 import statistics
 import time
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,7 @@ from tc.ir.dtypes import DType
 from tc.options import Options
 from tc.pipeline import plans
 from tc.pipeline.front import Unit
+from tc.plan import launches_of
 from tc.runtime import cache
 
 # Candidates add in different orders, and an error in a narrow operand shows in a wide result.
@@ -28,6 +30,8 @@ _TOLERANCES = {"float64": 1e-10, "float32": 2e-4, "float16": 4e-3, "bfloat16": 3
 _TOLERANCES |= {"float8_e4m3fn": 0.125, "float8_e5m2": 0.25, "complex64": 2e-4, "complex128": 1e-10}
 _BATCH_SECONDS = 1e-3
 _FEWEST_ROUNDS = 3
+_MOST_PREFIXES = 16
+_LEAST_SHARE = 0.01
 _HOPELESS = 1.5  # times slower than its rival, at which a race ends early
 
 Arrays = list[np.ndarray[Any, Any]]
@@ -124,6 +128,38 @@ class Rig:
     def _synchronise(self) -> None:
         if self._gpu is not None:
             self._gpu.synchronize()
+
+    def shares(self) -> dict[tuple[int, ...], float]:
+        """Of the default's time, for the numbers of each set of equal kernels."""
+        planned = self._planned(self._job.default)
+        entries, told = planned.plan.launches, iter(planned.plan.explanations)
+        functions: dict[int, list[str]] = defaultdict(list)
+        seconds: dict[int, float] = defaultdict(float)
+        # A launch needs those before it, so its time is the difference between two prefixes of the plan.
+        step, before = -(-len(entries) // _MOST_PREFIXES) or 1, 0.0
+        for first in range(0, len(entries), step):
+            taken = self._time_of(replace(planned, plan=replace(planned.plan, launches=entries[: first + step])))
+            own = [next(told) for _ in launches_of(entries[first : first + step])]
+            for launch in own:
+                for number in launch.numbers:
+                    functions[number].append(launch.kernel)
+                    seconds[number] += max(0, taken - before) / len(own) / len(launch.numbers)
+            before = taken
+        alike: dict[tuple[str, ...], list[int]] = defaultdict(list)
+        for number, names in functions.items():
+            alike[tuple(names)].append(number)
+        return {tuple(own): max(_LEAST_SHARE, sum(seconds[n] for n in own) / before) for own in alike.values()}
+
+    def _time_of(self, planned: plans.Planned) -> float:
+        dispatcher, times = Dispatcher(self._job.unit, self._job.backend, planner=lambda *_: planned), []
+        for _ in range(_FEWEST_ROUNDS):
+            self._restore()
+            self._synchronise()
+            start = time.perf_counter()
+            dispatcher.call(self._values, None, None, None, self._job.default, True)
+            self._synchronise()
+            times.append(time.perf_counter() - start)
+        return min(times)
 
     def race(self, candidate: Options, rival: Options, seconds: float) -> Race:
         """Times the two in turns, so that whatever else slows the machine slows both."""

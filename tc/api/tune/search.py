@@ -96,10 +96,8 @@ class Search:
     """At every moment `record` holds options that were checked, and beat the default in a race."""
 
     def __init__(self, job: Job, worker: Worker, record: Record, end: float, display: Progress) -> None:
-        assert job.backend.target is not None
         self.record = record
         self._job, self._worker, self._end, self._display = job, worker, end, display
-        self._walk = space.Walk(job.backend.target, seed=len(record.trials))
         self._build_limit = self._run_limit = math.inf  # until the default has shown what is normal
 
     def run(self, hints: Sequence[Options]) -> Record:
@@ -197,17 +195,22 @@ class Search:
         self._display.update(self.record)
 
     def _explore(self, hints: Sequence[Options]) -> None:
-        default = self._job.default
+        default, target = self._job.default, self._job.backend.target
+        assert target is not None
+        shares = {}
+        with contextlib.suppress(*_FAILURES):
+            shares = self._ask(self._build_limit + self._run_limit, "shares")
+        walks = space.Walks(target, len(self.record.trials), shares)
         for trial in self.record.trials:
-            self._walk.learn(default, trial.options, trial.outcome != "same plan")
+            walks.learn(default, trial.options, trial.outcome != "same plan")
         while True:
             best, tried = self.record.options, {trial.options for trial in self.record.trials}
             tried |= {best}
-            candidate = next((hint for hint in hints if hint not in tried), None) or self._walk.propose(best, tried)
+            candidate = next((hint for hint in hints if hint not in tried), None) or walks.propose(best, tried)
             if candidate is None:
                 return
             trial = self._try(candidate)
-            self._walk.learn(best, candidate, trial.outcome != "same plan")
+            walks.learn(best, candidate, trial.outcome != "same plan")
             self._note(trial)
 
     def _try(self, candidate: Options) -> Trial:

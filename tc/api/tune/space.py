@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from tc.options import Cpu, Gpu, Options
+from tc.options import MAPPINGS, PER_KERNEL, Cpu, Gpu, Options
 
 Knobs = Mapping[str, Sequence[Any]]  # values for fields of `Options`, the most promising first
 
@@ -25,13 +25,16 @@ _CPU_TILES = [
 ]
 _TILE_LENGTHS = range(8, 1025)
 _PATIENCE = 4  # values of a knob that change nothing, before it counts as one that the program does not read
+_SHARE_OF_FUSION = 0.2
 _DRAWS = 500  # random candidates that were all tried before, which end a search
 
 
 def knobs(target: Gpu | Cpu) -> Knobs:
     if isinstance(target, Cpu):
         return {
+            "mapping": [None, *MAPPINGS[::-1]],
             "tile": [None, *_CPU_TILES],
+            "pack": [None, True, False],
             "unroll": [None, 2, 4, 1, 8, 3, 6],
             "vector": [None, *(lanes for lanes in (8, 4) if 4 * lanes < target.vector_bytes), 1],
             "split": [None, 1, 4, 16, 2, 64],
@@ -65,8 +68,8 @@ def _tiles_around(tile: tuple[int, int, int] | None) -> Iterator[tuple[int, ...]
 class Walk:
     """Turns one knob of the best options at a time, each in turn, and several at random when those run out."""
 
-    def __init__(self, target: Gpu | Cpu, seed: int) -> None:
-        self._knobs = knobs(target)
+    def __init__(self, target: Gpu | Cpu, seed: int, names: Collection[str] | None = None) -> None:
+        self._knobs = {name: values for name, values in knobs(target).items() if names is None or name in names}
         self._turns = itertools.cycle(self._knobs)
         self._rng = random.Random(seed)
         self._idle: Counter[str] = Counter()
@@ -89,3 +92,38 @@ class Walk:
             self._idle.update(turned)
         elif len(turned) == 1:
             self._live.update(turned)
+
+
+class Walks:
+    """A walk for each set of equal kernels, which gets trials in proportion to its share of the time."""
+
+    def __init__(self, target: Gpu | Cpu, seed: int, shares: Mapping[tuple[int, ...], float]) -> None:
+        self._walks = {numbers: Walk(target, seed, PER_KERNEL) for numbers in shares if len(shares) > 1}
+        self._walks[()] = Walk(target, seed, ["fuse"] if self._walks else None)  # for the whole program
+        self._shares = {**shares, (): _SHARE_OF_FUSION}
+        self._trials: Counter[tuple[int, ...]] = Counter()
+
+    def propose(self, best: Options, tried: Collection[Options]) -> Options | None:
+        for numbers in sorted(self._walks, key=lambda own: (1 + self._trials[own]) / self._shares[own]):
+            seen = [own for o in tried if _with(best, numbers, own := _of(o, numbers)) == o]
+            if found := self._walks[numbers].propose(_of(best, numbers), seen):
+                return _with(best, numbers, found)
+            del self._walks[numbers]
+        return None
+
+    def learn(self, best: Options, candidate: Options, changed_plan: bool) -> None:
+        for numbers, walk in self._walks.items():
+            if (before := _of(best, numbers)) != (after := _of(candidate, numbers)):
+                walk.learn(before, after, changed_plan)
+                self._trials[numbers] += changed_plan
+
+
+def _of(options: Options, numbers: tuple[int, ...]) -> Options:
+    return options.for_kernel(numbers[0]) if numbers else replace(options, kernels=())
+
+
+def _with(options: Options, numbers: tuple[int, ...], own: Options) -> Options:
+    if not numbers:
+        return replace(own, kernels=options.kernels)
+    settings = {name: getattr(own, name) for name in PER_KERNEL if getattr(own, name) != getattr(options, name)}
+    return replace(options, kernels=dict(options.kernels) | dict.fromkeys(numbers, settings))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 
 from tc.analysis.column_sums import ColumnSums
 from tc.analysis.contraction import recognise
@@ -88,12 +89,15 @@ def _cheapest(kernel: Kernel, context: Context[Cpu], parallel: bool) -> _Reducin
     term = walk.substitute(main.value, columns.placeholders(reductions))
     axes, across = columns.best_axis(emitter, kernel, [term])
     along = rows.cycles(emitter, main, term)
-    contraction = recognise(kernel)
+    wanted = context.options.mapping
+    contraction = None if wanted in ("rows", "columns") else recognise(kernel)
     if contraction and not tiles.colliding_axes(kernel) and not any(o.ranges for o in kernel.substituted()[1]):
         packed, cycles = blocking.choose(kernel, context, contraction, parallel)
-        if cycles < len(reductions) * min(across, along):
+        if wanted or cycles < len(reductions) * min(across, along):
             return packed
-    if across < along:
+    if wanted == "rows" and along < math.inf:
+        return rows.choose(kernel, context)
+    if across < (math.inf if wanted == "columns" else along):
         return columns.choose(kernel, context, axes)
     return sparse.choose(kernel, context) or rows.choose(kernel, context)
 

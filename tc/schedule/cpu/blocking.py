@@ -37,7 +37,8 @@ _Micro = tuple[float, int, int]  # a micro-kernel's cost, rows and vectors
 
 def choose(kernel: Kernel, context: Context[Cpu], contraction: Contraction, parallel: bool) -> tuple[Packed, float]:
     """The mapping, and its cycles for each term."""
-    sides = (_Orientation(kernel, context, c) for c in (contraction, contraction.transposed()))
+    ways = {"contraction": contraction, "transposed": contraction.transposed()}
+    sides = (_Orientation(kernel, context, c) for name, c in ways.items() if context.options.mapping in (None, name))
     candidates = (found for side in sides for found in side.candidates())
     return min(candidates, key=lambda found: found[1] * (1 + parallel * _imbalance(found[0])))
 
@@ -80,6 +81,8 @@ class _Orientation:
         strides = [self.emitter.stride(operand, index) for index in self.depth]
         if None in strides:
             return False
+        if (pack := self.context.options.pack) is not None:
+            return not pack
         return abs(strides[-1] or 0) <= 16 or operand.tensor.nbytes <= _SMALL_OPERAND
 
     def _micro_kernels(self) -> Iterator[_Micro]:

@@ -9,7 +9,7 @@ from typing import Any
 from tc.diagnostics import ArgumentError
 
 MAPPINGS = ("rows", "columns", "contraction", "transposed")  # the last is a contraction with its sides exchanged
-PER_KERNEL = ("wgmma", "tile", "threads", "vector", "unroll", "stages", "split", "mapping", "pack")
+PER_KERNEL = ("wgmma", "tile", "threads", "unroll", "stages", "split", "mapping", "pack")
 
 
 @dataclass(frozen=True, repr=False)

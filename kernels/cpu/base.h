@@ -8,14 +8,6 @@ typedef _Bool bool;
 #define TC_INFINITY __builtin_inff()
 #define TC_NAN __builtin_nanf("")
 
-// For long independent chains of arithmetic, which gcc otherwise issues one after another on x86. Before version 12
-// the attribute would discard the command line's options.
-#if defined(__x86_64__) && !defined(__clang__) && __GNUC__ >= 12
-#define TC_INTERLEAVED __attribute__((optimize("schedule-insns", "sched-pressure", "fp-contract=off")))
-#else
-#define TC_INTERLEAVED
-#endif
-
 // A launch's argument. Floats of every width arrive as doubles, and integers at 64 bits.
 typedef union { void* pointer; long long integer; double real; } tc_argument;
 

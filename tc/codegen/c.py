@@ -45,8 +45,6 @@ class CPrinter(FunctionPrinter):
         parameters |= {f"const int {task}": "tc_task", "unsigned char* restrict tc_memory": "tc_memory"}
         if work.body is not self.nest.body:
             parameters["tc_meter* restrict tc_work"] = "tc_work"
-        if self.nest.name == "columns":
-            self.line("TC_INTERLEAVED")
         self.line(f"static void {name}_task({', '.join(parameters)}) {{")
         self.body(work.body)
         self.line("}")

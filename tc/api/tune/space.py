@@ -99,7 +99,7 @@ class Walks:
 
     def __init__(self, target: Gpu | Cpu, seed: int, shares: Mapping[tuple[int, ...], float]) -> None:
         self._walks = {numbers: Walk(target, seed, PER_KERNEL) for numbers in shares if len(shares) > 1}
-        self._walks[()] = Walk(target, seed, ["fuse"] if self._walks else None)  # for the whole program
+        self._walks[()] = Walk(target, seed, ["fuse", "vector"] if self._walks else None)  # for the whole program
         self._shares = {**shares, (): _SHARE_OF_FUSION}
         self._trials: Counter[tuple[int, ...]] = Counter()
 

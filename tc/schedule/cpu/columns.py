@@ -29,7 +29,7 @@ _STRIP = 1024  # points
 _STREAMS = 8  # rows that a strip reads at once
 _SHORT = 32  # terms, whose rows the processor can follow all at once
 _UNROLLED_WORK = 256
-_REGISTERS = {8: 6, 4: 40, 2: 200}  # and the most operations that a kernel with so many can have
+_REGISTERS = {8: 6, 4: 40, 2: 200}  # and the most operations that a kernel with so many can have, of 16 registers
 
 
 @dataclass(frozen=True)
@@ -219,7 +219,14 @@ def choose(kernel: Kernel, context: Context[Cpu], axes: Sequence[Var]) -> Column
     length = max((likely_volume(r.ranges) for r in kernel.reductions), default=1)
     size = expression_work(*(s.value for s in kernel.statements))
     # More registers hide latency, where there is a long chain of steps and room for them.
-    most = next((n for n, largest in _REGISTERS.items() if size <= largest and length > 9), 1)
+    most = next(
+        (
+            n
+            for n, largest in _REGISTERS.items()
+            if 16 * size <= largest * context.target.vector_registers and length > 9
+        ),
+        1,
+    )
     vectors = ceiling(width, emitter.lanes)
     registers = tiles.even_share(vectors, context.options.unroll or most)
     large = max((t.nbytes for t in kernel.inputs), default=0) > 1 << 18

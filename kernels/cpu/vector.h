@@ -168,6 +168,20 @@ TC_FUNCTION float tc_rsqrt_float32(float x) {
   return tc_vrsqrt_float32(tc_splat(tc_floats, x))[0];
 }
 
+// The cube of that, as in an inverse-square force. Correcting the estimate's cube takes fewer steps.
+TC_FUNCTION tc_floats tc_vrsqrt_cubed_float32(tc_floats x) {
+#if defined(__AVX512VL__)
+  tc_floats y, one = tc_splat(tc_floats, 1.0f);
+  __asm__("vrsqrt14ps %1, %0" : "=v"(y) : "v"(x));
+  tc_floats square = y * y, error = tc_larger_float32(tc_vfma_float32(-x, square, one), one * -0.5f);
+  return square * y * tc_vfma_float32(error, one * 1.5f, one);
+#else
+  tc_floats y = tc_vrsqrt_float32(x);
+  return y * y * y;
+#endif
+}
+TC_FUNCTION float tc_rsqrt_cubed_float32(float x) { return tc_vrsqrt_cubed_float32(tc_splat(tc_floats, x))[0]; }
+
 TC_FUNCTION tc_ints tc_vfloat32_to_int32(tc_floats x) {
   tc_ints inside = tc_vfabs_float32(x) < 0x1p31f, limit = (x > 0) & 0x7fffffff | (x < 0) & ~0x7fffffff;
   return tc_blend_bits(inside, tc_convert(tc_ints, (tc_floats)((tc_ints)x & inside)), limit);

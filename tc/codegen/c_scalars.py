@@ -34,6 +34,14 @@ def as_product(e: Expr) -> Expr | None:
     return None
 
 
+def cubed_root_of(e: Expr) -> Expr | None:
+    """The `x` of a float's `pow(rsqrt(x), 3)`."""
+    match e:
+        case Op("pow", (Op("rsqrt", (x,)), Const(3))) if e.dtype is F32:
+            return x
+    return None
+
+
 def halves_of(e: Expr) -> int | None:
     """Twice the exponent of a power that needs no logarithm."""
     match e:
@@ -57,6 +65,9 @@ class ScalarPrinter(ExpressionPrinter):
         return f"tc_{name}_{dtype.value}"
 
     def code(self, e: Expr) -> Code:
+        if x := cubed_root_of(e):
+            self.need_vectors()
+            return Code(f"tc_rsqrt_cubed_float32({self.text(x)})", ATOM, F32)
         if product := as_product(e):
             return self.code(product)
         if (halves := halves_of(e)) is not None:

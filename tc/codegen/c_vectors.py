@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from tc.codegen.c_lanes import Lanes, lane_stride, varies
-from tc.codegen.c_scalars import BY_DOUBLES, OWN_MATH, ScalarPrinter, as_product, halves_of
+from tc.codegen.c_scalars import BY_DOUBLES, OWN_MATH, ScalarPrinter, as_product, cubed_root_of, halves_of
 from tc.codegen.expressions import AS_BITS, ATOM, BITWISE, INFIX, TERNARY, UNARY, Code, infix, machine_type
 from tc.ir import build, draws, walk
 from tc.ir.dtypes import BF16, BOOL, F16, F32, I8, I32, I64, U8, U16, U32, U64, DType
@@ -302,6 +302,8 @@ class VectorPrinter:
         match name:
             case "detach":
                 return self.code(e.args[0])
+            case "pow" if x := cubed_root_of(e):
+                return _call("tc_vrsqrt_cubed_float32", F32, self.code(x).text) if self.fills_register(F32) else None
             case "pow" if product := as_product(e):
                 return self.code(product)
             case "pow" if (halves := halves_of(e)) is not None and self.fills_register(dtype):

@@ -12,8 +12,8 @@ from dataclasses import replace
 
 from tc.analysis import costs
 from tc.ir import build, walk
-from tc.ir.expr import Expr, Tensor
-from tc.ir.factors import accumulate
+from tc.ir.expr import Const, Expr, Op, Tensor
+from tc.ir.factors import accumulate, is_positive
 from tc.ir.kernel import written_out
 from tc.ir.program import (
     Loop,
@@ -64,13 +64,32 @@ def _region(body: Iterable[Node], large: set[Tensor], inlined: dict[Tensor, Map]
             continue
         if absorbed := [inlined[t] for t in reads(step) if t in inlined]:
             sources = tuple(dict.fromkeys((*origins(absorbed), *step.absorbed)))
-            step = replace(step.rewritten(written_out(inlined)), absorbed=sources)
+            step = replace(step.rewritten(written_out(inlined)).rewritten(_softened), absorbed=sources)
         small = all(t.nbytes * _TIMES_THE_DATA <= step.target.nbytes for t in reads(step))
         plain = (_unrolled(step) if isinstance(step, Reduce) else step) if step.target in large and small else None
         if isinstance(plain, Map) and not plain.value.checked and walk.count(plain.value) <= _MOST_NODES:
             inlined[step.target] = plain
         else:
             yield step
+
+
+def _softened(node: Expr) -> Expr | None:
+    """A sum of squares starts from a positive constant that is added to it, which saves a step and cancels nothing."""
+
+    def starting(total: Expr, start: Expr) -> Expr | None:
+        match total:
+            case Op("fma", (a, b, earlier)) if a is b and (inner := starting(earlier, start)):
+                return accumulate("add", inner, build.mul(a, a))
+            case Op("mul", (a, b)) if a is b:
+                return accumulate("add", start, total)
+            case Op("pow", (_, Const(2))):
+                return accumulate("add", start, total)
+        return None
+
+    match node:
+        case Op("add", (Op("fma") as total, start) | (start, Op("fma") as total)) if is_positive(start):
+            return starting(total, start)
+    return None
 
 
 def _unrolled(statement: Reduce) -> Map | None:

@@ -79,6 +79,13 @@ def test_constant_exponents(dtype):
         assert error(got, np.power, x, np.full_like(x, exponent)) < 4, exponent
 
 
+def test_the_cube_of_a_reciprocal_root():
+    """It is as good as three products of a root that is within 2 units."""
+    x = floats(4099)
+    got = tc.define("def f(float(N) X) -> (Y) { Y(i) = pow(rsqrt(X(i)), 3) }").f(x, backend="cpu")
+    assert error(got, lambda x: (1 / np.sqrt(x)) ** 3, x) < 8
+
+
 def bits(array):
     """With every NaN alike."""
     return np.where(array != array, array.dtype.type(1), array).view(f"u{array.itemsize}"), array != array

@@ -122,6 +122,9 @@ class _Packer:
             case Invoke(primitive, args) if any(map(_is_ragged, walk.nodes(*args))):
                 if primitive.name.startswith("tc_copy_async<"):
                     return self._copy_async(old, facts)
+                if primitive.name == "__builtin_prefetch":  # which may name any address
+                    array, offset, _ = _pointee(args[0])
+                    return [Invoke(primitive, (_moved(args[0], self._place(array, offset).offset),))]
                 if primitive.name == "tc_transpose":
                     return self._transpose(old, facts)
                 return [Invoke(primitive, tuple(self._value(arg, facts) for arg in args))]

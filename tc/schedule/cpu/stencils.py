@@ -145,9 +145,7 @@ def _ahead(emitter: VectorEmitter, spans: Sequence[Span], outputs: Sequence[Outp
     foremost: dict[Array, Linear] = {}
     for access in walk.loads(*roots_of(outputs)):
         place = emitter.place(access.tensor)
-        streams = (
-            place.array.space == "global" and not place.array.packing and access.tensor.nbytes >= SMALLEST_STREAMED
-        )
+        streams = place.array.space == "global" and access.tensor.nbytes >= SMALLEST_STREAMED
         if streams and emitter.stride(access, along.index) == 1 and not walk.loads(*access.subscripts):
             offset = place.offset(walk.rewrite_all(access.subscripts, given=starts))
             foremost[place.array] = max(foremost.get(place.array, offset), offset, key=lambda form: form.constant)

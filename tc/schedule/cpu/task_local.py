@@ -10,6 +10,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from tc.analysis.contraction import is_contraction
 from tc.analysis.costs import likely_volume
 from tc.ir import build, walk
 from tc.ir.expr import Expr, Load, Tensor, Var, axis, extent, extents
@@ -28,6 +29,7 @@ _MOST_BYTES = 16 << 20
 _FREE_BYTES = 64 << 10  # that every task may read again
 _REUSE = 48  # terms for each element that every task reads again, and packs again
 _ENOUGH_TASKS = 8
+_STREAMED = 8  # terms of a contraction that cost what one does whose operand is read just once
 _TASK_TERMS = 1 << 19
 
 
@@ -154,7 +156,9 @@ def tiling_of(kernel: Kernel) -> Tiling | None:
     point_bytes = sum(s.target.nbytes for s in statements if s.target not in kernel.stored) // kernel.points
     if not point_bytes or not any(_is_wide(kernel, s) for s in statements):
         return None
-    terms = sum(r.target.size * likely_volume(r.ranges) for r in kernel.reductions)
+    terms = sum(
+        r.target.size * likely_volume(r.ranges) * (1 if is_contraction(r) else _STREAMED) for r in kernel.reductions
+    )
     inputs = set(kernel.inputs)
     loads = [[load for load in walk.loads(*s.expressions) if load.tensor in inputs] for s in statements]
 

@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 from tc.analysis import bounds
 from tc.ir import build, walk
 from tc.ir.build import Linear
-from tc.ir.expr import Cast, Const, Expr, Load, Select, Var, axis
+from tc.ir.expr import Cast, Const, Expr, Load, Select, Var, axis, extent
 from tc.ir.factors import factors_of
 from tc.ir.program import dense_strides, volume
 from tc.loops import Barrier, Nest
@@ -35,6 +35,7 @@ _THREADS = (256, 128, 64)  # fewer if their footprints would not fit
 _ROOM = 40 << 10  # bytes of shared memory
 _FEWEST_POINTS = 1 << 14
 _LEAST_READS = 6  # of each staged element of the image
+_SMALL_WINDOW = 9  # positions, whose reads a thread's own tile shares with fewer instructions
 _LONGEST_ROW = 16  # of a window, which is unrolled
 _LARGEST_TILE = 16  # points in a thread
 _LARGEST_TERM = 80  # nodes
@@ -184,6 +185,9 @@ def choose(work: Work, context: Context[Gpu]) -> HaloTiles | None:
     axes = in_memory_order(memory, [work.outputs[0].written], work.outer)
     slides = memory.stride(image, axes[-1]) in (1, 2) and memory.stride(image, window[-1]) in (1, -1)
     if not slides or window[-1].extent > _LONGEST_ROW or walk.count(*monoid.terms) > _LARGEST_TERM:
+        return None
+    sliding = [i for i in window if any(walk.mentions(s, [i]) and walk.mentions(s, axes) for s in image.subscripts)]
+    if extent(sliding) <= _SMALL_WINDOW:
         return None
     run = min(16 // image.dtype.bytes, 8)
     tiling = Tiling(axes, (*(1 for _ in axes[1:]), run))

@@ -32,6 +32,7 @@ from tc.rewrite.short_axes import unroll_short_axes
 from tc.rewrite.short_outputs import unroll_outputs
 from tc.rewrite.split_reductions import split_reductions
 from tc.rewrite.stream_columns import stream_columns
+from tc.rewrite.tile_totals import tile_totals
 from tc.rewrite.time_tiles import tile_time
 from tc.rewrite.two_buffers import two_buffers
 
@@ -50,6 +51,12 @@ def _parallel_loops(program: Program, device: Device) -> Program:
     return boxed if tiled is boxed else fuse.make_in_place(tiled)
 
 
+def _tile_totals(program: Program, device: Device) -> Program:
+    """The maps that reshape a loop's values are then inlined. A CPU's launches are cheap."""
+    tiled = tile_totals(program) if isinstance(device.target, Gpu) else program
+    return program if tiled is program or not _is_on("inline_producers", device) else fuse.inline_producers(tiled)
+
+
 # Before statements are grouped into kernels.
 PROGRAM_PASSES: dict[str, ProgramPass] = {
     "gather_groups": gather_groups,
@@ -59,6 +66,7 @@ PROGRAM_PASSES: dict[str, ProgramPass] = {
     "compact_scatters": _anywhere(compact_scatters),
     "scan_prefixes": _anywhere(scan_prefixes),
     "inline_producers": _anywhere(fuse.inline_producers),
+    "tile_totals": _tile_totals,
     "stream_pairs": stream_pairs,
     "hoist_invariants": hoist_invariants,
     "order_contractions": _anywhere(order_contractions),

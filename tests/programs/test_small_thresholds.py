@@ -7,7 +7,9 @@ import pytest
 
 import tc
 from tc.analysis import overlap
-from tc.rewrite import pairs, recurrent_products, row_totals, time_tiles, two_buffers
+from tc.rewrite import compact_scatters, pairs, recurrent_products, row_totals, tile_totals, time_tiles, two_buffers
+from tc.schedule.gpu import halos, histograms
+from tc.schedule.matrix import repacking
 from tests.autodiff import kit
 from tests.programs import generator
 from tests.programs.running import assert_agree
@@ -31,8 +33,16 @@ def any_size_pays(monkeypatch):
         (pairs, "_TIMES_THE_DATA"),
         (recurrent_products, "_LEAST_WEIGHTS"),
         (row_totals, "_FEWEST_ROWS"),
+        (tile_totals, "_FEWEST_STEPS"),
+        (tile_totals, "_FEWEST_TILES"),
+        (compact_scatters, "_SMALLEST_BYTES"),
+        (compact_scatters, "_SHORTEST_ROW"),
+        (repacking, "_LEAST_WORK"),
+        (halos, "_FEWEST_POINTS"),
+        (histograms, "_FEWEST_POINTS"),
     ):
         monkeypatch.setattr(module, threshold, 0)
+    monkeypatch.setattr(tile_totals, "_STEP", 1)
 
 
 def compare(function, arguments, seed, tolerance, source):

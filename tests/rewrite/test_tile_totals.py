@@ -33,6 +33,9 @@ def test_the_gradient_of_a_scan_with_shared_weights(gpu_backend, largest, monkey
 @pytest.mark.parametrize(
     ("more", "is_cut"), [("", True), ("U(i) = U(i) / sqrt(e)", False), ("U(i) += energy(0) / N", False)]
 )
-def test_only_a_total_that_nothing_reads_is_copied(more, is_cut, gpu_backend):
+def test_only_a_total_that_nothing_reads_is_copied(more, is_cut, gpu_backend, monkeypatch):
     f, arguments = tc.define(ENERGY.format(more)).f, [RNG.random(n, np.float32) for n in (1 << 14, 33)]
-    assert repeats(f, arguments, gpu_backend) != is_cut
+    assert not repeats(f, arguments, gpu_backend)
+    source = f.compile(*arguments, backend="cuda", arch="sm_90").source
+    monkeypatch.setenv("TC_DISABLE", "tile_totals")
+    assert (source != f.compile(*arguments, backend="cuda", arch="sm_90").source) == is_cut

@@ -7,7 +7,7 @@ from tc.diagnostics import ArgumentError, BackendError, BoundsError, CompileErro
 from tc.options import Options
 
 if TYPE_CHECKING:
-    from tc.api import Executable, Function, Program, Spec, define, load
+    from tc.api import Executable, Function, LoadedExecutable, Program, Spec, define, load, load_executable
 
     stdlib: Program
 
@@ -20,12 +20,14 @@ __all__ = [
     "Executable",
     "Function",
     "InternalError",
+    "LoadedExecutable",
     "Options",
     "Program",
     "Spec",
     "TCWarning",
     "define",
     "load",
+    "load_executable",
     "stdlib",
 ]
 

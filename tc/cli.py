@@ -65,6 +65,10 @@ def _parser() -> argparse.ArgumentParser:
     show.add_argument("--arch", help="the GPU to compile for, which need not be here; default: sm_90")
     tune = command(_tune, call)
     tune.add_argument("--seconds", type=float, default=30, help="to search for; default: 30")
+    export = command(_export, call)
+    export.add_argument("-o", "--output", metavar="FILE", required=True)
+    export.add_argument("--arch", help="the GPU to compile for, which need not be here")
+    export.add_argument("--dynamic", action="append", default=[], metavar="SIZE=MOST", help="a size that may change")
     command(_doctor)
     return parser
 
@@ -182,6 +186,19 @@ def _show(request: argparse.Namespace) -> int:
     arch = request.arch or ("sm_90" if backend == "cuda" else None)
     executable = function.compile(*values, backend=backend, arch=arch, options=literals.options(request.option))
     print(_VIEWS[request.stage](executable).rstrip())
+    return 0
+
+
+def _export(request: argparse.Namespace) -> int:
+    """Write one file of machine code, which tc.load_executable runs with no compiler."""
+    function, values = _call(request)
+    most = {name: literals.number(text) or text for name, _, text in (own.partition("=") for own in request.dynamic)}
+    settings: dict[str, Any] = {
+        "backend": request.backend,
+        "arch": request.arch,
+        "options": literals.options(request.option),
+    }
+    function.compile(*values, **settings | ({"dynamic": most} if most else {})).export(request.output)
     return 0
 
 

@@ -145,6 +145,9 @@ class Plan:
     warnings: tuple[str, ...] = ()  # of large kernels on few threads, and of too much scratch
     regions: tuple[tuple[int, tuple[Bound, ...]], ...] = ()  # of each temporary: its offset, and factors of its bytes
     values: Mapping[str, int | float] = field(default_factory=dict)  # of the last `scalars`, which are sizes
+    images: Mapping[str, bytes] = field(
+        default_factory=dict, repr=False
+    )  # each kernel's machine code, if it was exported
 
     @property
     def source(self) -> str:

@@ -19,6 +19,7 @@ NAMES = ("cuda", "cpu", "simulator", "reference")
 class Backend:
     name: str
     target: Gpu | Cpu | None  # `None` for the reference, which has no plan
+    only_dense: bool = False  # it has kernels for no other layout
 
 
 def choose(name: str | None, home: Place, arch: str | None = None) -> Backend:

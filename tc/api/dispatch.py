@@ -134,7 +134,7 @@ class Dispatcher:
         with forks.postponed():
             from tc.api import torch_operator
 
-        settings = torch_operator.Settings(self._fixed.name if self._fixed else backend, options, unchecked, _untraced)
+        settings = torch_operator.Settings(self._fixed.name if self._fixed else backend, options, unchecked, untraced)
         return torch_operator.record(self._unit, values, settings, self._admit)
 
     def _transform(
@@ -176,6 +176,8 @@ class Dispatcher:
     ) -> tuple[Runner, tuple[int, ...]]:
         """A runner, and the positions of the constants that it was made for."""
         unit = self._unit
+        if any(map(foreign.is_jax_tracer, values)):
+            return self._under_jax(backend, options), ()
         if any(map(foreign.is_foreign, values)):
             bind(unit, adopted(unit, values))  # a runner is remembered only for values of the right kinds
             return self._adopting(backend, options), ()
@@ -220,6 +222,20 @@ class Dispatcher:
 
         return run
 
+    def _under_jax(self, backend: str | None, options: Options | None) -> Runner:
+        with forks.postponed():
+            from tc.api import jax_calls
+
+        name = self._fixed.name if self._fixed else backend
+        backends.settle(options)
+
+        def run(values: Sequence[Any], words: list[Any], unchecked: bool) -> list[Any]:
+            return jax_calls.apply(
+                jax_calls.Call(self._unit, tuple(values), name, options, unchecked, untraced), self._admit
+            )
+
+        return run
+
     def _adopting(self, backend: str | None, options: Options | None) -> Runner:
         """Views the arrays of other libraries, and calls again."""
         unit, count = self._unit, len(self._unit.parameters)
@@ -250,7 +266,7 @@ class Dispatcher:
         return run
 
 
-def _untraced(unit: Unit) -> Callable[..., Any]:
+def untraced(unit: Unit) -> Callable[..., Any]:
     return Dispatcher(unit, traceable=False).call
 
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
+import math
 import operator
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -22,6 +24,7 @@ from tc.sema.nodes import Read
 from tc.sizes.pattern import class_of
 from tc.syntax import tree
 
+_MOST_EXPORTED = 1 << 17
 _OPERATORS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.floordiv}
 
 
@@ -82,6 +85,15 @@ class Dynamic:
         parts = tree.walk(node) if node else ()
         is_slot = any(isinstance(p, front.Slot) and p.name == name for p in self.unit.parameters)
         return is_slot or any(isinstance(p, Read) and p.name in self.capacities for p in parts)
+
+    def signatures(self) -> Iterator[plans.Signature]:
+        """Of every size that it admits, the least first."""
+        if (count := math.prod(most + 1 for most in self.capacities.values())) > _MOST_EXPORTED:
+            cause = f"each combination of its dynamic sizes is checked, and it has {count:,}"
+            raise ArgumentError(f"{self.unit.name} cannot be exported: {cause}, of {_MOST_EXPORTED:,} at most")
+        for values in itertools.product(*(range(most + 1) for most in self.capacities.values())):
+            with contextlib.suppress(CompileError, ArgumentError, ZeroDivisionError):
+                yield self._resized(self.sizes(self.example) | dict(zip(self.capacities, values)))
 
     def _probes(self) -> Iterator[tuple[plans.Signature, plans.Checked]]:
         """Both ends of each class of each size, where the def accepts them."""

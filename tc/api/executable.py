@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from tc.api import backends, explain, runners
+from tc.api import backends, explain, export, runners
 from tc.api.backends import Backend
 from tc.api.binding import adopted, arrange, bind
 from tc.api.dispatch import Dispatcher, specialise
@@ -69,6 +70,11 @@ class Executable:
         """Makes the machine code now, so that the first call finds it in the cache."""
         if isinstance(self._found, plans.Planned):
             backends.executor(self._backend, self._found.plan, device)
+
+    def export(self, path: str | os.PathLike[str]) -> None:
+        """Writes one file of machine code, for `tc.load_executable`. With `dynamic`, every size is checked first."""
+        signatures = self._dynamic.signatures() if self._dynamic else [self._signature]
+        export.export(path, self._unit, signatures, self._backend, self.options, general=self._dynamic is not None)
 
     @property
     def result_specs(self) -> tuple[Spec, ...]:

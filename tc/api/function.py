@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import functools
+import html
+import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from sys import modules
 from typing import Any
 
 from tc import forks
-from tc.api import backends, interpreter, notices, records
+from tc.api import backends, interpreter, notices, records, signatures
 from tc.api.binding import Binding, adopted, arrange, bind
 from tc.api.dispatch import Dispatcher
 from tc.api.dynamic import Dynamic
@@ -135,6 +137,13 @@ class Function(Compilable):
 
     def _check(self, binding: Binding, values: Sequence[Any]) -> Program:
         return notices.check(self.unit, binding.signature(values)).program
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return signatures.signature_of(self.unit)
+
+    def _repr_html_(self) -> str:
+        return f"<pre>{html.escape(signatures.source_of(self.unit))}</pre>"
 
     def __repr__(self) -> str:
         return f"<tc.Function {self.name}({', '.join(self.parameters)}) -> ({', '.join(self.results)})>"

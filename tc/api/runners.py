@@ -32,7 +32,7 @@ def unusable(binding: Binding, backend: Backend) -> list[int]:
         return place == HOST if backend.name == "reference" else (place.device is not None) == (backend.name == "cuda")
 
     arguments = [(n, array) for n, array in binding.arrays.items() if n < len(binding.unit.parameters)]
-    return [n for n, array in arguments if not (array.addressable and suits(array.place))]
+    return [n for n, a in arguments if not (a.addressable and suits(a.place)) or (backend.only_dense and a.layout)]
 
 
 def build(found: Checked | Planned, binding: Binding, backend: Backend) -> Runner:

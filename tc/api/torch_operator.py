@@ -6,16 +6,18 @@ That finds the program for the tensors' shapes, and leaves an operator in its pl
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
-from tc.api import notices, runners, torch_autograd, torch_shapes, torch_transforms, tracers, writes
+from tc import forks
+from tc.api import notices, recipes, runners, torch_autograd, torch_shapes, torch_transforms, tracers, writes
 from tc.api.binding import arrange
 from tc.api.training import Derived, Training, instance_key
-from tc.api.values import FUNCTIONS, Compilable, as_list, number, number_type
+from tc.api.values import FUNCTIONS, OMITTED, Compilable, as_list, number, number_type
 from tc.api.variants import Mapped
 from tc.diagnostics import ArgumentError, BackendError
 from tc.ir import walk
@@ -26,6 +28,8 @@ from tc.runtime import cache
 
 _NUMBERS = (bool, int, float, complex, torch.SymBool, torch.SymInt)
 _TENSOR, _NUMBER, _FLOAT, _WRITTEN = object(), object(), object(), object()
+_MARKERS = {"tensor": _TENSOR, "number": _NUMBER, "float": _FLOAT, "written": _WRITTEN, "omitted": OMITTED}
+_FORMAT = 1  # of a step in a saved graph
 
 
 @dataclass(frozen=True)
@@ -41,7 +45,7 @@ class _Step:
     unit: front.Unit
     settings: Settings
     template: Sequence[Any]  # each value itself, or which of the operator's lists it comes from
-    program: Program  # for the sizes that it was traced with
+    types: Sequence[str]  # of the results
     shapes: torch_shapes.Shapes
     call: Callable[..., Any]
     waits: bool  # for the verdict of a bounds check
@@ -68,15 +72,46 @@ class _Step:
         return [tuple(length.at(values) for length in shape) for shape in self.shapes]
 
     def blank_results(self, values: Sequence[Any], device: Any) -> list[Any]:
-        types = (getattr(torch, tensor.dtype.value) for _, tensor in self.program.results)
+        types = (getattr(torch, name) for name in self.types)
         return [
             torch.empty(shape, dtype=dtype, device=device) for shape, dtype in zip(self.result_shapes(values), types)
         ]
 
 
+def _portable(step: _Step) -> str:
+    """A name that holds all of it, its source too, for a graph that will be saved."""
+
+    def entry(value: Any) -> Any:
+        marker = next((name for name, own in _MARKERS.items() if own is value), None)
+        return marker or ({"def": recipes.recipe_of(value.unit)} if isinstance(value, Compilable) else [value])
+
+    s = step.settings
+    settings = s.backend, s.options and vars(s.options), s.unchecked
+    fields = recipes.recipe_of(step.unit), settings, list(map(entry, step.template)), step.types, step.shapes
+    return json.dumps({"format": _FORMAT, "step": [*fields, step.waits, step.is_symbolic]})
+
+
+def _restored(name: str) -> _Step:
+    def value(entry: Any) -> Any:
+        if isinstance(entry, dict):
+            return Function(recipes.unit_of(entry["def"]))
+        return entry[0] if isinstance(entry, list) else _MARKERS[entry]
+
+    Function, untraced = forks.imported("tc.api.function").Function, forks.imported("tc.api.dispatch").untraced
+    saved = json.loads(name)
+    if saved["format"] != _FORMAT:
+        raise BackendError(f"this graph was exported in format {saved['format']}, by a later tc; upgrade tc")
+    recipe, (backend, options, unchecked), template, types, shapes, *flags = saved["step"]
+    unit, settings = recipes.unit_of(recipe), Settings(backend, options and Options(**options), unchecked, untraced)
+    lengths = tuple(tuple(torch_shapes.Length(*length) for length in shape) for shape in shapes)
+    return _Step(unit, settings, list(map(value, template)), types, lengths, untraced(unit), *flags)
+
+
 class _Steps(dict[str, _Step]):
     def __missing__(self, name: str) -> _Step:
-        remedy = "Export or trace the model again in this one"
+        if name.startswith("{"):
+            return self.setdefault(name, _restored(name))
+        remedy = "Trace the model again in this one, or save it with torch.export"
         raise BackendError(f"this graph calls the tc def {name.partition('.')[0]} of another process. {remedy}.")
 
 
@@ -105,7 +140,7 @@ def _define(name: str, updates: bool, waits: bool) -> Any:
         elif tracers.mapping() or tracers.any_tangent(tensors):  # a batch has been taken apart before now
             cause = "cannot be differentiated by torch.func or in forward mode; transform the function, and trace that"
             raise ArgumentError(f"a traced graph that calls {found.unit.name} {cause}")
-        elif _tracked(tensors):
+        elif _tracked(tensors) and not torch.compiler.is_exporting():
             results = record(found.unit, found.values(*operands), found.settings)
         else:
             with torch._C._AutoDispatchBelowAutograd():
@@ -194,7 +229,8 @@ def record(
             int(value)  # which makes Dynamo guard on it
     for output in values[count:]:
         tuple(map(int, output.shape))  # and on these, which would otherwise broadcast
-    if tracked := _tracked(values):
+    # An exported graph names the def itself, and its operator finds the gradients.
+    if (tracked := _tracked(values)) and not torch.compiler.is_exporting():
 
         def run(half: Derived, values: Sequence[Any], unchecked: bool) -> list[Any]:
             shapes = tuple(tuple(torch_shapes.Length((), n) for n in t.shape) for _, t in half.program.results)
@@ -229,19 +265,39 @@ def _source(value: Any) -> Any:
 def _emit(
     unit: front.Unit, key: str, program: Program, shapes: torch_shapes.Shapes, values: Sequence[Any], settings: Settings
 ) -> list[Any]:
-    template = [_WRITTEN if p.inout else _source(value) for p, value in zip(unit.parameters, values)]
+    is_saved = (
+        torch.compiler.is_exporting()
+    )  # a saved list of numbers must have one type, so only symbols are left in it
+    template = [
+        _WRITTEN if p.inout else value if is_saved and type(value) in (bool, int, float) else _source(value)
+        for p, value in zip(unit.parameters, values)
+    ]
     tensors, numbers, floats, written = (
         [v for v, t in zip(values, template) if t is k] for k in (_TENSOR, _NUMBER, _FLOAT, _WRITTEN)
     )
     # PyTorch compiles again for each value of a float, unless it only meets a tensor in arithmetic.
     tensors += [torch.ones((), dtype=torch.float64, device="cpu") * value for value in floats]
     is_symbolic = torch_shapes.is_symbolic(values)
-    described = repr((settings, [t is _FLOAT for t in template], shapes, is_symbolic))
+    described = repr(
+        (settings, [t is _FLOAT for t in template], is_saved and list(map(repr, template)), shapes, is_symbolic)
+    )
     name = f"{unit.name}.{cache.digest([key, described])}"
     if name not in _STEPS:
         waits = not settings.unchecked and _has_checks(program)
-        _STEPS[name] = _Step(unit, settings, template, program, shapes, settings.untraced(unit), waits, is_symbolic)
+        _STEPS[name] = _Step(
+            unit,
+            settings,
+            template,
+            [t.dtype.value for _, t in program.results],
+            shapes,
+            settings.untraced(unit),
+            waits,
+            is_symbolic,
+        )
     step = _STEPS[name]
+    if is_saved:
+        name, numbers = _portable(step), numbers or [0]
+        _STEPS.setdefault(name, step)
     operator = _OPERATORS[bool(written), step.waits]
     if not written:
         return list(operator(name, tensors, numbers))

@@ -76,7 +76,7 @@ class Mapped(_Variant):
         except sema.NeedsValue as need:
             if need.parameter not in arrays:
                 raise
-            cause = f"{need.parameter} decides a shape or a loop, so torch.vmap cannot map over it"
+            cause = f"{need.parameter} decides a shape or a loop, so vmap cannot map over it"
             raise ArgumentError(f"{self.name}: {cause}") from None
         program = self._over(checked.program, arrays[self.batched[0]].shape[0])
         verify(program)

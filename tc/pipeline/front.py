@@ -30,6 +30,18 @@ class Script:
     def __reduce__(self) -> tuple[Any, ...]:
         return self._recipe
 
+    @property
+    def recipe(self) -> list[Any] | None:
+        """Its source and that of its imports, as plain data for `script_of`."""
+        if not self._recipe[1]:
+            return None
+        text, filename, imports = self._recipe[1]
+        return [text, filename, [script.recipe for script in imports]]
+
+
+def script_of(recipe: Sequence[Any] | None) -> Script:
+    return _unpickle(recipe[0], recipe[1], tuple(map(script_of, recipe[2]))) if recipe else standard_library()
+
 
 def define(text: str, filename: str, imports: Sequence[Script] = ()) -> Script:
     with running("sema", filename):

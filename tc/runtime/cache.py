@@ -12,6 +12,7 @@ import functools
 import hashlib
 import os
 import re
+import secrets
 import shutil
 import tempfile
 import threading
@@ -20,6 +21,7 @@ import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 import platformdirs
 
@@ -154,13 +156,20 @@ def _publish(entry: Path, suffix: str, content: bytes) -> Path:
 
 
 def write_atomically(path: Path, content: bytes) -> None:
-    descriptor, partial = tempfile.mkstemp(prefix="partial-", dir=path.parent)
+    with replacing(path, 0o600) as stream:
+        stream.write(content)
+
+
+@contextlib.contextmanager
+def replacing(path: Path, mode: int = 0o666) -> Iterator[BinaryIO]:
+    """What is written appears at `path` whole, or not at all."""
+    partial = path.with_name(f"partial-{secrets.token_hex(8)}")
     try:
-        with open(descriptor, "wb") as stream:
-            stream.write(content)
+        with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as stream:
+            yield stream
         os.replace(partial, path)
     finally:
-        Path(partial).unlink(missing_ok=True)
+        partial.unlink(missing_ok=True)
 
 
 def _limit() -> float:

@@ -23,6 +23,7 @@ from tc.runtime.sizes import nbytes
 
 _UNIT_CHARACTERS = 20_000  # of kernels in one run of the compiler; a large plan is built by several at once
 _LARGE_BYTES = 4 << 20
+_POOL = "the pool"  # among a plan's images
 _INTERRUPTED = 2  # from `tc_run`
 _COUNT = re.compile("0*[1-9][0-9]{0,8}")
 
@@ -50,14 +51,28 @@ def thread_count() -> int:
 
 
 @functools.cache
-def _pool() -> Callable[[bytes, bytes], int]:
-    source = (resources.folder("kernels") / "cpu" / "pool.c").read_text(encoding="utf-8")
-    flags = ("-std=gnu11", "-O1", "-pthread", "-lm")
+def _pool(image: bytes | None) -> Callable[[bytes, bytes], int]:
     # Through a `PyDLL`, a call keeps the GIL for the pool to release, and raises what a signal handler has.
-    pool, python = toolchain.load_library(source, "c", flags, loader=ctypes.PyDLL), ctypes.pythonapi
+    pool, python = toolchain.load_image(image or _pool_image(), ctypes.PyDLL), ctypes.pythonapi
     main_thread = ctypes.c_void_p(threading.main_thread().ident)
     pool.tc_connect(python.PyEval_SaveThread, python.PyEval_RestoreThread, python.PyErr_CheckSignals, main_thread)
     return pool.tc_run  # with no `argtypes`, ctypes passes bytes as pointers by its shortest path
+
+
+def _pool_image() -> bytes:
+    source = (resources.folder("kernels") / "cpu" / "pool.c").read_text(encoding="utf-8")
+    return toolchain.build_library(source, "c", ("-std=gnu11", "-O1", "-pthread", "-lm")).read_bytes()
+
+
+def images(plan: Plan) -> dict[str, bytes]:
+    """The library of each kernel, and that of the pool."""
+
+    def build(unit: dict[str, str]) -> dict[str, bytes]:
+        library = toolchain.build_library("\n".join([plan.prelude, *unit.values()]), "c", plan.options)
+        return dict.fromkeys(unit, library.read_bytes())
+
+    built = build_all(build, _units(plan), thread_count())
+    return {_POOL: _pool_image(), **{name: image for found in built for name, image in found.items()}}
 
 
 def _units(plan: Plan) -> list[dict[str, str]]:
@@ -86,15 +101,22 @@ def _load(plan: Plan, threads: int, owner: object) -> dict[str, int]:
     """The address of each kernel, valid while `owner` lives."""
 
     def load(unit: dict[str, str]) -> dict[str, int]:
-        library = _build("\n".join([plan.prelude, *unit.values()]), plan.options)
+        image = plan.images.get(next(iter(unit)))
+        library = (
+            toolchain.load_image(image) if image else _build("\n".join([plan.prelude, *unit.values()]), plan.options)
+        )
         toolchain.unload_with(owner, library)
         return {name: ctypes.cast(library[name], ctypes.c_void_p).value or 0 for name in unit}
 
-    return {name: address for found in build_all(load, _units(plan), threads) for name, address in found.items()}
+    exported = [
+        {name: "" for name, _ in plan.kernels if plan.images[name] == image} for image in set(plan.images.values())
+    ]
+    units = list(filter(None, exported)) or _units(plan)
+    return {name: address for found in build_all(load, units, threads) for name, address in found.items()}
 
 
 class _Table:
-    """Writes a plan in the form that `pool.c` describes."""
+    """Writes a plan in the form that `pool.c` describes. Exported files carry their pool, and so fix that form."""
 
     def __init__(self, plan: Plan, kernels: Mapping[str, int]) -> None:
         self.kernels = kernels
@@ -151,7 +173,7 @@ class CpuExecutor:
         head = [threads, self._task_bytes, given, table.slots, *_large_buffers(plan)]
         self._table = array.array("q", head + steps).tobytes()
         self._pack = struct.Struct(f"={len(plan.buffers)}Q{''.join(map(_format, plan.scalars))}").pack
-        self._run = _pool()
+        self._run = _pool(plan.images.get(_POOL))
 
     def __call__(self, addresses: Sequence[int], scalars: Sequence[int | float], stream: int = 0) -> None:
         if failure := self._run(self._table, self._pack(*addresses, *scalars)):

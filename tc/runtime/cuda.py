@@ -48,14 +48,14 @@ class CudaExecutor:
     """Launches on `device`, which must be current when it is called."""
 
     def __init__(self, plan: Plan, device: int) -> None:
-        cubins = nvrtc.cubins(plan)
+        images = plan.images or {name: cubin.image for name, cubin in nvrtc.cubins(plan).items()}
         self._buffers = {buffer.name: n for n, buffer in enumerate(plan.buffers)}
         self._kernels = {}
         with driver.attempt(f"load the kernels on GPU {device}"), driver.cupy().cuda.Device(device):
             _bind_context()
-            for name, cubin in cubins.items():
+            for name, image in images.items():
                 shared = max((l.shared_bytes for l in launches_of(plan.launches) if l.kernel == name), default=0)
-                self._kernels[name] = modules.kernel(device, cubin.image, name, shared, self)
+                self._kernels[name] = modules.kernel(device, image, name, shared, self)
         self._steps = self._steps_of(plan.launches, [scalar.scalar for scalar in plan.scalars])
 
     def __call__(self, addresses: Sequence[int], scalars: Sequence[int | float], stream: int = 0) -> None:

@@ -18,11 +18,6 @@ from tc.runtime.places import CupyPlace, capturing_on
 _DLPACK_GPU = (2, 13)  # kDLCUDA, kDLCUDAManaged
 _HOST_PROTOCOLS = ("__array_interface__", "__array_struct__", "__array__")
 _PROTOCOLS = ("__dlpack__", "__cuda_array_interface__", *_HOST_PROTOCOLS)
-_JAX_TRANSFORMS = {
-    "BatchTracer": "jax.vmap",
-    "JVPTracer": "jax.grad or jax.jvp",
-    "LinearizeTracer": "jax.grad or jax.vjp",
-}
 
 _in_use: list[tuple[Any, Any]] = []  # an event, and a view that the work before it uses
 _lock = threading.Lock()
@@ -34,12 +29,14 @@ def is_foreign(value: object) -> bool:
     return any(hasattr(value, protocol) for protocol in _PROTOCOLS)
 
 
+def is_jax_tracer(value: object) -> bool:
+    return isinstance(value, getattr(sys.modules.get("jax.core"), "Tracer", ()))
+
+
 def adopt(array: Any, what: str, writing: bool = False) -> Any:
     """A NumPy or CuPy array over the same memory. On a GPU, it is ready on CuPy's current stream."""
-    if isinstance(array, getattr(sys.modules.get("jax.core"), "Tracer", ())):
-        transform = _JAX_TRANSFORMS.get(type(array).__name__, "jax.jit, or another transform of JAX")
-        remedy = "Call it on concrete arrays, or through jax.pure_callback"
-        raise ArgumentError(f"{what} is being traced by {transform}, which tc does not support. {remedy}")
+    if is_jax_tracer(array):
+        raise ArgumentError(f"{what} is being traced by JAX, which only a call can be; pass an array or a tc.Spec")
     if isinstance(array, getattr(sys.modules.get("torch.fx"), "Proxy", ())):
         raise ArgumentError(f"{what} is being traced by torch.fx.symbolic_trace; use make_fx or torch.export")
     with _reading(what):

@@ -6,6 +6,7 @@ import ctypes
 import functools
 import os
 import platform
+import re
 import shlex
 import shutil
 import subprocess
@@ -23,6 +24,7 @@ Language = Literal["c", "c++"]
 _VARIABLES = {"c": "CC", "c++": "CXX"}
 _USUAL = {"c": ("cc", "gcc", "clang"), "c++": ("c++", "g++", "clang++")}
 _SUFFIXES = {"c": ".c", "c++": ".cpp"}
+_EXTENSION = re.compile(r"sss?e\w*|avx\w*|fma4?|f16c|bmi\d|abm|popcnt|movbe|gfni|asimd\w*|sve\w*|fphp|bf16|atomics")
 _LOG_LIMIT = 4000
 
 
@@ -78,7 +80,15 @@ def load_library(
     loader: type[ctypes.CDLL] = ctypes.CDLL,
 ) -> ctypes.CDLL:
     """`build_library`, loaded."""
-    path = build_library(source, language, flags, include)
+    return _loaded(build_library(source, language, flags, include), loader)
+
+
+def load_image(image: bytes, loader: type[ctypes.CDLL] = ctypes.CDLL) -> ctypes.CDLL:
+    """A shared library that was built elsewhere."""
+    return _loaded(cache.file([image.hex()], ".so", lambda target: target.write_bytes(image)), loader)
+
+
+def _loaded(path: Path, loader: type[ctypes.CDLL]) -> ctypes.CDLL:
     try:
         return loader(str(path))
     except OSError as error:
@@ -118,3 +128,8 @@ def processor() -> str:
         return f"{platform.machine()} {platform.node()}"
     wanted = ("vendor_id", "model", "flags", "Features", "CPU implementer", "CPU part", "isa")
     return "\n".join([platform.machine(), *(line for line in first.splitlines() if line.startswith(wanted))])
+
+
+def extensions() -> list[str]:
+    """Of the instruction set: those that this processor has, and that a compiler might use unasked."""
+    return sorted(word for word in processor().split() if _EXTENSION.fullmatch(word))

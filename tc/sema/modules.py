@@ -9,13 +9,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from tc import resources
+from tc import syntax as reader
 from tc.diagnostics import CompileError, Source
 from tc.sema import constants, graph, probe
 from tc.sema.definitions import Constant, Definition, Module
 from tc.sema.resolve import resolve
 from tc.sema.stack import deep_stack
 from tc.syntax import tree
-from tc.syntax.parser import parse
 from tc.syntax.source import make_source, read_source
 
 
@@ -32,7 +32,7 @@ class _Library(Mapping[str, Definition]):
 
     def __getitem__(self, name: str) -> Definition:
         if name not in self._parsed:
-            (syntax,) = parse(*self._places[name])
+            (syntax,) = reader.parse(*self._places[name])
             assert isinstance(syntax, tree.Def), "a constant in the library would capture its users' indices"
             self._parsed.setdefault(name, Definition(syntax, functools.partial(resolve, scope=self)))
         return self._parsed[name]
@@ -60,7 +60,7 @@ def define(text: str, filename: str, imports: Sequence[Module] = ()) -> Module:
     others = [names for module in (*imports, standard_library()) for names in (module.definitions, module.constants)]
     layers: list[Any] = [definitions, own, *others]
     scope = ChainMap(*layers)
-    for syntax in parse(make_source(text, filename)):
+    for syntax in reader.parse(make_source(text, filename)):
         name = syntax.name.id
         if earlier := definitions.get(name) or own.get(name):
             problem = f"`{name}` is already defined on line {earlier.syntax.span.line}"

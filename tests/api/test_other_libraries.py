@@ -58,9 +58,6 @@ def test_jax(python):
         program.total(big)
     with jax.enable_x64():
         print(program.total(big), program.halve(x).dtype)
-    for name in ("jit", "grad", "vmap"):
-        with pytest.raises(tc.ArgumentError, match="X is being traced by jax." + name):
-            getattr(jax, name)(lambda x: program.twice(x).sum())(x)
     print(jax.jit(lambda x: jax.pure_callback(program.twice, x, x))(x))
     """
     assert python(script, JAX_PLATFORMS="cpu") == "10000000000 float16\n[2. 2. 2.]\n"

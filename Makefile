@@ -20,6 +20,7 @@ demo: $(VENV)/base.stamp
 
 models: $(VENV)/examples.stamp
 	$(BIN)/python -m examples.compare
+	$(BIN)/python -m examples.compare_chat
 
 test: lint
 	$(BIN)/python -m pytest -q -n auto -m "not slow"

@@ -25,7 +25,7 @@ import numpy as np
 
 import tc
 from examples import gpt2, resnet
-from examples.weights import Checkpoint, fetch
+from examples.weights import Checkpoint, fetch, tokenizer
 
 TOKENS = 20
 IMAGES = 20
@@ -86,7 +86,7 @@ def measure(clock: Clock, load: Callable[[], Steps], *imports: str) -> Run:
 
 
 def prompt() -> list[int]:
-    return gpt2.tokenizer().encode(gpt2.PROMPT).ids
+    return tokenizer(gpt2.MODEL).encode(gpt2.PROMPT).ids
 
 
 def images() -> np.ndarray:
@@ -207,7 +207,7 @@ def check_gpt2(clock: Clock) -> Iterator[tuple[bool, str]]:
     table(gpt2.MODEL, ours, theirs, "token", f"a prompt of {len(prompt())} tokens")
     yield error_check("logits on cpu", np.abs(ours.logits - theirs.logits).max())
     chosen = ours.logits.argmax(-1).tolist()
-    text = gpt2.tokenizer().decode(chosen)
+    text = tokenizer(gpt2.MODEL).decode(chosen)
     yield chosen == theirs.logits.argmax(-1).tolist(), f"the same {TOKENS} greedy tokens: {text!r}"
     yield not ours.compiled_late, "nothing is compiled after the second token"
     yield error_check("one block in the simulator", alone(simulated_gpt2_block))

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 import tc
-from examples.weights import Checkpoint, Weights, configuration, fetch, resident, stack
+from examples.weights import Checkpoint, Weights, configuration, resident, stack, tokenizer
 
 MODEL = "distilbert/distilgpt2"
 PROMPT = "The best way to make a program fast is"
@@ -53,12 +53,6 @@ class Gpt2:
             logits, best = PROGRAM.gpt2(tokens, position, *cache, **self.weights, backend=self.backend)
             tokens, position = best.reshape(1), position + len(tokens)
             yield int(best), logits
-
-
-def tokenizer(model: str = MODEL) -> Any:
-    from tokenizers import Tokenizer  # the model itself runs without it
-
-    return Tokenizer.from_str(fetch(model, "tokenizer.json").read_text(encoding="utf-8"))
 
 
 def main() -> None:

@@ -26,6 +26,12 @@ def configuration(model: str) -> dict[str, Any]:
     return json.loads(fetch(model, "config.json").read_text(encoding="utf-8"))
 
 
+def tokenizer(model: str) -> Any:
+    from tokenizers import Tokenizer  # the model itself runs without it
+
+    return Tokenizer.from_str(fetch(model, "tokenizer.json").read_text(encoding="utf-8"))
+
+
 class Checkpoint(Weights):
     """Reads each tensor when it is asked for. Mapping the file instead would count it twice in memory."""
 

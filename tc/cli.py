@@ -198,7 +198,8 @@ def _export(request: argparse.Namespace) -> int:
         "arch": request.arch,
         "options": literals.options(request.option),
     }
-    function.compile(*values, **settings | ({"dynamic": most} if most else {})).export(request.output)
+    settings |= {"dynamic": most} if most else {}
+    function.compile(*values, **settings).export(request.output)
     return 0
 
 

@@ -18,7 +18,7 @@ from examples.compare import alone, peak_bytes
 from examples.smollm import MODEL, SmolLm
 from examples.weights import fetch, tokenizer
 
-PROMPTS, TOKENS, STEPS = 20, 64, 14
+PROMPTS, TOKENS, STEPS = 20, 64, 40
 _TOPICS = ("rain", "the printing press", "how bees find flowers", "a long walk by the sea", "why bread rises")
 
 

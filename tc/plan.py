@@ -72,6 +72,10 @@ def size_name(number: int) -> str:
     return f"__size{number}"
 
 
+def is_size_name(name: str) -> bool:
+    return name.startswith("__size")
+
+
 def stride_name(buffer: str, axis: int | Literal["start"]) -> str:
     """Of the scalar that gives such a plan a stride, or the misalignment of the start."""
     return f"__stride {axis} {buffer}"

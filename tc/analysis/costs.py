@@ -13,6 +13,7 @@ from tc.ir.expr import Cast, Const, Expr, Load, Op, Select, Var, extent
 from tc.ir.kernel import Kernel
 from tc.ir.program import Loop, Map, Node, Range, Statement, domain, evaluated_over, steps, volume
 from tc.ir.words import MATH
+from tc.plan import is_size_name
 
 SLOW = 12  # a division or a transcendental function
 DRAW = 8  # a random number, which is a quarter of a block of Philox
@@ -28,6 +29,7 @@ SHORT_RANGE = 32  # terms; skipping some of fewer saves less than unrolling them
 _SLOW_NAMES = MATH.keys() - {"fabs", "fmax", "fmin", "fma", "floor", "ceil", "trunc", "copysign"} | {"div", "mod"}
 _UNKNOWN_LENGTH = 64  # assumed of a range that nothing bounds, and the least assumed of one read from data
 _UNBOUNDED = 1 << 30
+_IDLE_SHARE = 0.6  # of the capacity of a class of sizes
 
 
 def data_nodes(*roots: Expr) -> Iterator[Expr]:
@@ -71,6 +73,16 @@ def likely_length(over: Range) -> int:
     middle = {v: build.const(sum(v.bounds) // 2) for v in walk.variables(over.lo, over.hi) if v.within}
     lo, hi = walk.rewrite_all([over.lo, over.hi], given=middle)
     return min(most, max(1, build.sub(hi, lo).bounds[1]))
+
+
+def live_share(index: Var, kernel: Kernel) -> float:
+    """How much of an outer axis is likely to be needed, where a length passed at launch may end it early."""
+    for condition in kernel.needed:
+        variables = set(walk.variables(condition))
+        lengths = [v.bounds[1] for v in variables if is_size_name(v.name)]
+        if lengths and variables.intersection(kernel.outer) == {index}:
+            return 1 - _IDLE_SHARE * min(1, index.extent / max(1, *lengths))
+    return 1
 
 
 def segment_length(over: Range) -> int | None:

@@ -95,7 +95,8 @@ class Split:
         self._reverse = reverse = _Reverse(program, wrt, off)
         results = [tensor for _, tensor in program.results]
         self.differentiable = [n for n, tensor in enumerate(results) if tensor in reverse.tangents]
-        backward, gradients = reverse.backward({n: replace(results[n]) for n in self.differentiable})
+        self._transposes: dict[tuple[int, ...], tuple[list[Tensor], list[Node], list[Tensor]]] = {}
+        _, backward, gradients = self._transposed(tuple(self.differentiable))
         body = flow.needed([*reverse.forward, *backward], gradients)
         self._saved = _worth_saving(body, _written(reverse.forward) - reverse.added)
         extra = [tensor for tensor in self._saved if tensor not in results]
@@ -107,6 +108,14 @@ class Split:
             results=(*program.results, *((f"saved {n}", tensor) for n, tensor in enumerate(extra))),
         )
 
+    def _transposed(self, seeded: tuple[int, ...]) -> tuple[list[Tensor], list[Node], list[Tensor]]:
+        """The cotangents, the statements and the gradients."""
+        if seeded not in self._transposes:
+            results = self._reverse.program.results
+            cotangents = {n: replace(results[n][1], name=f"d{results[n][0]}") for n in seeded}
+            self._transposes[seeded] = list(cotangents.values()), *self._reverse.backward(cotangents)
+        return self._transposes[seeded]
+
     def backward(self, seeded: Iterable[int], afresh: bool = False) -> tuple[Program, list[int]]:
         """The program that takes cotangents for the results at the positions `seeded`, after the values that it needs.
 
@@ -114,8 +123,7 @@ class Split:
         `afresh`, it takes only parameters.
         """
         program = self._reverse.program
-        cotangents = {n: replace(self._outputs[n], name=f"d{program.results[n][0]}") for n in seeded}
-        backward, gradients = self._reverse.backward(cotangents)
+        cotangents, backward, gradients = self._transposed(tuple(seeded))
         saved = [] if afresh else self._saved
         body = flow.needed([*self._reverse.forward, *backward], gradients, saved)
         used: set[Parameter] = {tensor for node in body for tensor in reads(node)}
@@ -125,9 +133,7 @@ class Split:
         results = tuple((f"d{parameter.name}", tensor) for parameter, tensor in zip(self._reverse.wrt, gradients))
         # The forward program has made the checks.
         body = list(_rewritten(body, walk.unchecked))
-        made = Program(
-            f"{program.name}_backward", (*inputs, *cotangents.values()), tuple(body), results, (), program.origin
-        )
+        made = Program(f"{program.name}_backward", (*inputs, *cotangents), tuple(body), results, (), program.origin)
         return _with_distinct_names(made), [available.index(value) for value in inputs]
 
 

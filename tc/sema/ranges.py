@@ -188,11 +188,11 @@ class Inference:
             needs += "".join(f", with `{other}` in {self.found[other][0]}:{self.found[other][1]}" for other in others)
             raise self.frame.misfit(source.span, f"the range of `{name}`, {lo}:{hi}, ends before it starts: {needs}")
         shortest: dict[int, _Proposal] = {}
+        # Offsets are one longer than what they delimit, and `start(r + 1)` says so.
+        meant = {(offer.source.tensor, offer.hi) for offer in offers if not offer.source.bare}
         for offer in sorted(bare, key=lambda p: p.hi):
             other = shortest.setdefault(offer.lo, offer)
-            # Offsets are one longer than what they delimit, and `start(r + 1)` says so.
-            is_meant = any(p.source.tensor == offer.source.tensor and p.hi == other.hi for p in offers if p not in bare)
-            if other.hi != offer.hi and not is_meant:
+            if other.hi != offer.hi and (offer.source.tensor, other.hi) not in meant:
                 lengths = [(p.source.tensor, p.hi - p.lo) for p in (other, offer)]
                 warn_of_lengths(self.frame, offer.source.span, name, lengths, lo, hi)
                 break

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from tc.analysis.contraction import Contraction
-from tc.analysis.costs import expression_work
+from tc.analysis.costs import expression_work, live_share
 from tc.ir import build, walk
 from tc.ir.dtypes import DType
 from tc.ir.expr import Expr, Load, Var, extent
@@ -71,6 +71,25 @@ class _Orientation:
         self.depth.sort(key=lambda k: k not in walk.variables(*contraction.live))  # whole blocks are then skipped
         self.in_place = frozenset(filter(self._serves_in_place, contraction.left))
         self.total_bytes = sum(a.statement.target.dtype.bytes for a in contraction.accumulations)
+        shares = {index: live_share(index, kernel) for index in (*contraction.rows, *contraction.columns)}
+        self.ragged = {index: share for index, share in shares.items() if share < 1}
+
+    def _wanted(self, tiling: Tiling) -> float:
+        """The points of a box that are likely to be needed, if any are."""
+        points = extent(tiling.sizes) / tiling.count
+        for index in self.ragged.keys() & tiling.sizes.keys():
+            count, share = ceiling(index.extent, tiling.sizes[index]), self.ragged[index]
+            points *= count * share / min(count, max(1, count * share + 0.5)) if tiling.sizes[index] > 1 else 1
+        return points
+
+    def _padding(self, tiling: Tiling, unit: int) -> float:
+        """Only the first axis of a box that is longer than 1 stops at its length."""
+        axes = [index for index, size in tiling.sizes.items() if size > 1]
+        idle = 1 / math.prod([self.ragged.get(index, 1.0) for index in axes[1:]])
+        if not axes or axes[0] not in self.ragged:
+            return idle * _padded(tiling, unit)
+        points = idle * self._wanted(tiling)
+        return idle * max(unit, points + (unit - 1) / 2) / points
 
     def _ordered(self, axes: Sequence[Var], operands: Sequence[Expr]) -> list[Var]:
         return [span.index for span in self.emitter.in_memory_order(map(Span.whole, axes), walk.loads(*operands))]
@@ -109,11 +128,13 @@ class _Orientation:
         for columns in tilings:
             depth, most = self._depth_and_rows(columns)
             packing = pack_right + self._streaming(columns, depth)
-            for capacity in [most] if tile else dict.fromkeys(min(most, ceiling(extent(c.rows), n)) for n in _ROW_CUTS):
+            cuts = [ceiling(extent(c.rows), n) for n in _ROW_CUTS]
+            cuts += [extent(c.rows[n:]) for n, index in enumerate(c.rows) if index in self.ragged]
+            for capacity in [most] if tile else dict.fromkeys(min(most, cut) for cut in cuts):
                 cycles, height, registers = self._best(micro_kernels, capacity, columns, depth)
                 rows = Tiling.of(c.rows, capacity, height)
                 batch = Tiling.of(c.batch, _TASK_TERMS // (rows.size * columns.size * c.length))
-                cycles += (pack_left * columns.count / extent(c.columns)) + packing * rows.count / extent(c.rows)
+                cycles += pack_left / self._wanted(columns) + packing / self._wanted(rows)
                 tilings_of_task = (batch, rows, columns, depth)
                 mapping = Packed(self.kernel, self.context, c, *tilings_of_task, self.in_place, height, registers)
                 yield mapping, cycles + epilogue / c.length
@@ -136,7 +157,8 @@ class _Orientation:
         """From the cycles for a step to those for each term that is wanted."""
         step, height, registers = micro
         width = registers * self.emitter.lanes
-        padding = _padded(Tiling.of(self.contraction.rows, capacity, height), height) * _padded(columns, width)
+        rows = Tiling.of(self.contraction.rows, capacity, height)
+        padding = self._padding(rows, height) * self._padding(columns, width)
         return padding * (step + (16 + 3 * height * registers) / depth.size) / (height * width), height, registers
 
     def _depth_and_rows(self, columns: Tiling) -> tuple[Tiling, int]:

@@ -68,6 +68,15 @@ def _points(spans: Sequence[Span]) -> Expr:
     return total
 
 
+def _narrow(emitter: VectorEmitter, side: list[Span], conditions: Sequence[Expr], box: Sequence[Span]) -> Expr:
+    """Keeps the live part of each span that may be ragged, and tells how many points now come before the side."""
+    for n, whole in enumerate(side):
+        side[n] = live_part(emitter, whole, conditions, box)
+        if whole.most > 1:
+            return build.mul(build.sub(side[n].start, whole.start), math.prod(span.most for span in side[n + 1 :]))
+    return build.const(0)
+
+
 def _own(tensor: Tensor, spans: Sequence[Span]) -> Load:
     return Load(tensor, tuple(span.position for span in spans))
 
@@ -79,16 +88,12 @@ class _Task:
             [span for span in box if span.index in tiling.sizes]
             for tiling in (mapping.batch, mapping.rows, mapping.columns)
         )
-        for side in (self.rows, self.columns):  # only a side's first axis may be ragged
-            side[0] = live_part(emitter, side[0], mapping.kernel.needed, box)
+        for side in (self.rows, self.columns):
+            _narrow(emitter, side, mapping.kernel.needed, box)
         self.stored = [*self.rows, *self.columns]
         # The totals may be needed in less than is stored, as under a triangle of zeros.
         needed = [c for c in self.contraction.needed if c not in mapping.kernel.needed]
-        self.shifts = []
-        for side in (self.rows, self.columns):
-            whole, side[0] = side[0], live_part(emitter, side[0], needed, box)
-            inner = math.prod(span.most for span in side[1:])
-            self.shifts.append(build.mul(build.sub(side[0].start, whole.start), inner))
+        self.shifts = [_narrow(emitter, side, needed, box) for side in (self.rows, self.columns)]
         self.width = mapping.registers * emitter.lanes
         self.pitch = rounded_up(mapping.columns.size, self.width)
         rows, columns, depth = (list(t.sizes.values()) for t in (mapping.rows, mapping.columns, mapping.depth))

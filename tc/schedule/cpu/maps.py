@@ -10,7 +10,7 @@ from tc.analysis import bounds
 from tc.analysis.costs import expression_work, point_work
 from tc.ir import build, walk
 from tc.ir.dtypes import I64
-from tc.ir.expr import Expr, Load, Op, Var, axis
+from tc.ir.expr import Cast, Expr, Load, Op, Var, axis
 from tc.ir.kernel import Kernel, Output
 from tc.ir.program import Range, origins
 from tc.loops import Address, Invoke, Nest, Primitive
@@ -26,6 +26,7 @@ from tc.schedule.spans import Span, each_block, each_point, narrowed
 _TRANSPOSE = Primitive("tc_transpose", "cpu/transpose.h")
 _TRANSPOSE_CYCLES = 3.0  # for a vector
 _SIDE = 64  # of a tile that is transposed
+_RUN = 256  # narrow elements of each of a few rows, which stay in the first cache once widened
 _LARGEST_TRANSPOSED = 1 << 16
 
 
@@ -42,7 +43,7 @@ class BoxMap:
     loops: tuple[Span, ...]
     along: Span | None = None
     across: Span | None = None
-    turned: tuple[Load, ...] = ()
+    turned: tuple[Expr, ...] = ()  # loads of 32 bits, or of fewer that are widened to 32
     cycles: float = 1.0  # for each point
 
     @classmethod
@@ -70,10 +71,9 @@ class BoxMap:
         roots = roots_of(outputs)
         unguarded = [o.value for o in outputs if o.predicate is build.TRUE]
         scattered = [
-            load
-            for load in walk.nodes(*unguarded, children=walk.always_evaluated)
-            if isinstance(load, Load)
-            and load.dtype.bytes == 4
+            (node, load)
+            for node in walk.nodes(*unguarded, children=walk.always_evaluated)
+            if (load := _in_words(node))
             and along.most >= emitter.lanes
             and not walk.loads(*load.subscripts)
             and not walk.has_checks(load)
@@ -81,12 +81,12 @@ class BoxMap:
             and abs(emitter.stride(load, along.index) or 0) >= 4
         ]
         groups = [
-            (span, tuple(load for load in scattered if emitter.stride(load, span.index) == 1))
+            (span, tuple(node for node, load in scattered if emitter.stride(load, span.index) == 1))
             for span in loops
             if span.most >= 4
         ]
         across, turned = max([(None, ()), *groups], key=lambda group: len(group[1]))
-        known: dict[Expr, float] = dict.fromkeys(turned, _TRANSPOSE_CYCLES)
+        known: dict[Expr, float] = {walk.loads(e)[0]: _TRANSPOSE_CYCLES + isinstance(e, Cast) for e in turned}
         known.update({o.written: 3.0 * emitter.lanes for o in outputs if emitter.stride(o.written, along.index) != 1})
         rest = tuple(span for span in loops if span is not along and span is not across)
         return cls(outputs, rest, along, across, turned, emitter.cycles(along, roots, known))
@@ -104,7 +104,17 @@ class BoxMap:
                 self._transposed(emitter, point, self.along, self.across, repeatable)
 
     def _transposed(self, emitter: VectorEmitter, point: Point, along: Span, across: Span, repeatable: bool) -> None:
-        def transpose(target: Load, source: Load, along: Span, across: Span) -> None:
+        def widen(target: Load, source: Expr, along: Span, across: Span) -> None:
+            with each_block(emitter, [along], emitter.lanes) as (few,), each_block(emitter, [across], _RUN) as (run,):
+                wide = Load(emitter.buffer("wide", source.dtype, [few.most], [run.most]), (few.position, run.position))
+                copy = Output.of(wide.tensor, wide.subscripts, source, self.outputs[0].statement.origin)
+                with each_point(emitter, [few]) as row:
+                    _sweep(emitter, run, [copy.at({**point, **row})], True)
+                transpose(target, wide, few, run)
+
+        def transpose(target: Load, source: Expr, along: Span, across: Span) -> None:
+            if not isinstance(source, Load):
+                return widen(target, source, along, across)
             corner = {**point, along.index: along.start, across.index: across.start}
             arguments: list[Expr] = []
             for access, slow in ((target, across), (source, along)):
@@ -122,11 +132,17 @@ class BoxMap:
         with each_block(emitter, [across, along], _LARGEST_TRANSPOSED) as (rows, columns):
             staged: Point = {}
             for load in self.turned:
-                tile = emitter.buffer(f"{load.tensor.name}_turned", load.dtype, [rows.most], [columns.most])
+                tile = emitter.buffer("turned", load.dtype, [rows.most], [columns.most])
                 staged[load] = copy = Load(tile, (rows.position, columns.position))
                 transpose(copy, load, columns, rows)
             with each_point(emitter, [rows]) as row:
                 _sweep(emitter, columns, [o.at(staged).at({**point, **row}) for o in self.outputs], repeatable)
+
+
+def _in_words(node: Expr) -> Load | None:
+    """The load whose value this is, in 32 bits."""
+    load = node.value if isinstance(node, Cast) and node.value.dtype.bytes < 4 else node
+    return load if isinstance(load, Load) and node.dtype.bytes == 4 else None
 
 
 def _period(span: Span, outputs: Sequence[Output]) -> int | None:

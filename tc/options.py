@@ -111,3 +111,4 @@ class Cpu:
 
     vector_bytes: int = 32
     vector_registers: int = 16
+    multiplies_pairs: bool = False  # of `bfloat16`, as fast as single floats

@@ -17,7 +17,7 @@ from tc.codegen.expressions import AS_BITS, ATOM, BITWISE, INFIX, TERNARY, UNARY
 from tc.ir import build, draws, walk
 from tc.ir.dtypes import BF16, BOOL, F16, F32, I8, I32, I64, U8, U16, U32, U64, DType
 from tc.ir.expr import COMPARISONS, Cast, Check, Const, Expr, Op, Select, Var
-from tc.loops import EXCHANGE, IN_REGISTER, Array, Element, Intrinsic
+from tc.loops import DOT_PAIRS, EXCHANGE, IN_REGISTER, Array, Element, Intrinsic
 
 # Of floats and doubles.
 _REGISTER_OPS = ("min", "max", "fmin", "fmax", "fabs", "copysign", "sqrt", "rsqrt", "fma", "nextafter")
@@ -166,6 +166,9 @@ class VectorPrinter:
             case Intrinsic(primitive, (value,)) if primitive == IN_REGISTER:
                 found = self.typed(value, dtype)
                 found = _call(primitive.name, dtype, found.text) if self.fills_register(dtype) else found
+            case Intrinsic(primitive, args) if primitive == DOT_PAIRS:
+                self.scalars.need_vectors(primitive.header)
+                found = _call(primitive.name, dtype, *(self.typed(arg, arg.dtype).text for arg in args))
             case Cast(value):
                 found = self._cast(value, machine_type(e.dtype, e.bounds))
             case Op("uniform"):

@@ -3,6 +3,7 @@
 A temporary that is only a scaled 16-bit operand is written out, and the scale leaves the sum: nothing is rounded.
 Any other may be rounded, if nobody sees the product before that is rounded too. In `bfloat16` its producer then stores
 it narrow. In `half` it might overflow, so it stays `float` for a mapping that can go back to it.
+A CPU that multiplies pairs of `bfloat16` gets only what rounds nothing.
 """
 
 from __future__ import annotations
@@ -11,6 +12,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
+from tc.analysis import costs
 from tc.analysis.contraction import contraction_of, unwidened
 from tc.ir import build, walk
 from tc.ir.dtypes import BF16, F16, F32, DType
@@ -22,10 +24,12 @@ from tc.rewrite.device import Device
 
 
 def narrow_operands(program: Program, device: Device) -> Program:
-    if not isinstance(device.target, Gpu):
+    if isinstance(device.target, Gpu):
+        narrowing = _Narrowing(program, (F16, BF16) if device.target.capability >= 80 else (F16,), rounds=True)
+    elif device.target.multiplies_pairs:
+        narrowing = _Narrowing(program, (BF16,), rounds=False)
+    else:
         return program
-    types = (F16, BF16) if device.target.capability >= 80 else (F16,)
-    narrowing = _Narrowing(program, types)
     return replace(program, body=tuple(narrowing.region(program.body)))
 
 
@@ -41,8 +45,8 @@ def _unguarded(operand: Expr) -> Expr:
 
 
 class _Narrowing:
-    def __init__(self, program: Program, types: Sequence[DType]) -> None:
-        self.types = types
+    def __init__(self, program: Program, types: Sequence[DType], rounds: bool) -> None:
+        self.types, self.rounds = types, rounds
         self.makers = {s.target: s for s in statements(program.body)}
         self.readers: dict[Tensor, list[Statement]] = defaultdict(list)
         self.weights: set[Tensor] = set()  # what is made from a maximum, as a softmax is
@@ -72,7 +76,9 @@ class _Narrowing:
             if isinstance(step, Loop):
                 found.append(replace(step, body=tuple(self.region(step.body))))
             elif isinstance(step, Reduce) and self._mixes(step):
-                found += self._unscaled(step) or self._rounded(step, own, copies)
+                found += self._unscaled(step, own, copies) or (
+                    self._rounded(step, own, copies) if self.rounds else [step]
+                )
             else:
                 found.append(step)
         for step in found:
@@ -90,20 +96,32 @@ class _Narrowing:
         sources = [t for made in tensors if made in self.makers for t in reads(self.makers[made])]
         return any(t.dtype is F32 for t in tensors) and any(t.dtype in self.types for t in (*tensors, *sources))
 
-    def _unscaled(self, statement: Reduce) -> list[Step]:
+    def _unscaled(self, statement: Reduce, own: set[Tensor], copies: dict[Tensor, Tensor]) -> list[Step]:
         makers = [self.makers.get(tensor) for tensor in walk.tensors(*_operands(statement)) if tensor.dtype is F32]
         maps = {m.target: m for m in makers if isinstance(m, Map) and not m.value.checked}
         if not maps:
             return []
+        before: dict[Tensor, Map] = {}  # what is costly, and was rounded before it was widened, is stored narrow
+        for tensor, m in maps.items():
+            if tensor in own and unwidened(m.value).dtype in self.types and costs.arithmetic(m.value) > costs.FREE:
+                narrow = unwidened(m.value)
+                if tensor not in copies:
+                    before[tensor] = replace(m, target=replace(tensor, dtype=narrow.dtype), value=narrow)
+                copy = copies.get(tensor) or before[tensor].target
+                maps[tensor] = replace(m, value=build.cast(build.load(copy, m.axes), F32))
         direct = statement.rewritten(written_out(maps))
         exact = {unwidened(operand).dtype for operand in _operands(direct)}
         if len(exact) != 1 or not exact <= set(self.types):
             return []
         for tensor in maps:
             self.readers[tensor].remove(statement)
-        for tensor in reads(direct):
-            self.readers[tensor].append(direct)
-        return [replace(direct, absorbed=(*statement.absorbed, *(m.origin for m in maps.values())))]
+        copies.update({tensor: m.target for tensor, m in before.items()})
+        absorbed = (*statement.absorbed, *(m.origin for m in maps.values()))
+        made: list[Statement] = [*before.values(), replace(direct, absorbed=absorbed)]
+        for reader in made:
+            for tensor in reads(reader):
+                self.readers[tensor].append(reader)
+        return [*made]
 
     def _rounded(self, statement: Reduce, own: set[Tensor], copies: dict[Tensor, Tensor]) -> list[Step]:
         operands = _operands(statement)

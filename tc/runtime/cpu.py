@@ -34,7 +34,7 @@ def host() -> Cpu:
     if platform.machine().lower() in ("arm64", "aarch64"):
         return Cpu(16, 32)
     if "avx512dq" in features:
-        return Cpu(64, 32)
+        return Cpu(64, 32, {"avx512_bf16", "AuthenticAMD"} <= set(features))  # on Intel's, pairs are no faster
     return Cpu(32, 16) if "avx2" in features else Cpu(16, 16)
 
 

@@ -150,6 +150,12 @@ def test_a_limit_is_refused_within_a_second(name):
     assert time.process_time() - start < 1
 
 
+def test_a_long_sum_is_checked_quickly():
+    start = time.process_time()
+    sema.define(f"def f(float(N) X) -> O {{ O(i) = {' + '.join(['X(i)'] * 1500)} }}", "test.tc")
+    assert time.process_time() - start < 5
+
+
 def test_the_limit_on_statements_holds_through_def_parameters(run):
     links = [f"def d{n + 1}(float x, def g) -> y {{ y = d{n}(d{n}(x, g), g) }}" for n in range(8)]
     big = f"def big(float x) -> y {{ {'y = x ' * 100} }}"

@@ -118,7 +118,7 @@ def test_integers_in_a_batch():
         take(torch.tensor([2, 3]))
     steps = torch.tensor(2, dtype=torch.int32)
     torch.testing.assert_close(func.vmap(lambda x: PROGRAM.power(x, steps, backend="reference"))(W), W**3)
-    with pytest.raises(tc.ArgumentError, match=r"count decides a shape or a loop, so torch\.vmap cannot"):
+    with pytest.raises(tc.ArgumentError, match=r"count decides a shape or a loop, so vmap cannot"):
         func.vmap(lambda count: PROGRAM.head(X, count))(torch.tensor([1, 2], dtype=torch.int32))
 
 

@@ -13,6 +13,7 @@ from tc.ir.expr import Expr, Load, Var, extent
 from tc.ir.kernel import Kernel
 from tc.options import Cpu
 from tc.schedule.context import Context
+from tc.schedule.cpu import pairs
 from tc.schedule.cpu.contractions import Packed, finished, packing
 from tc.schedule.cpu.maps import BoxMap
 from tc.schedule.cpu.tiles import Tiling
@@ -70,6 +71,7 @@ class _Orientation:
         self.depth = self._ordered(contraction.depth, [*contraction.left, *contraction.right])
         self.depth.sort(key=lambda k: k not in walk.variables(*contraction.live))  # whole blocks are then skipped
         self.in_place = frozenset(filter(self._serves_in_place, contraction.left))
+        self.is_paired = pairs.applies(contraction, context.target)
         self.total_bytes = sum(a.statement.target.dtype.bytes for a in contraction.accumulations)
         shares = {index: live_share(index, kernel) for index in (*contraction.rows, *contraction.columns)}
         self.ragged = {index: share for index, share in shares.items() if share < 1}
@@ -116,7 +118,8 @@ class _Orientation:
             for registers in range(1, 5):
                 if (height * len(c.accumulations) + len(c.right)) * registers <= spare or height == registers == 1:
                     loads = height * len(c.left) + registers * len(c.right)
-                    yield max(height * registers * work / 2, loads / 2, 4.8) + 0.06 * loads + 0.3, height, registers
+                    cycles = max(height * registers * work / 2, loads / 2, 4.8) + 0.06 * loads + 0.3
+                    yield cycles / (1 + self.is_paired), height, registers
 
     def candidates(self) -> Iterator[tuple[Packed, float]]:
         c, lanes, tile = self.contraction, self.emitter.lanes, self.context.options.tile
@@ -182,7 +185,7 @@ class _Orientation:
 
         def packed(operand: Expr, slow: Tiling, fast: Tiling) -> float:
             output = packing(c, buffer(operand.dtype, slow, fast), operand)
-            return BoxMap.of(emitter, _spans(slow, fast), [output]).cycles
+            return BoxMap.of(emitter, _spans(slow, fast), [output]).cycles + self.is_paired * pairs.PAIRING_CYCLES
 
         totals = [buffer(a.statement.target.dtype, rows, columns) for a in c.accumulations]
         return (

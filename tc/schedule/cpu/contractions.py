@@ -27,7 +27,7 @@ from tc.options import Cpu
 from tc.schedule import serial
 from tc.schedule.builder import element
 from tc.schedule.context import Context
-from tc.schedule.cpu import tiles
+from tc.schedule.cpu import pairs, tiles
 from tc.schedule.cpu.maps import BoxMap
 from tc.schedule.cpu.tiles import Tiling
 from tc.schedule.cpu.vectors import LINE_BYTES, VectorEmitter, may_repeat
@@ -55,8 +55,10 @@ class Packed:
 
     def lower(self) -> list[Nest]:
         emitter, task = VectorEmitter(self.kernel, self.context), self.tasks.task()
-        _Task(self, emitter, self.tasks.box(emitter, task)).emit()
+        work = _Task(self, emitter, self.tasks.box(emitter, task))
+        work.emit()
         micro = f"{self.height} rows x {self.registers} vectors in registers"
+        micro += ", by pairs" * work.is_paired
         return [emitter.nest(task, f"contraction: a task takes {self.tasks}, {self.depth} at a time, {micro}")]
 
 
@@ -77,6 +79,17 @@ def _narrow(emitter: VectorEmitter, side: list[Span], conditions: Sequence[Expr]
     return build.const(0)
 
 
+def _is_dense(spans: Sequence[Span], tiling: Tiling) -> bool:
+    """Whether their points are the first of a whole box's."""
+    inner = [span for span in spans if tiling.sizes[span.index] > 1][1:]
+    return all(build.known(span.count) == tiling.sizes[span.index] for span in inner)
+
+
+def _second_row(panel: Tensor, axes: int) -> Load:
+    """Where it starts, in a panel whose rows have so many axes."""
+    return Load(panel, tuple(build.const(int(n == axes - 1)) for n in range(len(panel.shape))))
+
+
 def _own(tensor: Tensor, spans: Sequence[Span]) -> Load:
     return Load(tensor, tuple(span.position for span in spans))
 
@@ -90,6 +103,7 @@ class _Task:
         )
         for side in (self.rows, self.columns):
             _narrow(emitter, side, mapping.kernel.needed, box)
+        self.is_paired = False
         self.stored = [*self.rows, *self.columns]
         # The totals may be needed in less than is stored, as under a triangle of zeros.
         needed = [c for c in self.contraction.needed if c not in mapping.kernel.needed]
@@ -151,7 +165,22 @@ class _Task:
                     self._pack(walk.substitute(operand, point), panel, [*depth, *self.columns])
                 for operand, panel in self.left.items():
                     self._pack(walk.substitute(operand, point), panel, [*self.rows, *depth])
-                self._multiply(point, depth, build.TRUE if self.contraction.live else build.lt(0, block))
+                self._block(point, depth, build.TRUE if self.contraction.live else build.lt(0, block))
+
+    def _block(self, point: Point, depth: Sequence[Span], continues: Expr) -> None:
+        emitter, mapping = self.emitter, self.mapping
+        is_paired: Expr = build.FALSE
+        self.is_paired = pairs.applies(self.contraction, mapping.context.target) and _is_dense(depth, mapping.depth)
+        if self.is_paired:
+            words = pairs.Pairs(emitter, self.contraction, mapping.rows.size, self.pitch, mapping.depth.size)
+            left = {e: _second_row(panel, len(self.rows)) for e, panel in self.left.items()}
+            right = {e: _second_row(panel, len(depth)) for e, panel in self.right.items()}
+            columns = build.mul(build.div_up(_points(self.columns), self.width), self.width)
+            is_paired = words.fill(left, right, _points(self.rows), columns, _points(depth))
+            with emitter.when(is_paired):
+                self._multiply(point, depth, continues, words)
+        with emitter.when(build.op("not", is_paired)):
+            self._multiply(point, depth, continues)
 
     def _clear_padding(self) -> None:
         """The columns past the last are computed and ignored, and a subnormal left there could make that slow."""
@@ -167,8 +196,9 @@ class _Task:
     def _pack(self, operand: Expr, panel: Tensor, spans: Sequence[Span]) -> None:
         BoxMap.of(self.emitter, spans, [packing(self.contraction, _own(panel, spans), operand)]).emit(self.emitter)
 
-    def _multiply(self, point: Point, depth: Sequence[Span], continues: Expr) -> None:
+    def _multiply(self, point: Point, depth: Sequence[Span], continues: Expr, words: pairs.Pairs | None = None) -> None:
         emitter, height = self.emitter, self.mapping.height
+        statements = [a.statement for a in self.contraction.accumulations]
         count = _points(self.rows)
         with emitter.loop("rows", 0, build.div_up(count, height)) as group:
             # Past the last row, the micro-kernel repeats it.
@@ -178,7 +208,12 @@ class _Task:
             vectors = build.div_up(_points(self.columns), self.width)
             with emitter.loop("columns", 0, vectors) as n, emitter.side_by_side(self.mapping.registers) as lane:
                 column = build.add(build.mul(n, self.width), lane)
-                cells = self._micro_kernel(point, points, column, depth)
+                starts = [(s.target.name, identity(s.op, s.target.dtype)) for s in statements]
+                cells = [[emitter.mutable(*start) for start in starts] for _ in rows]
+                if words:
+                    words.accumulate(cells, rows, column, _points(depth))
+                else:
+                    self._micro_kernel(cells, point, points, column, depth)
                 self._keep(cells, rows, column, continues)
                 for probe in self.probes:
                     own = (total for totals in cells for total in totals if total.dtype is probe.dtype)
@@ -189,12 +224,15 @@ class _Task:
         return {s.index: build.add(s.start, self.emitter.let(p, s.index.name)) for s, p in zip(self.rows, positions)}
 
     def _micro_kernel(
-        self, point: Point, rows: Sequence[Point], column: Expr, depth: Sequence[Span]
-    ) -> list[list[Element]]:
-        """Returns the registers of each row, one for each accumulation."""
+        self,
+        cells: Sequence[Sequence[Element]],
+        point: Point,
+        rows: Sequence[Point],
+        column: Expr,
+        depth: Sequence[Span],
+    ) -> None:
+        """Each row has a register among the `cells` for each accumulation."""
         emitter, contraction = self.emitter, self.contraction
-        statements = [a.statement for a in contraction.accumulations]
-        cells = [[emitter.mutable(s.target.name, identity(s.op, s.target.dtype)) for s in statements] for _ in rows]
         flat = [*[build.const(0)] * (len(self.columns) - 1), column]
         right = {e: Load(panel, (*(span.position for span in depth), *flat)) for e, panel in self.right.items()}
         left = {e: _own(self.left[e], [*self.rows, *depth]) if e in self.left else e for e in contraction.left}
@@ -207,22 +245,21 @@ class _Task:
                 own = dict(zip(left, emitter.values(walk.rewrite_all(left.values(), given={**row, **at}))))
                 for accumulation, total in zip(contraction.accumulations, totals):
                     emitter.assign(total, emitter.value(accumulation.step(total, {**point, **shared, **own})))
-        return cells
 
     def _keep(self, cells: Sequence[Sequence[Element]], rows: Sequence[Expr], column: Expr, continues: Expr) -> None:
         """Everything is read before anything is written, because a row may be there twice."""
         emitter = self.emitter
-        pairs: list[tuple[Reduce, Element, Element]] = []
+        places: list[tuple[Reduce, Element, Element]] = []
         for row, totals in zip(rows, cells):
             for accumulation, tensor, total in zip(self.contraction.accumulations, self.totals, totals):
                 placement = emitter.place(tensor)
                 pitch = placement.strides[len(self.rows) - 1]
                 offset = build.add(build.mul(build.add(row, self.shifts[0]), pitch), self.shifts[1], column)
-                pairs.append((accumulation.statement, element(placement.array, offset), total))
+                places.append((accumulation.statement, element(placement.array, offset), total))
         with emitter.when(continues):
-            for statement, kept, total in pairs:
+            for statement, kept, total in places:
                 emitter.assign(total, build.op(statement.op, kept, total))
-        for _, kept, total in pairs:
+        for _, kept, total in places:
             emitter.assign(kept, total)
 
     def _finish(self, point: Point) -> None:

@@ -25,8 +25,8 @@ _TURNS = 3  # the contenders take turns, so that a slow spell of the machine doe
 
 
 def _tensor(array: np.ndarray, device: Host) -> torch.Tensor:
-    tensor = torch.from_numpy(array.view(np.int16)).view(torch.bfloat16) if array.dtype.name == "bfloat16" else None
-    return (torch.from_numpy(array) if tensor is None else tensor).to(device.kind, copy=True)
+    bits = torch.from_numpy(array.view(f"i{array.itemsize}"))  # PyTorch does not read the types of ml_dtypes
+    return bits.view(getattr(torch, array.dtype.name)).to(device.kind, copy=True)
 
 
 def _results(returned: Any) -> list[torch.Tensor]:
@@ -38,7 +38,7 @@ def check(got: Any, wanted: Any) -> None:
         if (a.shape, a.dtype) != (b.shape, b.dtype):
             raise ValueError(f"wrong result: {a.dtype}{list(a.shape)}, not {b.dtype}{list(b.shape)}")
         error, scale = (a.float() - b.float()).abs().max().item(), b.float().abs().max().item()
-        if not error <= _TOLERANCES[b.dtype] * scale:
+        if not error <= _TOLERANCES.get(b.dtype, 0) * scale:
             raise ValueError(f"wrong result: off by {error:.3g} where the largest value is {scale:.3g}")
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import statistics
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +32,7 @@ def line(name: str, row: Mapping[str, Any]) -> str:
         *(_number(times.get(who), 1e6) for who in ("tc", "eager", "compiled")),
         *(f"{ratio:.2f}" for ratio in speedups(row)),
         f"{row['copy'] / times['tc']:.0%}" if row["kind"] in ("memory", "stencil") else "-",
-        f"{row['roofline'] / times['tc']:.0%}" if row["kind"] not in ("small", "streaming") else "-",
+        f"{row['roofline'] / times['tc']:.0%}" if row["kind"] not in ("small", "streaming", "special") else "-",
         *(_number(row.get("memory", {}).get(who), 1e-6) for who in ("tc", "eager", "compiled")),
         *(_number(row["wall"][who], 1e6) for who in ("tc", "eager")),
         *(_number(row["first_call"].get(who)) for who in ("tc", "compiled")),
@@ -40,12 +40,17 @@ def line(name: str, row: Mapping[str, Any]) -> str:
     return f"| {' | '.join(cells)} |"
 
 
+def _summary(ratios: Sequence[float]) -> str:
+    mean, median = statistics.geometric_mean(ratios), statistics.median(ratios)
+    return f"geometric mean {mean:.2f}, median {median:.2f}, worst {min(ratios):.2f}"
+
+
 def table(rows: Rows) -> str:
     lines = [f"| {' | '.join(HEADINGS)} |", "|---" + "|--:" * (len(HEADINGS) - 1) + "|"]
     lines += [*(line(name, row) for name, row in rows.items()), ""]
     measured = {name: row for name, row in rows.items() if "error" not in row}
     untuned = [row for row in measured.values() if row["kind"] != "wgmma"]
-    forward = [row for row in untuned if row["kind"] not in ("training", "streaming")]
+    forward = [row for row in untuned if row["kind"] not in ("training", "streaming", "special")]
     groups = {"all": untuned, "float, forward": [r for r in forward if r["dtype"] == "torch.float32"]}
     groups |= {
         kind: [r for r in measured.values() if r["kind"] == kind]
@@ -53,10 +58,8 @@ def table(rows: Rows) -> str:
     }
     for label, members in groups.items():
         if members:
-            eager, best = (statistics.geometric_mean(ratios) for ratios in zip(*map(speedups, members)))
-            lines.append(
-                f"- Geometric mean, {label} ({len(members)}): {eager:.2f} times eager, {best:.2f} times the best."
-            )
+            eager, best = map(_summary, zip(*map(speedups, members)))
+            lines.append(f"- {label} ({len(members)}): times eager, {eager}; times the best, {best}.")
     for name, row in measured.items():
         if numpy := row["kernel"].get("numpy"):
             lines.append(f"- NumPy takes {_number(numpy, 1e6)} µs on {name}.")
@@ -68,7 +71,7 @@ def chart(rows: Rows, path: Path) -> None:
     from matplotlib.figure import Figure  # slow to import, and the measuring process has no use for it
 
     measured = {name: row for name, row in rows.items() if "error" not in row}
-    figure = Figure(figsize=(8, 1.5 + 0.3 * len(measured)), layout="constrained")
+    figure = Figure(figsize=(8, 1.2 + 0.2 * len(measured)), layout="constrained")
     axes = figure.subplots()
     for shift, who, label in ((-0.2, "eager", "PyTorch eager"), (0.2, "compiled", "torch.compile")):
         bars = {

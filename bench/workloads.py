@@ -16,6 +16,7 @@ import numpy as np
 import tc
 
 DTYPES = {"float": np.float32, "half": np.float16, "bfloat16": ml_dtypes.bfloat16, "int32": np.int32, "int64": np.int64}
+DTYPES |= {"int8": np.int8, "uint8": np.uint8, "float8_e4m3fn": ml_dtypes.float8_e4m3fn}
 
 LAYERS = """
 def dense<T>(T(B,K) X, T(N,K) W, T(N) c) -> (Y) { Y(b,n) +=! X(b,k) * W(n,k)  Y(b,n) = Y(b,n) + c(n) }
@@ -77,8 +78,8 @@ class Workload:
         rng = np.random.default_rng(0)
         limit = next(iter((self.sizes | overrides).values()))
         return [
-            rng.integers(0, limit, shape, dtype)
-            if np.dtype(dtype).kind == "i"
+            rng.integers(0, limit if np.dtype(dtype).itemsize > 1 else 256, shape).astype(dtype)
+            if np.dtype(dtype).kind in "iu"
             else rng.standard_normal(shape, np.float32).astype(dtype)
             for shape, dtype in self.specs(**overrides).values()
         ]

@@ -18,7 +18,7 @@ from examples.compare import alone, peak_bytes
 from examples.smollm import MODEL, SmolLm
 from examples.weights import fetch, tokenizer
 
-PROMPTS, TOKENS, STEPS = 20, 64, 40
+PROMPTS, TOKENS, STEPS = 20, 64, 20
 _TOPICS = ("rain", "the printing press", "how bees find flowers", "a long walk by the sea", "why bread rises")
 
 
@@ -71,10 +71,12 @@ def served_by_transformers() -> Iterator[int]:
 
 
 def tuned(side: str) -> Iterator[float]:
+    """Two epochs. In the first, tc compiles, and checks and differentiates the program for each new length."""
     from examples import finetune
 
     adapters, data = finetune.new_adapters(MODEL, "cpu"), finetune.batches(MODEL, finetune.conversations(None))
-    return itertools.islice(finetune.train(getattr(finetune, side)(MODEL, adapters), adapters, data), STEPS)
+    epoch = list(itertools.islice(data, STEPS))
+    return finetune.train(getattr(finetune, side)(MODEL, adapters), adapters, iter(2 * epoch))
 
 
 def check_serving() -> Iterator[tuple[bool, str]]:
@@ -100,9 +102,9 @@ def check_tuning() -> Iterator[tuple[bool, str]]:
         gap < 0.03,
         f"the loss falls from {ours.values[0]:.2f} to {ours.values[-1]:.2f}, within {gap:.1%} of PyTorch's",
     )
-    a, b = (statistics.fmean(run.seconds[STEPS // 2 :]) for run in (ours, theirs))
-    whole = f"all take {sum(ours.seconds):.0f} s against {sum(theirs.seconds):.0f}"
-    yield a <= b, f"a later step takes {a:.2f} s against {b:.2f}; {whole}"
+    a, b = (statistics.fmean(run.seconds[STEPS:]) for run in (ours, theirs))
+    whole = f"the first epoch takes {sum(ours.seconds[:STEPS]):.0f} s against {sum(theirs.seconds[:STEPS]):.0f}"
+    yield a <= b, f"a step of the second epoch takes {a:.2f} s against {b:.2f}; {whole}"
     yield ours.peak < theirs.peak, f"peak memory is {ours.peak >> 20} MiB against {theirs.peak >> 20}"
 
 

@@ -8,8 +8,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+import tc
 from bench import __main__ as command
-from bench import devices, measure, report, streaming
+from bench import devices, measure, report, special, streaming
 from bench.workloads import WORKLOADS
 
 
@@ -53,3 +54,12 @@ def test_peak_memory_sees_the_pairs_that_pytorch_stores_and_that_tc_does_not():
         call(*arguments)
         peaks[name] = devices.Host().peak_memory(call, arguments)
     assert peaks["eager"] > 4 * 4096**2 > 20 * peaks["tc"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", special.WORKLOADS)
+def test_a_special_workload_agrees_with_its_peer_and_compiles_for_a_gpu(name):
+    workload = special.WORKLOADS[name]
+    assert measure.measure(workload, devices.Host(), 0.01, [])["kernel"].keys() == {"tc", "eager"}
+    compiled = tc.define(workload.source).f.compile(*(tc.Spec(*s) for s in workload.specs().values()), arch="sm_90")
+    assert len(compiled.plan["launches"]) <= workload.launches

@@ -116,7 +116,7 @@ class Primitive:
 EXCHANGE = Primitive("tc_shuffle", "cpu/vector.h")
 # A vector that is used several times, which the compiler would otherwise load again for each.
 IN_REGISTER = Primitive("tc_in_register", "cpu/vector.h")
-# `(a, b, total)` adds to a vector of floats the products of the two `bfloat16` in each word of `a` and of `b`.
+# `(a, b, total)` adds to a vector the products of the two `bfloat16` or `int16` in each word of `a` and of `b`.
 DOT_PAIRS = Primitive("tc_dot_pairs", "cpu/pairs.h")
 
 

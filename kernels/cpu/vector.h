@@ -204,6 +204,10 @@ typedef unsigned short tc_shorts __attribute__((vector_size(2 * TC_LANES)));
 #endif
 TC_FUNCTION tc_words tc_widen(tc_shorts x) { return TC_WIDEN(x); }
 TC_FUNCTION tc_shorts tc_narrow(tc_words x) { return TC_NARROW(x); }
+TC_FUNCTION tc_words tc_load_alternate_shorts(const unsigned short* at) {
+  typedef tc_shorts unaligned __attribute__((aligned(1), may_alias));
+  return tc_shuffle(tc_widen(*(const unaligned*)at), tc_widen(*(const unaligned*)(at + TC_LANES - 1)), TC_EVENS);
+}
 TC_FUNCTION tc_floats tc_vbfloat16_to_float(tc_words h) { return (tc_floats)(h << 16); }
 TC_FUNCTION tc_words tc_vfloat_to_bfloat16(tc_floats x) {
   tc_words bits = (tc_words)x;

@@ -168,7 +168,8 @@ class VectorPrinter:
                 found = _call(primitive.name, dtype, found.text) if self.fills_register(dtype) else found
             case Intrinsic(primitive, args) if primitive == DOT_PAIRS:
                 self.scalars.need_vectors(primitive.header)
-                found = _call(primitive.name, dtype, *(self.typed(arg, arg.dtype).text for arg in args))
+                words = (self.typed(arg, arg.dtype).text for arg in args)
+                found = _call(f"{primitive.name}_{dtype.value}", dtype, *words)
             case Cast(value):
                 found = self._cast(value, machine_type(e.dtype, e.bounds))
             case Op("uniform"):
@@ -194,6 +195,8 @@ class VectorPrinter:
                 UNARY,
                 dtype,
             )
+        if stride == 2 and e.dtype in (F16, BF16) and self.fills_register(F32) and not masks:
+            return _call("tc_load_alternate_shorts", dtype, self.first_address(e.array, e.offset))
         if stride == -1 and whole and e.dtype.bits >= 32:
             return self._load_backwards(e, dtype)
         if stride != 1:

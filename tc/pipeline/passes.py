@@ -14,6 +14,7 @@ from tc.rewrite.compact_scatters import compact_scatters
 from tc.rewrite.contraction_order import order_contractions
 from tc.rewrite.demand import demand
 from tc.rewrite.device import Device
+from tc.rewrite.divided_ranges import split_divided_ranges
 from tc.rewrite.fold_storage import fold_storage
 from tc.rewrite.groups import gather_groups
 from tc.rewrite.hoist_invariants import hoist_invariants
@@ -71,6 +72,7 @@ PROGRAM_PASSES: dict[str, ProgramPass] = {
     "hoist_invariants": hoist_invariants,
     "order_contractions": _anywhere(order_contractions),
     "unroll_short_axes": _anywhere(unroll_short_axes),
+    "split_divided_ranges": _anywhere(split_divided_ranges),
     "narrow_operands": narrow_operands,
     "carry_lags": _anywhere(carry_lags),
     "tile_time": tile_time,

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import tc
+from tc.options import Cpu
 from tc.runtime import cpu
 
 BF16 = ml_dtypes.bfloat16
@@ -38,6 +39,14 @@ def test_pairs_agree_with_the_reference(paired, agrees, name):
     assert "by pairs" in agrees(*CASES[name])
 
 
+@pytest.mark.parametrize("options", [tc.Options(), tc.Options(vector=4)], ids=["whole", "narrow"])
+@pytest.mark.parametrize("result", ["float", "double"])
+def test_other_numbers_of_lanes(paired, agrees, result, options):
+    source = f"""def f(bfloat16(M,K) A, bfloat16(N,K) B) -> (O) {{
+        C(m,n) +=! float(A(m,k)) * B(n,k)  O(m,n) = float({result}(C(m,n)) / 3) }}"""
+    agrees(source, (20, 33, BF16), (40, 33, BF16), options=options)
+
+
 def test_pairs_keep_tiny_and_infinite_numbers(paired):
     f, rng = tc.define(PRODUCT).f, np.random.default_rng(0)
     for left, right in (2.0**-129, 2.0**100), (2.0**100, 2.0**-129), (2.0**-70, 2.0**-70), (2.0**-56, 2.0**-56):
@@ -57,6 +66,15 @@ def test_lengths_that_change(request, pairs):
     for length in (40, 41, 84, 33, 256):
         x = integers(rng, 3, length, 75)
         np.testing.assert_array_equal(f(x, w), x.astype(np.float32) @ w.astype(np.float32).T)
+
+
+@pytest.mark.parametrize("target", [Cpu(32, 16), Cpu(64, 32)], ids=["32 bytes", "64 bytes"])
+def test_bytes_are_multiplied_in_pairs(monkeypatch, target):
+    monkeypatch.setattr(cpu, "host", lambda: target)
+    f = tc.define("def f(uint8(M,K) A, int8(N,K) B) -> (C) { C(m,n) +=! int32(A(m,k)) * int32(B(n,k)) }").f
+    a, b = (np.random.default_rng(n).integers(0, 256, (n, 301)).astype(t) for n, t in ((37, "u1"), (53, "i1")))
+    assert "by pairs" in f.compile(a, b).explain()
+    np.testing.assert_array_equal(f(a, b), a.astype(np.int32) @ b.astype(np.int32).T)
 
 
 def test_a_narrow_operand_is_turned_in_tiles():

@@ -71,7 +71,7 @@ class _Orientation:
         self.depth = self._ordered(contraction.depth, [*contraction.left, *contraction.right])
         self.depth.sort(key=lambda k: k not in walk.variables(*contraction.live))  # whole blocks are then skipped
         self.in_place = frozenset(filter(self._serves_in_place, contraction.left))
-        self.is_paired = pairs.applies(contraction, context.target)
+        self.is_paired = pairs.applies(contraction, context.target, self.emitter)
         self.total_bytes = sum(a.statement.target.dtype.bytes for a in contraction.accumulations)
         shares = {index: live_share(index, kernel) for index in (*contraction.rows, *contraction.columns)}
         self.ragged = {index: share for index, share in shares.items() if share < 1}

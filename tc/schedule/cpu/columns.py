@@ -28,7 +28,7 @@ from tc.schedule.totals import Accumulator, in_blocks
 _STRIP = 1024  # points
 _STREAMS = 8  # rows that a strip reads at once
 _SHORT = 32  # terms, whose rows the processor can follow all at once
-_UNROLLED_WORK = 256
+_UNROLLED_WORK = 768
 _REGISTERS = {8: 6, 4: 40, 2: 200}  # and the most operations that a kernel with so many can have, of 16 registers
 
 

@@ -170,7 +170,8 @@ class _Task:
     def _block(self, point: Point, depth: Sequence[Span], continues: Expr) -> None:
         emitter, mapping = self.emitter, self.mapping
         is_paired: Expr = build.FALSE
-        self.is_paired = pairs.applies(self.contraction, mapping.context.target) and _is_dense(depth, mapping.depth)
+        applies = pairs.applies(self.contraction, mapping.context.target, emitter)
+        self.is_paired = applies and _is_dense(depth, mapping.depth)
         if self.is_paired:
             words = pairs.Pairs(emitter, self.contraction, mapping.rows.size, self.pitch, mapping.depth.size)
             left = {e: _second_row(panel, len(self.rows)) for e, panel in self.left.items()}

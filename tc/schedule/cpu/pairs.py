@@ -1,7 +1,7 @@
-"""Products of `bfloat16` operands, on a processor that multiplies two at a time in each lane.
+"""Products of `bfloat16` or of 8-bit integers, on a processor that multiplies two at a time in each lane.
 
-The operands are packed as floats, as any are, and the panels then become words of two neighbours along the depth.
-A block that has a number too small for the instruction is multiplied from the floats.
+The operands are packed in 32 bits, as any are, and the panels then become words of two neighbours along the depth.
+A block that has a float too small for the instruction is multiplied from the first panels.
 """
 
 from __future__ import annotations
@@ -10,9 +10,9 @@ from collections.abc import Mapping, Sequence
 
 from tc.analysis.contraction import Contraction, unwidened
 from tc.ir import build
-from tc.ir.dtypes import BF16, BOOL, F32, I32
+from tc.ir.dtypes import BF16, BOOL, F32, I8, I32, U8
 from tc.ir.expr import Expr, Load, Tensor, extent
-from tc.loops import DOT_PAIRS, IN_REGISTER, Address, Element, Intrinsic, Primitive
+from tc.loops import DOT_PAIRS, IN_REGISTER, Address, Element, Intrinsic, Invoke, Primitive
 from tc.options import Cpu
 from tc.schedule.cpu.vectors import VectorEmitter
 from tc.schedule.rounding import ceiling, rounded_up
@@ -22,12 +22,14 @@ _LEAST_EXTENT = 8  # with less reuse, making the pairs costs more than they save
 _PAIR_ROWS, _PAIR_COLUMNS = (Primitive(f"tc_pair_{name}", DOT_PAIRS.header) for name in ("rows", "columns"))
 
 
-def applies(contraction: Contraction, target: Cpu) -> bool:
+def applies(contraction: Contraction, target: Cpu, emitter: VectorEmitter) -> bool:
     c = contraction
+    types = {unwidened(operand).dtype for operand in (*c.left, *c.right)}
+    total = F32 if types == {BF16} and target.multiplies_pairs else I32 if types <= {I8, U8} else None
     return (
-        target.multiplies_pairs
-        and all(a.products and a.statement.target.dtype is F32 for a in c.accumulations)
-        and all(unwidened(operand).dtype is BF16 for operand in (*c.left, *c.right))
+        target.vector_bytes >= (32 if total is I32 else 0)
+        and 4 * emitter.lanes == emitter.vector_bytes
+        and all(a.products and a.statement.target.dtype is total for a in c.accumulations)
         and min(map(extent, (c.rows, c.columns, c.depth))) >= _LEAST_EXTENT
     )
 
@@ -50,7 +52,11 @@ class Pairs:
             to, floats, zero = self.emitter.place(words), self.emitter.place(second.tensor), build.const(0)
             target = Address(to.array, zero, True), build.const(to.strides[0])
             source = Address(floats.array, zero, False), floats.offset(second.subscripts).expr()
-            return self.emitter.let(Intrinsic(primitive, (*target, *source, *counts), BOOL), "is_paired")
+            arguments = *target, *source, *counts, build.const(second.dtype.is_float, BOOL)
+            if second.dtype.is_float:
+                return self.emitter.let(Intrinsic(primitive, arguments, BOOL), "is_paired")
+            self.emitter.emit(Invoke(primitive, arguments))
+            return build.TRUE
 
         made = [paired(_PAIR_COLUMNS, self.left[e], left[e], rows, depth) for e in left]
         return build.both(*made, *(paired(_PAIR_ROWS, self.right[e], right[e], depth, columns) for e in right))
@@ -64,4 +70,4 @@ class Pairs:
                 left = {e: emitter.value(Load(words, (row, step))) for e, words in self.left.items()}
                 for accumulation, total in zip(self.contraction.accumulations, totals):
                     for a, b in accumulation.products:
-                        emitter.assign(total, Intrinsic(DOT_PAIRS, (left[a], right[b], total), F32))
+                        emitter.assign(total, Intrinsic(DOT_PAIRS, (left[a], right[b], total), total.dtype))

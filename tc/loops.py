@@ -193,6 +193,7 @@ class For:
     # loop runs from 0 over whole registers, and holds no other like it.
     lanes: int = 0
     going: Expr | None = None  # a register; the loop ends after an iteration that leaves it false
+    most: int | None = None  # iterations, where the branches around it allow fewer than its ends show
 
 
 @dataclass(frozen=True)

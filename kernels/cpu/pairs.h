@@ -58,7 +58,9 @@ static __attribute__((noinline, unused)) bool tc_pair_columns(
     for (long long c = 0; c < columns; c += 2 * TC_LANES) {
       const int* at = (const int*)from + r * stride + c;
       int left = (int)(columns - c);
-      tc_ints low = tc_load_masked(at, lane < left), high = tc_load_masked(at + TC_LANES, lane + TC_LANES < left);
+      tc_ints low, high;
+      if (left >= 2 * TC_LANES) low = *(const tc_ints_at*)at, high = *(const tc_ints_at*)(at + TC_LANES);
+      else low = tc_load_masked(at, lane < left), high = tc_load_masked(at + TC_LANES, lane + TC_LANES < left);
       tiny |= tc_tiny(low) | tc_tiny(high);
 #define TC_FIRSTS(a, b) 2 * a, 2 * a + 2, 2 * a + 4, 2 * a + 6
 #define TC_SECONDS(a, b) 2 * a + 1, 2 * a + 3, 2 * a + 5, 2 * a + 7

@@ -88,6 +88,7 @@ def _instruction(instruction: Instruction, lanes: int) -> Metered:
 def _loop(loop: For, inside: Metered) -> Metered:
     distance = build.sub(build.cast(loop.hi, I64), build.cast(loop.lo, I64))
     fewest, trips = (max(0, -(-end // loop.step)) for end in distance.bounds)
+    trips = min(trips, loop.most or trips)
     most, each, exact = trips * inside.most, inside.uncounted, inside.exact and fewest == trips and not loop.going
     loop = replace(loop, body=inside.body)
     counted = functools.partial(Counted, **vars(loop), each=each)

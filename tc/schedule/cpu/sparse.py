@@ -1,7 +1,7 @@
 """Ragged rows that are short or gather their terms, whose lanes would be filled one by one or hardly at all.
 
 One test admits a short row that lies in bounds to a plain loop. Any other takes the general way, with its checks,
-clamps and partial sums.
+clamps and partial sums, in a second loop over the task's rows, so that the first stays small.
 """
 
 from __future__ import annotations
@@ -11,10 +11,11 @@ from dataclasses import dataclass
 from tc.analysis import bounds, costs
 from tc.analysis.monoids import monoid_of
 from tc.ir import build, walk
-from tc.ir.expr import Check, Const, Expr, Op, Select
+from tc.ir.dtypes import BOOL, I64
+from tc.ir.expr import Check, Const, Expr, Op, Select, Var
 from tc.ir.kernel import Kernel
 from tc.ir.program import Range
-from tc.loops import If, Nest
+from tc.loops import For, If, Intrinsic, Nest, Primitive
 from tc.options import Cpu
 from tc.schedule import serial
 from tc.schedule.context import Context
@@ -27,7 +28,7 @@ from tc.schedule.totals import Accumulator
 
 _FEWER_THAN_A_VECTOR = 16  # terms
 _LONGEST_PLAIN = 64
-_UNROLLED = 4
+_EXPECT = Primitive("__builtin_expect", "cpu/base.h")
 
 
 @dataclass(frozen=True)
@@ -40,33 +41,32 @@ class SparseRows:
 
     def lower(self) -> list[Nest]:
         emitter, task = VectorEmitter(self.kernel, self.context), self.tiling.task()
-        with each_point(emitter, tiles.live_box(emitter, self.kernel, self.tiling, task)) as point:
+        box, any_left = (
+            tiles.live_box(emitter, self.kernel, self.tiling, task),
+            emitter.mutable("any_left", build.FALSE),
+        )
+        with each_point(emitter, box) as point:
             is_usual = emitter.value(walk.substitute(self.usual, point))
             with emitter.block() as plain:
                 self._plain_row(emitter, point)
-            with emitter.block() as general:
+            with emitter.block() as later:
+                emitter.assign(any_left, build.TRUE)
+            emitter.emit(If(Intrinsic(_EXPECT, (is_usual, build.TRUE), BOOL), tuple(plain), tuple(later)))
+        with emitter.when(any_left), each_point(emitter, box) as point:
+            is_left = build.op("not", emitter.value(walk.substitute(self.usual, point)))
+            with emitter.when(is_left):
                 serial.emit_point(emitter, self.kernel, {a: point[a] for a in self.kernel.outer})
-            emitter.emit(If(is_usual, tuple(plain), tuple(general)))
         return [emitter.nest(task, f"sparse rows: a task takes {self.tiling}")]
 
     def _plain_row(self, emitter: Emitter, point: Point) -> None:
         (reduction,), outputs = self.kernel.substituted()
         index, total = self.plain.index, Accumulator(emitter, monoid := monoid_of(reduction))
         lo, hi = map(emitter.let, emitter.values(walk.rewrite_all([self.plain.lo, self.plain.hi], given=point)))
-        at = emitter.mutable(index.name, lo)
-
-        def take(count: int) -> None:
-            for n in range(count):
-                terms = walk.rewrite_all(monoid.terms, given={**point, index: build.add(at, n)})
-                total.set(monoid.absorb(total.cells, [tuple(terms)]))
-            emitter.assign(at, build.add(at, count))
-
-        left = emitter.narrowed("count", build.sub(hi, lo), _LONGEST_PLAIN + 1)
-        with emitter.loop("group", 0, build.div(left, _UNROLLED)):
-            take(_UNROLLED)
-        for count in (2, 1):
-            with emitter.when(build.lt(0, build.op("and", left, count))):
-                take(count)
+        at = Var(index.name, I64)  # in 64 bits, it is the address's own index
+        with emitter.block() as body:
+            terms = walk.rewrite_all(monoid.terms, given={**point, index: at})
+            total.set(monoid.absorb(total.cells, [tuple(terms)]))
+        emitter.emit(For(at, lo, hi, 1, tuple(body), most=_LONGEST_PLAIN))
         result = emitter.let(monoid.finish(total.cells)[0], reduction.target.name)
         emitter.store([output.at({**point, reduction.element: result}) for output in outputs])
 
@@ -96,6 +96,8 @@ def choose(kernel: Kernel, context: Context[Cpu]) -> SparseRows | None:
     lo, hi, (least, most) = _unclamped(over.lo), _unclamped(over.hi), over.index.bounds
     usual = build.le(least, lo), build.lt(lo, hi), build.le(hi, most + 1), build.le(build.sub(hi, lo), _LONGEST_PLAIN)
     if not walk.is_harmless(lo, hi) or not _checks_pass(usual, over.lo, over.hi):
+        return None
+    if any(map(context.memory.is_updated, walk.tensors(lo, hi))):  # the second loop tests the rows again
         return None
     ends = walk.rewrite_all([over.lo, over.hi], walk.unchecked)
     if not all(bounds.implies(usual, build.eq(end, plain)) for end, plain in zip(ends, (lo, hi))):

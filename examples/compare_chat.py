@@ -72,8 +72,11 @@ def served_by_transformers() -> Iterator[int]:
 
 def tuned(side: str) -> Iterator[float]:
     """Two epochs. In the first, tc compiles, and checks and differentiates the program for each new length."""
+    import torch
+
     from examples import finetune
 
+    torch.manual_seed(0)
     adapters, data = finetune.new_adapters(MODEL, "cpu"), finetune.batches(MODEL, finetune.conversations(None))
     epoch = list(itertools.islice(data, STEPS))
     return finetune.train(getattr(finetune, side)(MODEL, adapters), adapters, iter(2 * epoch))

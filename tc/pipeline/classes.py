@@ -1,4 +1,4 @@
-"""Plans that serve a class of sizes. See docs/sizes.md.
+"""Plans that serve a class of sizes. See docs/compiler/classes.md.
 
 Every size is checked and flattened exactly, so its errors and warnings are its own. What a class spares it is the
 rest: rewriting, scheduling, and the C or CUDA compiler.

@@ -1,1 +1,1 @@
-"""One program for a class of sizes, found by comparing the programs for exact sizes. See docs/sizes.md."""
+"""One program for a class of sizes, found by comparing the programs for exact sizes. See docs/compiler/classes.md."""

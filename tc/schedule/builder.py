@@ -33,6 +33,7 @@ class Builder:
         self.memory = memory
         self.local: dict[Tensor, Placement] = {}  # tensors that the mapping keeps in registers or shared memory
         self.unrolled: set[Var] = set()  # indices that the compiler will turn into constants
+        self.stages: set[Expr] = set()  # variables that say which stage of a pipeline a step uses
         self._vector = vector or 16
         self._blocks: list[list[Instruction]] = [[]]
 

@@ -68,8 +68,8 @@ def _pointee(pointer: Expr) -> tuple[Array, Expr, Sequence[Var]]:
     match pointer:
         case Address(array, offset):
             return array, offset, ()
-        case Intrinsic(primitive, (Address(array, offset), further)) if primitive.name == "tc_beyond":
-            return array, build.add(offset, further), walk.variables(further)
+        case Intrinsic(primitive, (Address(array, offset), *parts)) if primitive.name in ("tc_beyond", "tc_in_stage"):
+            return array, build.add(offset, *parts), walk.variables(*parts)
     raise NeedsExactSizes("a pointer is not a plain address")
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from tc.ir import build
+from tc.ir.dtypes import I32, I64
 from tc.ir.expr import Expr
 from tc.loops import Barrier, Invoke, Primitive
 from tc.schedule.emitter import Emitter
@@ -51,20 +52,26 @@ def pipelined(
         with emitter.when(build.lt(n, count)):
             load_now(transfers(step(n, "next"), n))
         copies("commit")
+    # Two registers go round the stages, since a remainder by 3 takes a dozen instructions.
+    ready, free = emitter.mutable("ready", build.const(0, I32)), emitter.mutable("free", build.const(ahead, I32))
     with emitter.loop("step", 0, count, unroll=1) as n:
+        stage, vacant = (emitter.narrowed("stage", build.cast(cell, I64), stages) for cell in (ready, free))
+        emitter.stages.update((stage, vacant))
         if not ahead:
             load_now(transfers(step(n, "next"), build.const(0)))
             copies("commit")
         copies(f"wait<{max(0, ahead - 1)}>")
         emitter.emit(*publish, Barrier())
         later = build.add(n, ahead)
-        coming = transfers(step(later, "next"), build.mod(later, stages)) if ahead else ()
+        coming = transfers(step(later, "next"), vacant) if ahead else ()
         with emitter.when(build.lt(later, count)):
             for transfer in coming:
                 transfer.start()
         if ahead:
             copies("commit")
-        yield step(n, "current"), build.mod(n, stages)
+        yield step(n, "current"), stage
+        emitter.assign(free, ready)
+        emitter.assign(ready, build.select(build.eq(ready, ahead), 0, build.add(ready, 1)))
         with emitter.when(build.lt(later, count)):
             for transfer in coming:
                 transfer.finish()

@@ -17,16 +17,18 @@ from tc.schedule.gpu.warps import shuffled
 
 CHUNK_BYTES = 16  # the widest access, and the unit of a swizzle
 _CHUNKS_ACROSS_BANKS = 8
-_BEYOND = Primitive("tc_beyond", "cuda/pointers.cuh")
+_BEYOND, _IN_STAGE = (Primitive(name, "cuda/pointers.cuh") for name in ("tc_beyond", "tc_in_stage"))
 
 
 def pointer(emitter: Emitter, array: Array, offset: Linear, written: bool = False) -> Expr:
-    """An address whose part that unrolling makes constant is kept apart, so that the accesses share a register."""
+    """An address with its stage, and the part that unrolling makes constant, kept apart: accesses share the rest."""
     fixed = Linear({t: f for t, f in offset.terms.items() if emitter.unrolled.issuperset(walk.variables(t))})
-    if not fixed.terms:
-        return Address(array, offset.expr(), written)
-    fixed += Linear({}, offset.constant)
-    return Intrinsic(_BEYOND, (Address(array, (offset - fixed).expr(), written), fixed.expr()), I64)
+    fixed += Linear({}, offset.constant if fixed.terms else 0)
+    stage = Linear({t: f for t, f in offset.terms.items() if t in emitter.stages})
+    address = Address(array, (offset - fixed - stage).expr(), written)
+    if stage.terms:
+        return Intrinsic(_IN_STAGE, (address, stage.expr(), fixed.expr()), I64)
+    return Intrinsic(_BEYOND, (address, fixed.expr()), I64) if fixed.terms else address
 
 
 @dataclass(frozen=True)

@@ -112,8 +112,9 @@ class Walks:
         return None
 
     def learn(self, best: Options, candidate: Options, changed_plan: bool) -> None:
+        is_whole = _of(best, ()) != _of(candidate, ())  # every kernel inherits that, but it was no trial of theirs
         for numbers, walk in self._walks.items():
-            if (before := _of(best, numbers)) != (after := _of(candidate, numbers)):
+            if not (numbers and is_whole) and (before := _of(best, numbers)) != (after := _of(candidate, numbers)):
                 walk.learn(before, after, changed_plan)
                 self._trials[numbers] += changed_plan
 

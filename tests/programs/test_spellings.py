@@ -77,7 +77,9 @@ def test_generated_spellings_give_the_same_values(family, seed, gpu_backend):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.parametrize("name", passes.OPTIONAL)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (n % 6 > 0)) for n, name in enumerate(passes.OPTIONAL)]
+)
 def test_generated_programs_give_the_same_values_without_a_pass(name, seed, monkeypatch):
     """Of the spelled programs, only those are run whose kernels the pass changes."""
     programs = [(family, seed, backend) for family in FAMILIES for backend in ("simulator", "cpu")]

@@ -94,7 +94,9 @@ def choose(kernel: Kernel, context: Context[Cpu]) -> SparseRows | None:
     if mean >= _FEWER_THAN_A_VECTOR and not any(walk.mentions(load, [over.index]) for load in walk.loads(*subscripts)):
         return None
     lo, hi, (least, most) = _unclamped(over.lo), _unclamped(over.hi), over.index.bounds
-    usual = build.le(least, lo), build.lt(lo, hi), build.le(hi, most + 1), build.le(build.sub(hi, lo), _LONGEST_PLAIN)
+    # Each pair is one unsigned comparison. The price is that the last few rows take the general way.
+    longest = min(_LONGEST_PLAIN, (most - least) // 4 + 1)
+    usual = *build.within(lo, least, most + 2 - longest), *build.within(build.sub(hi, lo), 1, longest + 1)
     if not walk.is_harmless(lo, hi) or not _checks_pass(usual, over.lo, over.hi):
         return None
     if any(map(context.memory.is_updated, walk.tensors(lo, hi))):  # the second loop tests the rows again

@@ -217,3 +217,25 @@ def test_a_softmax_runs_beside_the_previous_product(body, check):
     v[0, 0, 0] = np.inf  # which a product with the zeros before the first tile must not meet
     source = f"def f<T>(T(H,L,D) Q, T(H,L,D) K, T(H,L,D) V) -> (O) {{ O = {body} }}"
     check(source, [q, k, v], "with each softmax beside a product", tolerance=4e-3)
+
+
+@pytest.mark.parametrize(
+    "result, columns, stages, is_turned",
+    [
+        ("half", 136, 4, True),
+        ("half", 132, 4, True),
+        ("float", 136, 4, True),
+        ("int8", 144, 4, True),
+        ("half", 130, 4, False),
+        ("half", 136, 7, False),
+    ],
+)
+def test_results_leave_through_shared_memory(result, columns, stages, is_turned, check):
+    """A row whose masked part is infinite is repaired by the lanes that hold it after the turn."""
+    source = f"""def f(half(M,K) A, half(N,K) B, half(N) c) -> (O) {{
+        S(m,n) +=! k <= m + 300 ? float(A(m,k)) * B(n,k) : 0  O(m,n) = {result}(min(max(S(m,n) + c(n), -99), 99)) }}"""
+    a, b, c = small_integers([(75, 512), (columns, 512), (columns,)])
+    b[5, 340] = np.inf
+    a[:, 340] = 1
+    options = tc.Options(wgmma=True, tile=(128, 128, 64), stages=stages, split=1)
+    assert ("patches" in check(source, [a, b, c], "wgmma", options).source) == is_turned

@@ -38,13 +38,16 @@ def each_inside(emitter: Emitter, strip: Strip, side: Flat, first: Expr) -> Iter
             yield side.named(emitter, emitter.narrowed("position", position, side.extent))
 
 
+def widest_run(outputs: Sequence[Output], columns: Flat) -> int:
+    return math.gcd(CHUNK_BYTES // min(output.tensor.dtype.bytes for output in outputs), columns.extent)
+
+
 def store_tile(
     emitter: Emitter, outputs: Sequence[Output], totals: Fragment, window: Window, held: Held, unless: Expr
 ) -> None:
     """Padding stores nothing, and evaluates nothing."""
     columns = window.columns
-    widest = CHUNK_BYTES // min(output.tensor.dtype.bytes for output in outputs)
-    totals = totals.widened(emitter, math.gcd(widest, columns.extent))
+    totals = totals.widened(emitter, widest_run(outputs, columns))
     run = math.gcd(totals.columns.run, columns.extent)
     with emitter.when(build.op("not", unless)), emitter.loop("j", 0, totals.columns.count // run, unroll=0) as group:
         j = build.mul(group, run)

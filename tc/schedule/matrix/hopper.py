@@ -25,7 +25,7 @@ from tc.options import Gpu, Options
 from tc.schedule.context import Context
 from tc.schedule.emitter import Emitter
 from tc.schedule.gpu.warps import WARP
-from tc.schedule.matrix import sizes
+from tc.schedule.matrix import patches, sizes
 from tc.schedule.matrix.boxes import Boxes
 from tc.schedule.matrix.live import unit_of
 from tc.schedule.matrix.multiplier import Step
@@ -69,6 +69,7 @@ class SpecialisedProduct(Product[WarpgroupTiles]):
     """The consumers are the first threads of the block, and the producer is its last warpgroup."""
 
     boxes: Mapping[Staging, Boxes]  # the other operands come by cp.async
+    has_patches: bool  # whether the ring leaves room for them; otherwise totals are turned by shuffles
     needs_arch_features: ClassVar[bool] = True
 
     def __str__(self) -> str:
@@ -85,6 +86,12 @@ class SpecialisedProduct(Product[WarpgroupTiles]):
 
     def blocks(self, tiles: int, target: Gpu) -> int:
         return min(tiles, target.multiprocessors)
+
+    def for_storing(self, emitter: Emitter, thread: Expr, totals: Fragment, run: int) -> Fragment:
+        if not self.has_patches:
+            return totals
+        consumers = self.multiplier.threads
+        return patches.turned(emitter, emitter.narrowed("consumer", thread, consumers), consumers, totals, run)
 
     @contextmanager
     def each_tile(self, emitter: Emitter, thread: Expr, shares: Shares) -> Iterator[tuple[BlockWork, Fragment]]:
@@ -233,6 +240,8 @@ def _fitted(
     boxes = {staging: found for staging in boxed if (found := Boxes.of(staging, context.memory))}
     if not all(s in boxes or (s.asynchronous and s.width * by.dtype.bytes == CHUNK_BYTES) for s in operands):
         return None
-    room = context.target.shared_bytes // (sum(staging.nbytes for staging in operands) + BARRIER_BYTES)
+    stage_bytes = sum(staging.nbytes for staging in operands) + BARRIER_BYTES
+    room = context.target.shared_bytes // stage_bytes
     stages = min(context.options.stages or max(2, min(_STAGES, room)), steps)
-    return SpecialisedProduct(problem, by, depth, stages, left, right, boxes) if stages <= room else None
+    has_patches = stages * stage_bytes + patches.shared_bytes(by.threads) <= context.target.shared_bytes
+    return SpecialisedProduct(problem, by, depth, stages, left, right, boxes, has_patches) if stages <= room else None

@@ -75,6 +75,10 @@ class Product(ABC, Generic[By]):
     def blocks(self, tiles: int, target: Gpu) -> int:
         return tiles
 
+    def for_storing(self, emitter: Emitter, thread: Expr, totals: Fragment, run: int) -> Fragment:
+        """The totals, spread to suit stores of `run` neighbours."""
+        return totals
+
     @abstractmethod
     def each_tile(
         self, emitter: Emitter, thread: Expr, shares: Shares

@@ -17,7 +17,7 @@ from tc.options import Gpu
 from tc.schedule import serial
 from tc.schedule.context import Context
 from tc.schedule.emitter import Emitter
-from tc.schedule.matrix.epilogue import Window, each_inside, store_tile
+from tc.schedule.matrix.epilogue import Window, each_inside, store_tile, widest_run
 from tc.schedule.matrix.live import LiveTiles, is_suspect, live_tiles
 from tc.schedule.matrix.multiplier import Multiplier
 from tc.schedule.matrix.problem import Problem
@@ -62,10 +62,12 @@ class Tiled:
             with emitter.loop("job", block, tiles, block.extent, unroll=1) as number:
                 yield self._share(emitter, number)
 
+        outputs = self.kernel.substituted()[1]
         emitter.comment(origins(self.kernel.reductions))
         with product.each_tile(emitter, thread, shares) as (share, fragment):
             emitter.comment(origins(self.kernel.maps_and_updates))
-            self._store(emitter, fragment, Window(share.batch, problem.rows, problem.columns, share.row, share.column))
+            stored = product.for_storing(emitter, thread, fragment, widest_run(outputs, problem.columns))
+            self._store(emitter, stored, Window(share.batch, problem.rows, problem.columns, share.row, share.column))
         live = ", over its live part" * bool(contraction.live or contraction.needed)
         description = f"contraction in tiles of {rows}x{columns}x{depth}{live}: {product}"
         # Room for a block that never comes would only cost registers.

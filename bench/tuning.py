@@ -18,7 +18,7 @@ from bench.training import Training
 
 DEFAULTS = ("tmm_medium", "group_conv_32", "mlp3", "kronecker", "wavenet", "train_strided_conv")
 MOST_OVERRUN = 5  # seconds
-ROUNDS = 9
+ROUNDS = 101
 
 
 def _subject(name: str) -> tuple[tc.Function, list[Any]]:
@@ -32,10 +32,11 @@ def _subject(name: str) -> tuple[tc.Function, list[Any]]:
 
 
 def _in_turns(name: str, found: tc.Options) -> tuple[float, ...]:
+    """The round with the median gain. Rounds are short, so that the machine is alike for both sides of one."""
     function, arguments = _subject(name)
     calls = [functools.partial(function, options=options) for options in (tc.Options(), found)]
-    rounds = [[devices.Host().wall_time(call, [arguments], 0.1) for call in calls] for _ in range(ROUNDS)]
-    return tuple(map(min, zip(*rounds)))
+    rounds = [tuple(devices.Host().wall_time(call, [arguments], 0.02) for call in calls) for _ in range(ROUNDS)]
+    return sorted(rounds, key=lambda times: times[0] / times[1])[ROUNDS // 2]
 
 
 def measure(name: str, seconds: float) -> tuple[float, float, float, tc.Options]:

@@ -40,7 +40,9 @@ def choose(kernel: Kernel, context: Context[Cpu]) -> Mapping:
 
 
 def split(kernel: Kernel, context: Context[Cpu]) -> Split | None:
-    whole = _whole(kernel, context)
+    # Parts of a long depth make tasks too, and none of them packs an operand that another has packed.
+    is_deep = any(likely_volume(r.ranges) >= _ENOUGH_TASKS * _SHORTEST_PACKED_PART for r in kernel.reductions)
+    whole = _whole(kernel, context, parallel=not is_deep)
     if isinstance(whole, Pointwise) or any(map(kernel.inner, kernel.statements)) or (parts := _parts(whole)) < 2:
         return None
     main = kernel.substituted()[0][0]

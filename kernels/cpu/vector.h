@@ -205,9 +205,30 @@ typedef unsigned short tc_shorts __attribute__((vector_size(2 * TC_LANES)));
 TC_FUNCTION tc_words tc_widen(tc_shorts x) { return TC_WIDEN(x); }
 TC_FUNCTION tc_shorts tc_narrow(tc_words x) { return TC_NARROW(x); }
 TC_FUNCTION tc_words tc_load_alternate_shorts(const unsigned short* at) {
+#ifdef TC_LOAD_EVEN_SHORTS
+  return (tc_words)TC_LOAD_EVEN_SHORTS(at);
+#else
   typedef tc_shorts unaligned __attribute__((aligned(1), may_alias));
   return tc_shuffle(tc_widen(*(const unaligned*)at), tc_widen(*(const unaligned*)(at + TC_LANES - 1)), TC_EVENS);
+#endif
 }
+
+// As `tc_load_masked`, for narrower elements.
+typedef char tc_bytes __attribute__((vector_size(TC_LANES)));
+#ifndef TC_LOAD_BYTES_MASKED
+#define TC_LOAD_EACH(V, at, m) ({ \
+  V x = {0}; \
+  if (tc_all(m)) __builtin_memcpy(&x, at, sizeof x); \
+  else for (int n = 0, size = sizeof x[0]; n < TC_LANES; n++) \
+    if (m[n]) __builtin_memcpy((char*)&x + n * size, (const char*)at + n * size, size); \
+  x; \
+})
+#define TC_LOAD_BYTES_MASKED(at, m) TC_LOAD_EACH(tc_bytes, at, m)
+#define TC_LOAD_SHORTS_MASKED(at, m) TC_LOAD_EACH(tc_shorts, at, m)
+#endif
+TC_FUNCTION tc_bytes tc_load_masked8(const void* at, tc_ints m) { return (tc_bytes)TC_LOAD_BYTES_MASKED(at, m); }
+TC_FUNCTION tc_shorts tc_load_masked16(const void* at, tc_ints m) { return (tc_shorts)TC_LOAD_SHORTS_MASKED(at, m); }
+
 TC_FUNCTION tc_floats tc_vbfloat16_to_float(tc_words h) { return (tc_floats)(h << 16); }
 TC_FUNCTION tc_words tc_vfloat_to_bfloat16(tc_floats x) {
   tc_words bits = (tc_words)x;

@@ -26,4 +26,10 @@
 #define TC_NARROW(x) ((tc_shorts)__builtin_ia32_pmovdw512_mask((tc_ints)(x), (tc_int16x16){0}, -1))
 #endif
 #define TC_STORE_MASKED(at, m, x) __builtin_ia32_storeups512_mask((float*)(at), (tc_floats)(x), TC_SIGNS(m))
+#if defined(__AVX512BW__) && defined(__AVX512VL__)
+#define TC_LOAD_BYTES_MASKED(at, m) __builtin_ia32_loaddquqi128_mask(at, (tc_bytes){0}, TC_SIGNS(m))
+#define TC_LOAD_SHORTS_MASKED(at, m) __builtin_ia32_loaddquhi256_mask(at, (tc_int16x16){0}, TC_SIGNS(m))
+typedef short tc_int16x32 __attribute__((vector_size(64)));
+#define TC_LOAD_EVEN_SHORTS(at) __builtin_ia32_loaddquhi512_mask((const void*)(at), (tc_int16x32){0}, 0x55555555)
+#endif
 #endif

@@ -202,8 +202,11 @@ class VectorPrinter:
         if stride != 1:
             return None
         stored = self.in_memory(e.array, e.offset)  # to gcc an unaligned vector is a type of its own
-        loaded = self.convert(Code(f"({self.type_name(stored.dtype)}){stored.text}", UNARY, stored.dtype), dtype)
-        if stored.dtype in (I8, U8) and dtype is I32 and self.fills_register(I32):
+        text = stored.text
+        if masks and stored.dtype.bits < 32 and self.fills_register(I32):
+            text = f"tc_load_masked{stored.dtype.bits}({self.first_address(e.array, e.offset)}, {masks.pop()})"
+        loaded = self.convert(Code(f"({self.type_name(stored.dtype)}){text}", UNARY, stored.dtype), dtype)
+        if text == stored.text and stored.dtype in (I8, U8) and dtype is I32 and self.fills_register(I32):
             loaded = _call(f"tc_widen_{stored.dtype.value}", dtype, stored.text)
         loaded = self._compare("ne", loaded, Code("0", ATOM, dtype)) if e.dtype is BOOL else loaded
         if masks:

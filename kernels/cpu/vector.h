@@ -188,8 +188,10 @@ TC_FUNCTION tc_ints tc_vfloat32_to_int32(tc_floats x) {
 }
 
 // For bytes in memory, which gcc widens in several steps where x86 has one instruction.
+// A macro that kernels call names its variables `tc_*`, so that they hide none of a program's.
 #if defined(TC_REGISTER) && defined(__AVX2__)
-#define TC_WIDEN_BYTES(instruction, x) ({ tc_ints y; __asm__(instruction " %1, %0" : "=v"(y) : "m"(x)); y; })
+#define TC_WIDEN_BYTES(instruction, x) \
+  ({ tc_ints tc_wide; __asm__(instruction " %1, %0" : "=v"(tc_wide) : "m"(x)); tc_wide; })
 #else
 #define TC_WIDEN_BYTES(instruction, x) tc_convert(tc_ints, x)
 #endif

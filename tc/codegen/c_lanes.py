@@ -14,7 +14,7 @@ from dataclasses import replace
 
 from tc.ir import build, walk
 from tc.ir.dtypes import BOOL, I64
-from tc.ir.expr import Expr, Select, Var, axis
+from tc.ir.expr import Const, Expr, Select, Var, axis
 from tc.loops import (
     EXCHANGE,
     Address,
@@ -135,6 +135,9 @@ class Lanes:
 
     def _let(self, var: Var, value: Expr, register: _Register) -> Iterator[Instruction]:
         """An index keeps its stride in view, so that the accesses that use it can be whole vectors."""
+        if isinstance(value, Const):  # as a guard is, for the registers that lie inside it
+            register.values[var] = value
+            return
         stride = (
             lane_stride(value, self.lane, self.varying) if var.dtype is I64 and not walk.has_checks(value) else None
         )

@@ -6,12 +6,13 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+from tc.analysis import bounds
 from tc.analysis.costs import expression_work, likely_volume, point_work
-from tc.analysis.monoids import Monoid, State, Sums
-from tc.ir import walk
-from tc.ir.expr import Expr, Load, Tensor, Var
+from tc.analysis.monoids import Monoid, Plain, State, Sums
+from tc.ir import build, walk
+from tc.ir.expr import Expr, Load, Op, Tensor, Var
 from tc.ir.kernel import Kernel, Output
-from tc.ir.program import Reduce, bounds_of, origins, reads
+from tc.ir.program import Range, Reduce, bounds_of, origins, reads
 from tc.loops import Element, Nest
 from tc.options import Cpu
 from tc.schedule.builder import element
@@ -22,7 +23,7 @@ from tc.schedule.cpu.tiles import Tiling
 from tc.schedule.cpu.vectors import VectorEmitter, may_repeat
 from tc.schedule.emitter import Point
 from tc.schedule.rounding import ceiling
-from tc.schedule.spans import Span, each_block, each_point, span_of
+from tc.schedule.spans import Span, each_block, each_point, narrowed, span_of
 from tc.schedule.totals import Accumulator, in_blocks
 
 _STRIP = 1024  # points
@@ -117,15 +118,46 @@ class _Reductions:
 
     def _fixed(self, monoid: Monoid, point: Point) -> Point:
         """Reads now what is the same for every term. Under a mask, the C compiler would not move it out of the loop."""
+
+        def is_fixed(load: Load) -> bool:
+            is_scattered = self.emitter.stride(load, self.along.index) not in (0, 1)
+            return is_scattered and not walk.mentions(load, [r.index for r in monoid.ranges])
+
+        return self._early(monoid.terms, point, is_fixed)
+
+    def _early(self, terms: Sequence[Expr], point: Point, wanted: Callable[[Load], bool]) -> Point:
+        """Reads what is safe to read outside its guards."""
         emitter, made = self.emitter, {r.target for r in self.reductions}
         loads = [
             load
-            for load in walk.loads(*monoid.terms)
-            if load.tensor not in made and not walk.mentions(load, [r.index for r in monoid.ranges])
+            for load in walk.loads(*terms)
+            if load.tensor not in made and wanted(load)
             if emitter.may_speculate(load) and not any(map(walk.reads_or_checks, load.subscripts))
-            if emitter.stride(load, self.along.index) not in (0, 1)
         ]
         return dict(zip(loads, map(emitter.let, emitter.values(walk.rewrite_all(loads, given=point)))))
+
+    def _window(
+        self, monoid: Plain, block: Sequence[Span], point: Point, unrolled: int
+    ) -> tuple[list[Span], State] | None:
+        """A padded window's rows are cut short rather than masked, so that the masks along a row are made once."""
+        (term,), (nothing,), spans = monoid.terms, monoid.identity, list(block)
+        guards, value = bounds.guarded(term, nothing)
+        if not guards or len(block) < 2 or any(map(walk.reads_or_checks, guards)):
+            return None
+        unknown = [self.along.index, *(r.index for r in monoid.ranges)]
+        for n, span in enumerate(block[:-1]):
+            if math.prod(s.most for s in block[n:]) > unrolled:
+                least, most = span.index.bounds
+                whole = Range(span.index, build.const(least), build.const(most + 1))
+                live, guards = bounds.clipped(whole, guards, unknown)
+                if live != whole:
+                    ends = walk.rewrite_all([live.lo, live.hi], given=point)
+                    spans[n] = narrowed(self.emitter, span, Range(span.index, *ends))
+        inside = build.both(*guards)
+        if monoid.reductions[0].op == "add" and isinstance(value, Op) and value.name == "mul":
+            # With both factors masked it is still a multiply-add, and an infinite one gives no NaN.
+            return spans, (build.op("mul", *(build.select(inside, factor, nothing) for factor in value.args)),)
+        return spans, (build.select(inside, value, nothing),)
 
     def _store(self, point: Point, store: Callable[[Sequence[Output], Point], None]) -> None:
         emitter = self.emitter
@@ -138,11 +170,22 @@ class _Reductions:
 
     def _reduce(self, monoid: Monoid, spans: Sequence[Span], point: Point) -> State:
         emitter = self.emitter
+        unrolled = min(9, _UNROLLED_WORK // (expression_work(*monoid.terms) * self.mapping.registers))
+
+        def absorb(total: Accumulator, block: Sequence[Span], terms: State, point: Point) -> None:
+            with each_point(emitter, block, unrolled) as at:
+                given = {**point, **at}
+                given |= self._early(terms, given, lambda load: emitter.stride(load, self.along.index) == 0)
+                total.set(monoid.absorb(total.cells, [tuple(walk.rewrite_all(terms, given=given))]))
 
         def take(total: Accumulator, block: Sequence[Span]) -> None:
-            unrolled = _UNROLLED_WORK // (expression_work(*monoid.terms) * self.mapping.registers)
-            with each_point(emitter, block, min(unrolled, 9)) as at:
-                total.set(monoid.absorb(total.cells, [tuple(walk.rewrite_all(monoid.terms, given={**point, **at}))]))
+            if not isinstance(monoid, Plain) or not (window := self._window(monoid, block, point, unrolled)):
+                return absorb(total, block, monoid.terms, point)
+            (*rows, row), terms = window
+            with each_point(emitter, rows) as at:  # a total for each row, so that rows overlap in the processor
+                part = Accumulator(emitter, monoid)
+                absorb(part, [row], terms, {**point, **at})
+                total.merge(part)
 
         return in_blocks(
             emitter, spans, monoid.block, lambda: Accumulator(emitter, monoid), take, Accumulator.merge
@@ -213,6 +256,12 @@ def best_axis(emitter: VectorEmitter, kernel: Kernel, terms: Sequence[Expr]) -> 
     return sorted((s.index for s in ordered), key=lambda index: index is along.index), cycles
 
 
+def _streams(emitter: VectorEmitter, load: Load, along: Var, reduction: Reduce) -> bool:
+    """Whether it reads new rows for new terms, unlike a window that slides along them."""
+    slides = any(0 < abs(emitter.stride(load, r.index) or 0) < emitter.lanes for r in reduction.ranges)
+    return emitter.stride(load, along) == 1 and not slides
+
+
 def choose(kernel: Kernel, context: Context[Cpu], axes: Sequence[Var]) -> Columns:
     emitter = VectorEmitter(kernel, context)
     width = emitter.joined(list(map(Span.whole, axes)), accesses_of(kernel))[0][-1].most
@@ -230,7 +279,7 @@ def choose(kernel: Kernel, context: Context[Cpu], axes: Sequence[Var]) -> Column
     vectors = ceiling(width, emitter.lanes)
     registers = tiles.even_share(vectors, context.options.unroll or most)
     large = max((t.nbytes for t in kernel.inputs), default=0) > 1 << 18
-    streamed = any(emitter.stride(x, axes[-1]) == 1 for r in kernel.reductions for x in walk.loads(r.value))
+    streamed = any(_streams(emitter, load, axes[-1], r) for r in kernel.reductions for load in walk.loads(r.value))
     strips = large and streamed and length > _SHORT and vectors > 2 * registers
     least = step = registers * emitter.lanes
     if strips:

@@ -109,7 +109,12 @@ TC_FUNCTION tc_ints tc_load_alternate_masked(const void* at, tc_ints m) {
 #define TC_ROOT(instruction, f, a) TC_EACH(lane, a) a[lane] = __builtin_sqrt##f(a[lane])
 #endif
 
-#if defined(__aarch64__) && TC_LANES == 4 && !defined(__clang__)
+#if defined(__clang__) && __clang_major__ >= 18 && defined(__FMA__)  // later ones drop x86's own built-ins
+#undef TC_FMA_FLOAT32
+#undef TC_FMA_FLOAT64
+#define TC_FMA_FLOAT32 __builtin_elementwise_fma
+#define TC_FMA_FLOAT64 __builtin_elementwise_fma
+#elif defined(__aarch64__) && TC_LANES == 4 && !defined(__clang__)
 #define TC_FMA_FLOAT32 __builtin_aarch64_fmav4sf
 #define TC_FMA_FLOAT64 __builtin_aarch64_fmav2df
 #elif defined(__aarch64__) && defined(__clang__)

@@ -16,11 +16,6 @@ _TABLE_ROWS, _BINS = 50257, 256
 @dataclass(frozen=True)
 class Special(Workload):
     shaped: dict[str, Callable[[np.ndarray], np.ndarray]] = field(default_factory=dict)  # from a random argument
-    compiled: Callable[..., Any] | None = None  # for `torch.compile`, if another spelling suits that better
-
-    def contenders(self, torch: Any) -> dict[str, Callable[..., Any]]:
-        compiled = torch.compile(functools.partial(self.compiled or self.eager, torch), dynamic=False)
-        return super().contenders(torch) | {"compiled": compiled}
 
     def arguments(self, **overrides: int) -> list[np.ndarray]:
         named = zip(self.specs(**overrides), super().arguments(**overrides))

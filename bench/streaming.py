@@ -21,6 +21,7 @@ _ALL = [
         {"N": 32768, "D": 3},
         _kernel_sum,
         {"N": 4096},
+        compiled=lambda _, x, y, b: ((x[:, None] - y).square().sum(2).neg().exp() * b).sum(1),
     ),
     Training(
         "train_attention",

@@ -53,6 +53,7 @@ class Workload:
     host_multiply_adds: int = 0
     numpy: Callable[..., Any] | None = None  # another baseline on the CPU
     options: tc.Options | None = None
+    compiled: Callable[..., Any] | None = None  # for `torch.compile`, if another spelling suits that better
 
     @property
     def source(self) -> str:
@@ -62,7 +63,8 @@ class Workload:
         """Functions of PyTorch tensors. `tc` does not wait for bounds checks, which PyTorch does not either."""
         eager = functools.partial(self.eager, torch)
         ours = functools.partial(tc.define(self.source).f, options=self.options, unchecked=True)
-        return {"tc": ours, "eager": eager, "compiled": torch.compile(eager, dynamic=False)}
+        compiled = torch.compile(functools.partial(self.compiled or self.eager, torch), dynamic=False)
+        return {"tc": ours, "eager": eager, "compiled": compiled}
 
     def work(self, device: str) -> int:
         """Multiply-adds at the device's sizes; 0 for a workload that memory or launches bound."""
@@ -350,6 +352,7 @@ TODAY = [
         {"N": 2048},
         multiply_adds=65536 * 1024 * 64,
         host_multiply_adds=2048 * 1024 * 64,
+        compiled=lambda _, x, y: (x[:, None] - y).abs().sum(2).amin(1),
     ),
     Workload(
         "coupled_cluster",

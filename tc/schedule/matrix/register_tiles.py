@@ -142,7 +142,7 @@ def _read(emitter: Emitter, tiles: Mapping[Expr, Source], strip: Strip, k: Expr,
         for run in emitter.runs(tile.array, offsets):
             if len(run) > 1 and run[0] % len(run) == 0 and run == list(range(run[0], run[0] + len(run))):
                 copy = Primitive(f"tc_copy<{len(run) * operand.dtype.bytes}>", "cuda/base.cuh")
-                source = pointer(emitter, tile.array, offsets[run[0]])
+                source = pointer(emitter, tile.array, offsets[run[0]], is_generic=True)
                 emitter.emit(Invoke(copy, (Address(part, build.const(run[0]), True), source)))
             else:
                 for n in run:

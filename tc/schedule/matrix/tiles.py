@@ -20,11 +20,14 @@ _CHUNKS_ACROSS_BANKS = 8
 _BEYOND, _IN_STAGE = (Primitive(name, "cuda/pointers.cuh") for name in ("tc_beyond", "tc_in_stage"))
 
 
-def pointer(emitter: Emitter, array: Array, offset: Linear, written: bool = False) -> Expr:
-    """An address with its stage, and the part that unrolling makes constant, kept apart: accesses share the rest."""
+def pointer(emitter: Emitter, array: Array, offset: Linear, written: bool = False, is_generic: bool = False) -> Expr:
+    """An address with its stage, and the part that unrolling makes constant, kept apart: accesses share the rest.
+
+    A plain load takes a generic pointer, and for that the stage stays in the index.
+    """
     fixed = Linear({t: f for t, f in offset.terms.items() if emitter.unrolled.issuperset(walk.variables(t))})
     fixed += Linear({}, offset.constant if fixed.terms else 0)
-    stage = Linear({t: f for t, f in offset.terms.items() if t in emitter.stages})
+    stage = Linear({t: f for t, f in offset.terms.items() if t in emitter.stages and not is_generic})
     address = Address(array, (offset - fixed - stage).expr(), written)
     if stage.terms:
         return Intrinsic(_IN_STAGE, (address, stage.expr(), fixed.expr()), I64)

@@ -70,7 +70,8 @@ def flatten_loop(scope: Scope, loop: Loop, expand: Callable[[Scope, Sequence[Nod
             after = widened(inner, after, origin, *mapped)
         else:
             after = solid(inner, after if exact else _held(inner, current, after, parent, origin), origin, *mapped)
-        carries.append(Carry(start.tensor, current.tensor, after.tensor, replace(current.tensor)))
+        kind = Carry if flags else type(carry)  # a gradient's loops come with their flags
+        carries.append(kind(start.tensor, current.tensor, after.tensor, replace(current.tensor)))
         scope.windows[carry.final] = replace(current, tensor=carries[-1].final)
     if not trips.is_linear(steps.hi, on_host):
         steps = replace(steps, hi=build.const(_checked_limit(inner, steps.index, carries, origin)))

@@ -220,6 +220,13 @@ def test_gradients_follow_the_iterations_that_ran(name):
         kit.assert_same(gradient(*given, backend=backend), wanted)
 
 
+def test_every_loop_of_a_gradient_may_end_early():
+    source, arguments = GRADIENTS["a huge limit"]
+    text = function(source).grad().inlined(*arguments, np.ones(3))
+    loops = [line for line in text.splitlines() if line.lstrip().startswith("for ")]
+    assert loops and all(" while " in line for line in loops)
+
+
 @pytest.mark.slow
 def test_the_iteration_that_is_not_run_gives_a_gradient_no_nan():
     """After one step the residual is exactly 0, and so the next step would divide 0 by 0."""

@@ -183,6 +183,8 @@ def choose(work: Work, context: Context[Gpu]) -> HaloTiles | None:
     image = heavy(loads)[0]
     window = in_memory_order(memory, [image], [r.index for r in monoid.ranges])
     axes = in_memory_order(memory, [work.outputs[0].written], work.outer)
+    if not axes or not window:
+        return None
     slides = memory.stride(image, axes[-1]) in (1, 2) and memory.stride(image, window[-1]) in (1, -1)
     if not slides or window[-1].extent > _LONGEST_ROW or walk.count(*monoid.terms) > _LARGEST_TERM:
         return None

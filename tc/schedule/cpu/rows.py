@@ -74,7 +74,8 @@ def _ahead(
 ) -> list[list[Address]]:
     """For each pass, the rows to prefetch. Otherwise memory would idle in the passes that find their row in cache.
 
-    A row is fetched in the heaviest pass other than the one that first touches it, a point early if need be.
+    A row is fetched in another pass than the one that first touches it, a point early if need be: the heaviest of
+    those that fetch the fewest rows, since a core can wait for only so many lines at once.
     """
     ahead: list[list[Address]] = [[] for _ in groups]
     ranges = [_ranges(kernel, group[0]) for group in groups]
@@ -90,7 +91,7 @@ def _ahead(
                 continue
             seen.add(access.tensor)
             if emitter.stride(access, index) == 1 and index.extent * access.dtype.bytes <= _LONGEST_PREFETCHED:
-                early, last = max(others, key=work.__getitem__), kernel.outer[-1]
+                early, last = min(others, key=lambda m: (len(ahead[m]), -work[m])), kernel.outer[-1]
                 row = point[last] if early < n else build.op("min", build.add(point[last], 1), last.extent - 1)
                 at = walk.rewrite_all(access.subscripts, given={**point, last: row, index: build.const(0)})
                 placement = emitter.place(access.tensor)

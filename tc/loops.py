@@ -249,6 +249,7 @@ class Nest:
     resident_blocks: int | None = None  # that should fit on a multiprocessor; sets the registers for each thread
     needs_arch_features: bool = False  # must be built for sm_90a rather than sm_90
     vector_bytes: int = 0  # in one register of the CPU
+    uncached: tuple[Array, ...] = ()  # whose whole vectors the CPU stores straight to memory
     remarks: tuple[Remark, ...] = ()
     waves: Waves | None = None
     tree: str = ""  # isl's schedule tree, if the nest came from one

@@ -58,6 +58,10 @@ def arithmetic(*roots: Expr) -> int:
     return sum(cost for cost, on_data in _costs(*roots) if on_data)
 
 
+def has_slow_operation(*roots: Expr) -> bool:
+    return any(cost >= DRAW for cost, _ in _costs(*roots))
+
+
 def expression_work(*roots: Expr) -> int:
     """With the loads, conversions and guards."""
     return max(1, sum(cost for cost, _ in _costs(*roots)))

@@ -51,6 +51,9 @@ class CPrinter(FunctionPrinter):
         self.line(f"void {name}({_ENTRY_PARAMETERS}) {{")
         self.line(f"tc_work->left -= {work.uncounted};")
         self.line(f"{name}_task({', '.join(parameters.values())});")
+        if self.nest.uncached:
+            self.expressions.need_vectors("cpu/uncached.h")
+            self.line("tc_fence_uncached();")
         self.line("}")
         return "\n".join(self.lines) + "\n"
 
@@ -182,6 +185,8 @@ class CPrinter(FunctionPrinter):
         place = vectors.in_memory(array, offset)
         narrow = Code(f"-{value.at(ATOM)}", UNARY, value.dtype) if array.dtype is BOOL else value
         whole = f"{place.text} = {vectors.convert(narrow, place.dtype).text};"
+        if array in self.nest.uncached:
+            whole = f"tc_store_uncached({vectors.first_address(array, offset)}, (tc_ints){value.at(UNARY)});"
         if mask is None:
             self.line(whole)
             return

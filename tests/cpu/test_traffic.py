@@ -1,5 +1,6 @@
 """Choices that keep memory busy, or spare it."""
 
+import numpy as np
 import pytest
 
 import tc
@@ -28,3 +29,28 @@ def test_an_interleaving_map_takes_each_residue_by_itself(stride):
     args = [random(9, 37), random(37, 9).T.copy()]
     assert f"along i / {stride}" in function.compile(*args, backend="cpu").explain()
     assert_agrees(function, args, "cpu")
+
+
+@pytest.mark.parametrize("offset", [0, 1, 4, 8])
+def test_a_large_result_bypasses_the_cache_wherever_it_starts(offset):
+    x, w = random(2050, 1040), random(1040)
+    for function, args, wanted in [
+        (tc.stdlib.rms_norm, [x, w], x / np.sqrt(np.mean(x * x, 1, keepdims=True)) * w),
+        (tc.stdlib.add, [x, x], x + x),
+    ]:
+        assert "tc_store_uncached(&" in function.compile(*args, backend="cpu").source
+        room = np.full(x.size + 64, np.nan, np.float32)
+        start = -room.ctypes.data % 64 // 4 + offset
+        function(*args, outputs=room[start : start + x.size].reshape(x.shape), backend="cpu")
+        np.testing.assert_allclose(room[start : start + x.size], wanted.ravel(), rtol=1e-5)
+        assert np.isnan(room).sum() == 64
+
+
+@pytest.mark.parametrize(
+    "body, rows",
+    [("Y(n,d) = X(n,d) + 1", 1000), ("Y(n,d) = exp(X(n,d))", 4000), ("Y = X  Y(n % 2,d) += X(n,d)", 4000)],
+    ids=["small", "slow", "updated"],
+)
+def test_other_results_stay_in_the_cache(body, rows):
+    function = last_def(f"def f(float(N,D) X) -> (Y) {{ {body} }}")
+    assert "uncached" not in function.compile(tc.Spec((rows, 1024), "float32"), backend="cpu").source

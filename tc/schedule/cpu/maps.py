@@ -184,6 +184,8 @@ class Pointwise:
         emitter.comment(origins(kernel.statements))
         spans = tiles.live_box(emitter, self.kernel, self.tiling, task)
         box = BoxMap.of(emitter, spans, kernel.substituted()[1], tiles.colliding_axes(kernel))
+        if box.along and not box.turned:
+            emitter.bypass_cache(kernel, box.outputs, box.along)
         box.emit(emitter, may_repeat(emitter, kernel))
         along = f", in vectors along {box.along.index.name}" if box.along else ""
         return [emitter.nest(task, f"{'transpose' if box.turned else 'map'}: a task takes {self.tiling}{along}")]

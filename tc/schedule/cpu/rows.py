@@ -58,6 +58,9 @@ class Rows:
             array = emitter.shared(statement.target.name, statement.target.dtype, math.prod(shape), LINE_BYTES)
             strides = tuple(stride * (n > 1) for stride, n in zip(dense_strides(shape), shape))
             emitter.local[statement.target] = Placement(array, strides)
+        for group in self.passes:
+            if len(ranges := _ranges(kernel, group[0])) == 1 and ranges[0].constant:
+                emitter.bypass_cache(kernel, _outputs(kernel, group)[0], Span.whole(ranges[0].index))
         with each_point(emitter, tiles.live_box(emitter, kernel, self.tiling, task)) as point:
             for group, ahead in zip(self.passes, _ahead(emitter, kernel, self.passes, point)):
                 emitter.ahead = ahead
@@ -84,6 +87,7 @@ def _ahead(
     seen: set[Tensor] = set(emitter.local).union(s.target for group in groups for s in group if isinstance(s, Reduce))
     for n, index in sweeps.items() if kernel.outer else ():
         written = [output.written for output in _outputs(kernel, groups[n])[0]]
+        written = [access for access in written if emitter.place(access.tensor).array not in emitter.uncached]
         others = [m for m in sweeps if m != n and sweeps[m].extent == index.extent]
         for access in (*written, *walk.loads(*expressions(groups[n]))) if others else ():
             streams = access.tensor.nbytes >= SMALLEST_STREAMED and walk.mentions(access, kernel.outer[-1:])

@@ -5,14 +5,15 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 
-from tc.analysis.costs import data_nodes, expression_work
+from tc.analysis.costs import data_nodes, expression_work, has_slow_operation, likely_evaluations
 from tc.ir import build, walk
 from tc.ir.dtypes import F64, DType
 from tc.ir.expr import Expr, Load, Tensor, Var, axis
-from tc.ir.kernel import Kernel
-from tc.ir.program import Update, dense_strides, expressions
-from tc.loops import Address, For, Invoke, Nest, Primitive
+from tc.ir.kernel import Kernel, Output
+from tc.ir.program import Map, Update, dense_strides, expressions
+from tc.loops import Address, Array, For, Invoke, Nest, Primitive
 from tc.options import Cpu
 from tc.schedule.context import Context
 from tc.schedule.emitter import Emitter, Point
@@ -22,6 +23,8 @@ from tc.schedule.spans import Span
 
 LINE_BYTES = 64
 SMALLEST_STREAMED = 2 << 20  # bytes of a tensor that is unlikely to be in a core's own cache
+_SMALLEST_UNCACHED = 8 << 20  # bytes of a result that would mostly have left the last cache before it is read
+_SHORTEST_UNCACHED = 1024  # bytes of a run; the lines at its ends are written in parts
 _PREFETCH = Primitive("__builtin_prefetch", "cpu/base.h")
 _LONG_BODY = 48  # operations; such a body is not written out a second time for the end of an axis
 _MOST_UNROLLED = 8
@@ -34,6 +37,7 @@ class VectorEmitter(Emitter):
         super().__init__(context.memory, vector=1)
         self.options = context.options
         self.ahead: list[Address] = []  # rows that a sweep asks the cache for, in step with its own
+        self.uncached: list[Array] = []
         self.vector_bytes = max(16, min(context.target.vector_bytes, 4 * (context.options.vector or 16)))
         nodes = list(data_nodes(*(s.value for s in kernel.statements)))
         sizes = {node.dtype.bytes for node in nodes if isinstance(node, Load)}
@@ -42,7 +46,27 @@ class VectorEmitter(Emitter):
 
     def nest(self, task: Var, mapping: str) -> Nest:
         kind = mapping.partition(":")[0]
-        return Nest(kind, task, axis("thread", 1), self.finish(), mapping, vector_bytes=self.vector_bytes)
+        nest = Nest(kind, task, axis("thread", 1), self.finish(), mapping)
+        return replace(nest, vector_bytes=self.vector_bytes, uncached=tuple(self.uncached))
+
+    def bypass_cache(self, kernel: Kernel, outputs: Iterable[Output], along: Span) -> None:
+        """For the large results that a sweep fills. An ordinary store would first read each line from memory.
+
+        Slow arithmetic hides that read, and then the ordinary store is the quicker.
+        """
+        read = walk.tensors(*expressions(kernel.statements))
+        for output in outputs:
+            tensor, array = output.tensor, self.place(output.tensor).array
+            is_last_use = array.buffer and tensor not in read and not self.memory.is_updated(tensor)
+            is_filled = isinstance(output.statement, Map) and output.predicate is build.TRUE and not array.packing
+            is_whole = (
+                tensor.dtype.bytes * self.lanes == self.vector_bytes and self.stride(output.written, along.index) == 1
+            )
+            run = along.most * tensor.dtype.bytes
+            is_long = tensor.nbytes >= _SMALLEST_UNCACHED and run >= _SHORTEST_UNCACHED and run % LINE_BYTES == 0
+            for_each = [s.value for s in kernel.statements if likely_evaluations(s) >= tensor.size]
+            if is_last_use and is_filled and is_whole and is_long and not has_slow_operation(*for_each):
+                self.uncached.append(array)
 
     @contextmanager
     def side_by_side(self, registers: int = 1) -> Iterator[Var]:

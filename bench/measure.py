@@ -6,8 +6,9 @@ import functools
 import math
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ import torch
 from bench import devices, workers
 from bench.catalogue import WORKLOADS, workloads_for
 from bench.devices import Call, Host, Inputs
+from bench.turns import Turns
 from bench.workers import Row
 from bench.workloads import Workload
 
@@ -76,6 +78,11 @@ def _multiply_add_rate(device: Host, dtype: torch.dtype, seconds: float) -> floa
 
 
 def measure(workload: Workload, device: Host, seconds: float, baselines: Sequence[str]) -> Row:
+    return _prepared(workload, device, baselines)(seconds)
+
+
+def _prepared(workload: Workload, device: Host, baselines: Sequence[str]) -> Callable[[float], Row]:
+    """Compiles and checks the contenders, and gives what times them."""
     arguments = [_tensor(a, device) for a in workload.arguments(**(workload.host if device.kind == "cpu" else {}))]
     contenders = {
         name: call for name, call in workload.contenders(torch).items() if name in ("tc", "eager", *baselines)
@@ -96,9 +103,20 @@ def measure(workload: Workload, device: Host, seconds: float, baselines: Sequenc
                 raise
             row["failed"][name] = str(error)[:300]
             del contenders[name]
+    return lambda seconds: row | _timings(workload, device, contenders, arguments, _results(wanted), seconds)
 
+
+def _timings(
+    workload: Workload,
+    device: Host,
+    contenders: Mapping[str, Call],
+    arguments: Sequence[torch.Tensor],
+    results: Sequence[torch.Tensor],
+    seconds: float,
+) -> Row:
+    row: Row = {}
     row["memory"] = {name: device.peak_memory(call, arguments) for name, call in contenders.items()}
-    inputs = _rotated(device, arguments, _results(wanted))
+    inputs = _rotated(device, arguments, results)
     turns = [
         {name: device.wall_time(call, inputs, seconds / _TURNS) for name, call in contenders.items()}
         for _ in range(_TURNS)
@@ -107,7 +125,7 @@ def measure(workload: Workload, device: Host, seconds: float, baselines: Sequenc
     row["kernel"] = {
         name: device.kernel_time(call, inputs, seconds) or row["wall"][name] for name, call in contenders.items()
     }
-    row["bytes"] = sum(t.nbytes for t in (*arguments, *_results(wanted)))
+    row["bytes"] = sum(t.nbytes for t in (*arguments, *results))
     row["copy"] = _copy_time(device, row["bytes"], seconds)
     row["roofline"] = row["bytes"] / _bandwidth(device, seconds)
     if work := workload.work(device.kind):
@@ -116,14 +134,20 @@ def measure(workload: Workload, device: Host, seconds: float, baselines: Sequenc
 
 
 def work(channel: Connection, kind: str, seconds: float, baselines: Sequence[str], cache: str) -> None:
-    """For a `Worker`. Empty caches make every first call a cold one."""
+    """For a `Worker`. Empty caches make every first call a cold one. Workers that share `cache` take turns."""
     for variable in ("TC_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"):
-        os.environ[variable] = os.path.join(cache, variable)
-    device = devices.device(kind)
+        os.environ[variable] = os.path.join(cache, str(os.getpid()), variable)
+    device, turns = devices.device(kind), Turns(Path(cache))
 
     def answer(name: str) -> Row:
         torch.compiler.reset()
-        row = measure(WORKLOADS[name], device, seconds, baselines)
+        with turns.together():
+            timed = _prepared(WORKLOADS[name], device, baselines)
+            torch.cuda.empty_cache()  # the others need the memory
+        with turns.alone():
+            row = timed(seconds)
+            del timed
+            torch.cuda.empty_cache()
         return {**row, "device": device.name, "torch": torch.__version__}
 
     names = [workload.name for workload in workloads_for(kind)]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import tempfile
 from multiprocessing.connection import Connection
 
@@ -13,4 +14,5 @@ from bench import measure
 def work(channel: Connection) -> None:
     if not torch.cuda.is_available():
         raise RuntimeError(f"PyTorch {torch.__version__} sees no GPU; the benchmark needs its CUDA build")
-    measure.work(channel, "cuda", 0.3, ["compiled"], tempfile.mkdtemp(prefix="tc-bench-"))
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # a pool would start, and take the cores, during another's turn
+    measure.work(channel, "cuda", 0.06, ["compiled"], tempfile.gettempdir())

@@ -24,16 +24,16 @@ class Step:
     module: str  # what a `Worker` runs
     minutes: float  # over all runs, before the steps after it have their turn
     patience: float  # seconds after which a row has hung
-    jobs: int = 1  # the most rows at a time; a timing must have the GPU to itself
+    jobs: int = 1  # the most rows at a time
 
 
 STEPS = {
     step.name: step
     for step in (
         Step("kernels", "bench.hardware.kernels", 1.5, 30, jobs=8),
-        Step("benchmark", "bench.hardware.benchmark", 10, 120),
+        Step("benchmark", "bench.hardware.benchmark", 4, 150, jobs=14),
         Step("call-cost", "bench.call_cost", 0.5, 60),
-        Step("tests", "bench.hardware.tests", 9, 90, jobs=12),
+        Step("tests", "bench.hardware.tests", 9, 90, jobs=16),
         Step("sanitizer", "bench.hardware.sanitizer", 4, 120, jobs=8),
     )
 }

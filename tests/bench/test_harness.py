@@ -2,6 +2,7 @@
 
 import json
 import platform
+import threading
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -11,6 +12,7 @@ import torch
 import tc
 from bench import __main__ as command
 from bench import devices, measure, report, special, streaming
+from bench.turns import Turns
 from bench.workloads import WORKLOADS
 
 
@@ -63,3 +65,21 @@ def test_a_special_workload_agrees_with_its_peer_and_compiles_for_a_gpu(name):
     assert measure.measure(workload, devices.Host(), 0.01, [])["kernel"].keys() == {"tc", "eager"}
     compiled = tc.define(workload.source).f.compile(*(tc.Spec(*s) for s in workload.specs().values()), arch="sm_90")
     assert len(compiled.plan["launches"]) <= workload.launches
+
+
+def test_a_timing_waits_for_those_who_compile_and_goes_before_those_who_come_later(tmp_path):
+    turns, order = Turns(tmp_path), []
+
+    def take(name):
+        with getattr(turns, name)():
+            order.append(name)
+
+    threads = [threading.Thread(target=take, args=[name]) for name in ("alone", "together")]
+    with turns.together(), turns.together():
+        for thread in threads:
+            thread.start()
+            thread.join(0.5)
+        assert order == []
+    for thread in threads:
+        thread.join()
+    assert order == ["alone", "together"]

@@ -29,6 +29,7 @@ from tc.schedule.builder import element
 from tc.schedule.context import Context
 from tc.schedule.cpu import pairs, tiles
 from tc.schedule.cpu.maps import BoxMap
+from tc.schedule.cpu.panels import Overlap, Panel
 from tc.schedule.cpu.tiles import Tiling
 from tc.schedule.cpu.vectors import LINE_BYTES, VectorEmitter, may_repeat
 from tc.schedule.emitter import Point
@@ -59,6 +60,7 @@ class Packed:
         work.emit()
         micro = f"{self.height} rows x {self.registers} vectors in registers"
         micro += ", by pairs" * work.is_paired
+        micro += "; windows share rows" * any(panel.halo for panel in (*work.left.values(), *work.right.values()))
         return [emitter.nest(task, f"contraction: a task takes {self.tasks}, {self.depth} at a time, {micro}")]
 
 
@@ -110,7 +112,7 @@ class _Task:
         self.shifts = [_narrow(emitter, side, needed, box) for side in (self.rows, self.columns)]
         self.width = mapping.registers * emitter.lanes
         self.pitch = rounded_up(mapping.columns.size, self.width)
-        rows, columns, depth = (list(t.sizes.values()) for t in (mapping.rows, mapping.columns, mapping.depth))
+        rows, columns = (list(t.sizes.values()) for t in (mapping.rows, mapping.columns))
         spare = self.width * (build.known(self.shifts[1]) != 0)
         self.totals = [
             emitter.buffer(a.statement.target.name, a.statement.target.dtype, rows, columns, self.pitch + spare)
@@ -120,8 +122,16 @@ class _Task:
         inexact = [] if self.contraction.is_exact else [t.dtype for t in self.totals if t.dtype.is_float]
         self.probes = [emitter.shared("probe", dtype, self.width, LINE_BYTES) for dtype in dict.fromkeys(inexact)]
         packed = [operand for operand in self.contraction.left if operand not in mapping.in_place]
-        self.left = {e: emitter.buffer("left", e.dtype, rows, depth) for e in packed}
-        self.right = {e: emitter.buffer("right", e.dtype, depth, columns, self.pitch) for e in self.contraction.right}
+        self.left = {e: self._panel("left", e, mapping.rows, mapping.depth, mapping.depth.size) for e in packed}
+        self.right = {
+            e: self._panel("right", e, mapping.depth, mapping.columns, self.pitch) for e in self.contraction.right
+        }
+
+    def _panel(self, name: str, operand: Expr, lines: Tiling, line: Tiling, pitch: int) -> Panel:
+        c, mapping = self.contraction, self.mapping
+        overlap = Overlap.of(operand, lines, line, is_whole=not (c.live or c.needed or mapping.kernel.needed))
+        is_paired = pairs.applies(c, mapping.context.target, self.emitter)  # pairs are made from every line
+        return Panel(self.emitter, name, operand, (lines, line), pitch, None if is_paired else overlap)
 
     def emit(self) -> None:
         emitter, mapping = self.emitter, self.mapping
@@ -161,10 +171,10 @@ class _Task:
                 for span, own in zip(tiling.box(emitter, block), live)
             ]
             with emitter.when(build.lt(0, _points(depth))):
-                for operand, panel in self.right.items():
-                    self._pack(walk.substitute(operand, point), panel, [*depth, *self.columns])
-                for operand, panel in self.left.items():
-                    self._pack(walk.substitute(operand, point), panel, [*self.rows, *depth])
+                for panel in self.right.values():
+                    self._pack(panel, [*depth, *self.columns], point)
+                for panel in self.left.values():
+                    self._pack(panel, [*self.rows, *depth], point)
                 self._block(point, depth, build.TRUE if self.contraction.live else build.lt(0, block))
 
     def _block(self, point: Point, depth: Sequence[Span], continues: Expr) -> None:
@@ -174,8 +184,8 @@ class _Task:
         self.is_paired = applies and _is_dense(depth, mapping.depth)
         if self.is_paired:
             words = pairs.Pairs(emitter, self.contraction, mapping.rows.size, self.pitch, mapping.depth.size)
-            left = {e: _second_row(panel, len(self.rows)) for e, panel in self.left.items()}
-            right = {e: _second_row(panel, len(depth)) for e, panel in self.right.items()}
+            left = {e: _second_row(panel.tensor, len(self.rows)) for e, panel in self.left.items()}
+            right = {e: _second_row(panel.tensor, len(depth)) for e, panel in self.right.items()}
             columns = build.mul(build.div_up(_points(self.columns), self.width), self.width)
             is_paired = words.fill(left, right, _points(self.rows), columns, _points(depth))
             with emitter.when(is_paired):
@@ -189,13 +199,14 @@ class _Task:
         last = build.mul(build.div(count, self.width), self.width)
         with emitter.when(build.lt(0, build.mod(count, self.width))):
             for panel in self.right.values():
-                placement, depth = emitter.place(panel), self.mapping.depth
-                with emitter.loop("row", 0, depth.size) as row, emitter.side_by_side(self.mapping.registers) as lane:
-                    offset = build.add(build.mul(row, placement.strides[len(depth.sizes) - 1]), last, lane)
-                    emitter.assign(element(placement.array, offset), build.const(0, panel.dtype))
+                placement, depth = emitter.place(panel.tensor), self.mapping.depth
+                with emitter.loop("row", 0, panel.lines) as row, emitter.side_by_side(self.mapping.registers) as lane:
+                    offset = build.add(build.mul(row, placement.strides[len(depth.sizes) - 1]), last, panel.halo, lane)
+                    emitter.assign(element(placement.array, offset), build.const(0, panel.tensor.dtype))
 
-    def _pack(self, operand: Expr, panel: Tensor, spans: Sequence[Span]) -> None:
-        BoxMap.of(self.emitter, spans, [packing(self.contraction, _own(panel, spans), operand)]).emit(self.emitter)
+    def _pack(self, panel: Panel, spans: Sequence[Span], point: Point) -> None:
+        box, place, value = panel.filling(spans, point)
+        BoxMap.of(self.emitter, box, [packing(self.contraction, place, value)]).emit(self.emitter)
 
     def _multiply(self, point: Point, depth: Sequence[Span], continues: Expr, words: pairs.Pairs | None = None) -> None:
         emitter, height = self.emitter, self.mapping.height
@@ -235,8 +246,9 @@ class _Task:
         """Each row has a register among the `cells` for each accumulation."""
         emitter, contraction = self.emitter, self.contraction
         flat = [*[build.const(0)] * (len(self.columns) - 1), column]
-        right = {e: Load(panel, (*(span.position for span in depth), *flat)) for e, panel in self.right.items()}
-        left = {e: _own(self.left[e], [*self.rows, *depth]) if e in self.left else e for e in contraction.left}
+        right = {e: panel.at([*(span.position for span in depth), *flat]) for e, panel in self.right.items()}
+        positions = [span.position for span in (*self.rows, *depth)]
+        left = {e: self.left[e].at(positions) if e in self.left else e for e in contraction.left}
         steps, joined = emitter.joined(depth, [*left.values(), *right.values()])
         with each_point(emitter, steps, self.mapping.context.options.unroll or 9) as step:
             at = {**joined, **step}

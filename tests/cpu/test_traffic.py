@@ -46,6 +46,14 @@ def test_a_large_result_bypasses_the_cache_wherever_it_starts(offset):
         assert np.isnan(room).sum() == 64
 
 
+@pytest.mark.parametrize("dtype, vector", [("f8", None), ("i8", 8), ("i4", 4)])
+def test_any_type_that_fills_a_register_bypasses_the_cache(dtype, vector):
+    x, options = np.arange(2_200_003).astype(dtype), tc.Options(vector=vector)
+    compiled = tc.stdlib.add.compile(x, x, backend="cpu", options=options)
+    assert "tc_store_uncached(&" in compiled.source
+    np.testing.assert_array_equal(compiled(x, x), x + x)
+
+
 @pytest.mark.parametrize(
     "body, rows",
     [("Y(n,d) = X(n,d) + 1", 1000), ("Y(n,d) = exp(X(n,d))", 4000), ("Y = X  Y(n % 2,d) += X(n,d)", 4000)],
